@@ -1,0 +1,126 @@
+"""Checks on what callers pass in, with errors that name the argument and the fix."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Float32, Int32, PRNGKeyArray, Shaped
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_INT32 = np.iinfo(np.int32)
+
+
+def jitted(
+    *static: str,
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """`jax.jit` with the named static arguments, keeping the signature for type checkers."""
+    return cast(Any, functools.partial(jax.jit, static_argnames=static))
+
+
+def is_on_host(value: Any) -> bool:
+    """Whether `value` is made of Python or NumPy values, which are free to read."""
+    return not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+
+
+def _as_numbers(name: str, value: Any, kinds: tuple[type, ...], wanted: str) -> Any:
+    try:
+        array = np.asarray(value) if is_on_host(value) else jnp.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be {wanted} or a rectangular array of them.") from error
+    if array.size and not any(jnp.issubdtype(array.dtype, kind) for kind in kinds):
+        raise TypeError(f"{name} must be {wanted} or an array of them, got dtype {array.dtype}.")
+    return array
+
+
+def as_float32(
+    name: str, value: Any, low: float = -math.inf, high: float = math.inf
+) -> Float32[Array, "..."]:
+    """Casts a setting. A host value must be finite and within the bounds."""
+    array = _as_numbers(name, value, (jnp.floating, jnp.integer), "a number")
+    if isinstance(array, np.ndarray):
+        wide = array.astype(np.float64)
+        good = (wide >= low) & (wide <= high) & (abs(wide) <= np.finfo(np.float32).max)
+        if not good.all():
+            raise ValueError(f"{name} must be {_range(low, high)}, got {wide[~good][0]}.")
+        array = array.astype(np.float32)
+    return jnp.asarray(array, jnp.float32)
+
+
+def as_int32(
+    name: str, value: Any, low: float = -math.inf, high: float = math.inf
+) -> Int32[Array, "..."]:
+    """Casts integers, saturating. A host value must be within the bounds."""
+    array = _as_numbers(name, value, (jnp.integer,), "an integer")
+    if isinstance(array, np.ndarray):
+        if not (good := (array >= low) & (array <= high)).all():
+            raise ValueError(f"{name} must be {_range(low, high)}, got {array[~good][0]}.")
+        return jnp.asarray(np.clip(array.astype(np.float64), _INT32.min, _INT32.max).astype("i4"))
+    if (limits := jnp.iinfo(array.dtype)).max > _INT32.max:
+        array = jnp.clip(array, max(limits.min, _INT32.min), _INT32.max)
+    return jnp.asarray(array, jnp.int32)
+
+
+def _range(low: float, high: float) -> str:
+    if high < math.inf:
+        return f"between {low} and {high}"
+    return "finite" if low == -math.inf else f"finite and at least {low}"
+
+
+def check_count(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    """A static size, which must be a plain integer within the bounds."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} sets a shape, so it must be a Python int, got {value!r}.")
+    if not low <= value <= high:
+        wanted = f"at least {low}" if high == math.inf else _range(low, high)
+        raise ValueError(f"{name} must be {wanted}, got {value}.")
+    return int(value)
+
+
+def check_scores(name: str, scores: Float[Array, "*batch width"], vocab_size: int | None) -> int:
+    """Checks logits or probabilities, and returns how many columns are not padding."""
+    if not isinstance(scores, jax.Array | np.ndarray):
+        raise TypeError(f"{name} must be an array, got {type(scores).__name__}. Use jnp.asarray.")
+    if scores.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
+        raise TypeError(
+            f"{name} must be float32, bfloat16 or float16, got {scores.dtype}. "
+            "Cast with .astype(jnp.float32)."
+        )
+    if scores.ndim == 0 or scores.shape[-1] == 0:
+        raise ValueError(f"{name} must have shape [..., vocab] with vocab >= 1, got {scores.shape}.")
+    width = scores.shape[-1]
+    return width if vocab_size is None else check_count("vocab_size", vocab_size, 1, width)
+
+
+def check_leading(name: str, shape: tuple[int, ...], batch: tuple[int, ...]) -> None:
+    """Requires `shape` to be the leading axes of `batch`."""
+    if shape != batch[: len(shape)]:
+        choices = " or ".join(str(batch[:rank]) for rank in range(len(batch) + 1))
+        raise ValueError(
+            f"{name} has shape {shape}, but it must match the leading axes of the batch: {choices}."
+        )
+
+
+def spread(name: str, value: Shaped[Array, "..."], batch: tuple[int, ...]) -> Shaped[Array, "..."]:
+    """Broadcasts a value that is aligned with the leading axes to the whole batch."""
+    check_leading(name, value.shape, batch)
+    return jax.lax.broadcast_in_dim(value, batch, tuple(range(value.ndim)))
+
+
+def as_keys(key: Any, batch: tuple[int, ...]) -> PRNGKeyArray:
+    """Typed keys from typed or raw ones, aligned with the leading axes of `batch`."""
+    advice = "key must come from jax.random.key or jax.random.PRNGKey"
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise TypeError(f"{advice}, got {type(key).__name__}.")
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        try:
+            key = jax.random.wrap_key_data(key)
+        except TypeError as error:
+            raise TypeError(f"{advice}, got {key.dtype} of shape {key.shape}.") from error
+    check_leading("key", key.shape, batch)
+    return key

@@ -1,0 +1,41 @@
+"""Frozen dataclasses that are pytrees."""
+
+import dataclasses
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+
+Class = TypeVar("Class", bound=type)
+
+
+def static(**options: Any) -> Any:
+    """Declares a field that is part of the tree's structure: changing it recompiles."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree(cls: Class) -> Class:
+    """Makes `cls` a frozen dataclass and a pytree."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+
+
+def checked_pytree(cls: Class) -> Class:
+    """As `pytree`, for a class whose own `__init__` checks and casts what users pass in.
+
+    JAX rebuilds trees around placeholders such as `in_axes`, so rebuilding skips `__init__`.
+    """
+    fields = dataclasses.fields(dataclasses.dataclass(frozen=True, init=False)(cls))
+    fixed = [field.name for field in fields if field.metadata.get("static")]
+    traced = [field.name for field in fields if field.name not in fixed]
+
+    def flatten(self: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in traced]
+        return children, tuple(getattr(self, name) for name in fixed)
+
+    def unflatten(structure: tuple[Any, ...], children: Any) -> Any:
+        self: Any = object.__new__(cls)
+        vars(self).update(zip(fixed + traced, (*structure, *children), strict=True))
+        return self
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    return cls

@@ -1,0 +1,87 @@
+"""The passes, made safe under `vmap` and `grad`.
+
+Under `vmap` the new axis is folded into the batch. Left to JAX, every row would run every route.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, Float, Int32, Shaped
+
+from jaxdecode.reductions import backends
+from jaxdecode.reductions.backends import Implementation
+from jaxdecode.reductions.noise import Keys
+from jaxdecode.reductions.rows import Cut, Rows
+
+
+def draw(batch: Rows, keys: Keys, implementation: Implementation | None) -> Int32[Array, " rows"]:
+    """A token from each row's filtered distribution, or -1 from an invalid row."""
+    if batch.count == 0:
+        return jnp.zeros(0, jnp.int32)
+    return _run("draw", implementation, (batch, keys))
+
+
+def cut(batch: Rows, implementation: Implementation | None) -> Cut:
+    """Which tokens of each row the filters keep, and their mass."""
+    if batch.count == 0:
+        return Cut(*jnp.zeros((3, 0), jnp.float32), only=jnp.zeros(0, jnp.int32))
+    return Cut(*_run("cut", implementation, (batch,)))
+
+
+def top_k(
+    scores: Float[Array, "rows width"], k: int, vocab: int, implementation: Implementation | None
+) -> tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]:
+    """What `lax.top_k` gives for the first `vocab` columns, with no gradient."""
+    if len(scores) == 0 or k == 0:
+        return scores[:, :k], jnp.zeros((len(scores), k), jnp.int32)
+    return _run("top_k", implementation, (scores,), k=k, vocab=vocab)
+
+
+def _run(
+    name: str, implementation: Implementation | None, operands: tuple[Any, ...], **options: int
+) -> Any:
+    @custom_vmap
+    def call(*operands: Any) -> Any:
+        return backends.run(name, implementation, *operands, **options)
+
+    @call.def_vmap
+    def call_folded(size: int, mapped: list[Any], *operands: Any) -> tuple[Any, Any]:
+        folded = tuple(_fold(size, *pair) for pair in zip(mapped, operands, strict=True))
+        flat = _run(name, implementation, folded, **options)
+        results = jax.tree.map(lambda leaf: leaf.reshape(size, -1, *leaf.shape[1:]), flat)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return call(*lax.stop_gradient(operands))
+
+
+def _fold(size: int, mapped: Any, operand: Any) -> Any:
+    """Merges a mapped axis of `size` into an operand's rows."""
+
+    def merge(is_mapped: bool, leaf: Shaped[Array, "..."]) -> Shaped[Array, "..."]:
+        stacked = leaf if is_mapped else jnp.broadcast_to(leaf, (size, *leaf.shape))
+        return stacked.reshape(-1, *stacked.shape[2:])
+
+    if not isinstance(operand, Rows):
+        return jax.tree.map(merge, mapped, operand)
+
+    def merge_setting(is_mapped: bool, leaf: Shaped[Array, "..."]) -> Shaped[Array, " entries"]:
+        return merge(is_mapped, leaf) if is_mapped or len(leaf) > 1 else leaf
+
+    scores, source, stored = operand.scores, operand.source, operand.scores.shape[-2]
+    if source is not None:
+        source = merge(mapped.source, source)
+    if not mapped.scores and source is None:  # Share the scores, and do not copy them.
+        source = merge(False, jnp.arange(stored, dtype=jnp.int32))
+    elif mapped.scores:
+        scores = merge(True, scores)
+        if source is not None:
+            first = jnp.repeat(jnp.arange(size, dtype=jnp.int32) * stored, len(source) // size)
+            source = jnp.where((source >= 0) & (source < stored), source + first, -1)
+    settings = jax.tree.map(merge_setting, mapped.settings, operand.settings)
+    return dataclasses.replace(
+        operand, scores=scores, source=source, settings=settings, count=size * operand.count
+    )

@@ -1,0 +1,60 @@
+"""What the passes over the vocabulary take and return."""
+
+from typing import NamedTuple
+
+from jaxtyping import Array, Float, Float32, Int32, Shaped
+
+from jaxdecode.pytrees import pytree, static
+from jaxdecode.reductions.rule import Rule
+
+
+@pytree
+class Rows:
+    """A flat batch of rows, and the settings to filter them with.
+
+    Nothing is broadcast here, since that would cost a GPU launch: an array of `n` entries serves
+    `count // n` neighbouring rows with each entry.
+
+    Attributes:
+      scores: logits or probabilities.
+      source: the row of `scores` that each row reads, or `None` for its own.
+      settings: those of `temperature`, `top_k`, `top_p` and `min_p` that are in use.
+      count: the number of rows.
+      vocab: the number of columns that are not padding.
+      joint: whether top-p measures the whole row, and not what top-k kept.
+      from_probs: whether `scores` holds probabilities.
+    """
+
+    scores: Float[Array, "stored width"]
+    source: Int32[Array, " _sources"] | None
+    settings: dict[str, Shaped[Array, " _entries"]]
+    count: int = static()
+    vocab: int = static()
+    joint: bool = static()
+    from_probs: bool = static()
+
+    def rule(self, settings: dict[str, Shaped[Array, "..."]]) -> Rule:
+        """The rule of the rows whose entries of `self.settings` are given."""
+        return Rule(vocab=self.vocab, joint=self.joint, from_probs=self.from_probs, **settings)
+
+    def entry(
+        self, values: Shaped[Array, "entries *rest"], row: Int32[Array, " group"]
+    ) -> Shaped[Array, "group *rest"]:
+        """The entries of `values` that serve the given rows."""
+        return values[row // (self.count // len(values))]
+
+
+class Cut(NamedTuple):
+    """Which tokens of each row the filters keep.
+
+    Attributes:
+      peak: the largest score. NaN marks an invalid row.
+      floor: tokens that score at least this are kept.
+      mass: the sum of the kept tokens' weights, where a token at the peak weighs 1.
+      only: on a greedy row, the one token that is kept. Elsewhere -1.
+    """
+
+    peak: Float32[Array, "*rows"]
+    floor: Float32[Array, "*rows"]
+    mass: Float32[Array, "*rows"]
+    only: Int32[Array, "*rows"]

@@ -1,0 +1,162 @@
+"""The arithmetic that defines the filters, shared by every back end.
+
+Each filter is a threshold on the scores as they were given, so dividing by a temperature never
+rounds two tokens into a tie. All of it is elementwise: it runs on columns of rows in XLA and on
+one row's scalars inside a kernel.
+"""
+
+import dataclasses
+from typing import TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Float32, Int32
+
+Floats: TypeAlias = Float32[Array, "..."]
+Flags: TypeAlias = Bool[Array, "..."]
+
+_FLOAT32 = np.finfo(np.float32)
+_NO_LIMIT = np.iinfo(np.int32).max
+# Two float32 sums of one row's weights agree to well within this ratio, in any order.
+_ROUNDING = 2e-5
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rule:
+    """How a row's scores become weights, and where its filters cut. `None` is a filter left out."""
+
+    vocab: int
+    joint: bool
+    from_probs: bool
+    temperature: Floats | None = None
+    top_k: Int32[Array, "..."] | None = None
+    top_p: Floats | None = None
+    min_p: Floats | None = None
+
+    @property
+    def dead(self) -> float:
+        """The score of a token that can never be drawn."""
+        return 0.0 if self.from_probs else -np.inf
+
+    @property
+    def lowest(self) -> float:
+        """The lowest score of a token that can be drawn."""
+        return float(_FLOAT32.tiny if self.from_probs else _FLOAT32.min)
+
+    def read(self, stored: Float[Array, "..."]) -> Floats:
+        """Scores in float32. A negative probability spoils its row, as a NaN does."""
+        scores = stored.astype(jnp.float32)
+        if not self.from_probs:
+            return scores
+        return jnp.where(scores >= self.lowest, scores, _pick(scores >= 0, 0.0, np.nan))
+
+    def is_valid(self, peak: Floats) -> Flags:
+        """Whether the row has a token to draw and settings that make sense. NaN fails each test."""
+        valid = peak >= self.lowest
+        if self.temperature is not None:
+            valid &= (self.temperature >= 0) & (self.temperature < np.inf)
+        for share in (self.top_p, self.min_p):
+            if share is not None:
+                valid &= (share >= 0) & (share <= 1)
+        return valid
+
+    @property
+    def is_greedy(self) -> Flags:
+        """Whether only the first of the best tokens is kept."""
+        greedy = jnp.bool_(False)
+        if self.temperature is not None:
+            greedy |= self.temperature == 0
+        if self.top_k is not None:
+            greedy |= self.top_k == 1
+        return greedy
+
+    @property
+    def has_top_k(self) -> Flags:
+        """Whether top-k can drop a token."""
+        if self.top_k is None:
+            return jnp.bool_(False)
+        return (self.top_k > 0) & (self.top_k < self.vocab)
+
+    @property
+    def has_top_p(self) -> Flags:
+        """Whether top-p can drop a token."""
+        return jnp.bool_(False) if self.top_p is None else self.top_p < 1
+
+    @property
+    def is_filtered(self) -> Flags:
+        """Whether any filter can drop a token."""
+        filtered = self.has_top_k | self.has_top_p
+        return filtered if self.min_p is None else filtered | (self.min_p > 0)
+
+    @property
+    def is_nested(self) -> Flags:
+        """Whether top-p measures mass within what top-k kept."""
+        return jnp.bool_(False) if self.joint else self.has_top_k & self.has_top_p
+
+    @property
+    def count_limit(self) -> Int32[Array, "..."]:
+        """Top-k drops a token once this many lie above it."""
+        if self.top_k is None:
+            return jnp.int32(_NO_LIMIT)
+        return jnp.where(self.has_top_k, self.top_k, _NO_LIMIT)
+
+    def mass_limit(self, mass: Floats) -> Floats:
+        """Top-p drops a token once this much of `mass` lies above it."""
+        if self.top_p is None:
+            return jnp.full_like(mass, np.inf)
+        return jnp.where(self.has_top_p, self.top_p * mass, np.inf)
+
+    @staticmethod
+    def surely_under(mass: Floats, limit: Floats) -> Flags:
+        """Whether `mass < limit`, whatever the order in which the mass was summed."""
+        return mass < limit * (1 - _ROUNDING)
+
+    @staticmethod
+    def surely_over(mass: Floats, limit: Floats) -> Flags:
+        """Whether `mass > limit`, whatever the order in which the mass was summed."""
+        return mass > limit * (1 + _ROUNDING)
+
+    def min_p_floor(self, peak: Floats) -> Floats:
+        """The lowest score that min-p keeps, and never below `lowest`."""
+        if self.min_p is None:
+            return jnp.full_like(peak, self.lowest)
+        log_share = jnp.log(self.min_p)
+        drop = log_share if self.temperature is None else log_share * self._divisor
+        if not self.from_probs:
+            floor = peak + drop
+        elif self.temperature is None:
+            floor = peak * self.min_p
+        else:
+            floor = peak * jnp.where(self.temperature == 1, self.min_p, jnp.exp(drop))
+        # At a tiny temperature, one float of rounding is a large factor of probability.
+        rounded_down = self.log_weight(floor, peak) < log_share - 1e-3
+        floor = jnp.where(rounded_down, floor + jnp.abs(floor) * (0.6 * _FLOAT32.eps), floor)
+        usable = (self.min_p > 0) & (floor >= self.lowest)
+        return jnp.where(usable, jnp.minimum(floor, peak), self.lowest)
+
+    def log_weight(self, scores: Floats, peak: Floats) -> Floats:
+        """The log of a token's probability over that of a token at `peak`."""
+        gap = jnp.log(scores * (1 / peak)) if self.from_probs else scores - peak
+        # The comparison lets +inf logits share the mass, where the subtraction gives NaN.
+        return jnp.where(scores == peak, 0.0, self.cool(gap))
+
+    def weight(self, scores: Floats, peak: Floats) -> Floats:
+        """A token's probability over that of a token at `peak`."""
+        if self.from_probs and self.temperature is None:
+            return jnp.where(scores == peak, 1.0, scores * (1 / peak))
+        return jnp.exp(self.log_weight(scores, peak))
+
+    def cool(self, gap: Floats) -> Floats:
+        """A difference of logits, over the temperature."""
+        return gap if self.temperature is None else gap * (1 / self._divisor)
+
+    @property
+    def _divisor(self) -> Floats:
+        """The temperature, where its reciprocal is a normal float. Greedy and bad ones give 1."""
+        assert self.temperature is not None
+        positive = jnp.where(self.temperature > 0, self.temperature, 1.0)
+        return jnp.minimum(jnp.maximum(positive, 1e-37), 1e37)
+
+
+def _pick(condition: Flags, if_true: float, if_false: float) -> Floats:
+    return jnp.where(condition, np.float32(if_true), np.float32(if_false))

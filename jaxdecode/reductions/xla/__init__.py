@@ -1,0 +1,7 @@
+"""The passes over the vocabulary in plain JAX: the specification, and the back end off Hopper."""
+
+from jaxdecode.reductions.xla.cut import cut
+from jaxdecode.reductions.xla.draw import draw
+from jaxdecode.reductions.xla.top_k import top_k
+
+__all__ = ["cut", "draw", "top_k"]

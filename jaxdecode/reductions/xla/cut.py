@@ -1,0 +1,34 @@
+"""Each row's exact threshold and the mass that it keeps."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float32, Int32, Shaped
+
+from jaxdecode.reductions.rows import Cut, Rows
+from jaxdecode.reductions.xla.summary import Group, map_groups, row_sum
+from jaxdecode.reductions.xla.threshold import Kept, map_kept
+
+
+def cut(batch: Rows) -> tuple[Shaped[Array, " rows"], ...]:
+    """Which tokens of each row the filters keep, as the fields of a `Cut`."""
+    return tuple(column[:, 0] for column in map_groups(_cut, batch))
+
+
+def _cut(group: Group) -> Cut:
+    rule, greedy = group.rule, group.rule.is_greedy
+    floor, mass = jnp.full_like(group.peak, rule.lowest), group.mass
+    if group.batch.settings.keys() - {"temperature"}:
+        wanted = group.is_valid & ~greedy & rule.is_filtered
+        floor, mass = map_kept(group, wanted, _floor_and_mass, (floor, mass))
+    return Cut(
+        peak=group.peak,
+        floor=jnp.where(greedy, group.peak, floor),
+        mass=jnp.where(greedy, 1.0, mass),
+        only=jnp.where(greedy, group.best_token(), -1),
+    )
+
+
+def _floor_and_mass(
+    group: Group, _: Int32[Array, " rows"], kept: Kept
+) -> tuple[Float32[Array, "rows 1"], Float32[Array, "rows 1"]]:
+    weights = group.rule.weight(kept.scores, group.peak)
+    return kept.floor, row_sum(jnp.where(kept.scores >= kept.floor, weights, 0.0))

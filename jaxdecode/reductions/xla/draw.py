@@ -1,0 +1,128 @@
+"""One token from each row, by the plan in `jaxdecode.reductions.noise`."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float32, Int32
+
+from jaxdecode.reductions.noise import ROUNDS, Keys, Noise
+from jaxdecode.reductions.rows import Rows
+from jaxdecode.reductions.sharding import vary_like
+from jaxdecode.reductions.xla.blocks import BLOCK, first_best, take
+from jaxdecode.reductions.xla.control import group_size, update_rows
+from jaxdecode.reductions.xla.summary import Group, map_groups, row_sum
+from jaxdecode.reductions.xla.threshold import Kept, map_kept
+
+
+class _Proposal(NamedTuple):
+    """A row's latest candidate. One neither accepted nor rejected is too close to call."""
+
+    token: Int32[Array, "rows 1"]
+    score: Float32[Array, "rows 1"]
+    accepted: Bool[Array, "rows 1"]
+    rejected: Bool[Array, "rows 1"]
+
+
+def draw(batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
+    """A token from each row's filtered distribution, or -1 from an invalid row."""
+
+    def select(group: Group) -> Int32[Array, " rows"]:
+        words = batch.entry(keys.words, group.index)
+        place = group.index[:, None] % (batch.count // len(keys.words))
+        noise = keys.noise((words[:, :1], words[:, 1:]), place)
+        token = jnp.where(group.rule.is_greedy, group.best_token(), _draw(group, noise))
+        return jnp.where(group.is_valid, token, -1)[:, 0]
+
+    return map_groups(select, batch)
+
+
+def _draw(group: Group, noise: Noise) -> Int32[Array, "rows 1"]:
+    if not group.batch.settings.keys() - {"temperature"}:
+        return _propose(group, noise, jnp.int32(0), group.top >= group.rule.lowest)[0]
+
+    random = group.is_valid & ~group.rule.is_greedy
+    last = _rejection_rounds(group, noise, random & ~group.rule.has_top_k)
+
+    def settle(some: Group, rows: Int32[Array, " some"], kept: Kept) -> Int32[Array, "some 1"]:
+        race = some.rule.log_weight(kept.scores, some.peak)
+        race += _noise_of(noise, rows).for_race(kept.tokens)
+        winner = take(kept.tokens, first_best(jnp.where(kept.scores >= kept.floor, race, -jnp.inf)))
+        stands = ~last.rejected[rows] & (last.score[rows] >= kept.floor)
+        return jnp.where(stands, last.token[rows], winner)
+
+    return map_kept(group, random & ~last.accepted, settle, last.token)
+
+
+def _rejection_rounds(group: Group, noise: Noise, wanted: Bool[Array, "rows 1"]) -> _Proposal:
+    """Proposes tokens until one is not rejected, or the rounds run out."""
+    rule = group.rule
+    least = rule.min_p_floor(group.peak)
+
+    def unfinished(state: tuple[Int32[Array, ""], _Proposal]) -> Bool[Array, ""]:
+        return (state[0] < ROUNDS) & (wanted & state[1].rejected).any()
+
+    def attempt(state: tuple[Int32[Array, ""], _Proposal]) -> tuple[Int32[Array, ""], _Proposal]:
+        number, last = state
+        active = wanted & last.rejected
+        # All kept tokens score above a rejected one, so other blocks need not be offered again.
+        token, score = _propose(group, noise, number, (group.top > last.score) & (group.top >= least))
+        possible = active & (score > last.score) & (score >= least)
+        accepted, rejected = _judge(group, score, possible)
+        new = _Proposal(token, jnp.maximum(score, last.score), accepted, rejected)
+        return number + 1, jax.tree.map(lambda a, b: jnp.where(active, a, b), new, last)
+
+    nothing = _Proposal(
+        token=jnp.full(wanted.shape, -1, jnp.int32),
+        score=jnp.full(wanted.shape, -jnp.inf, jnp.float32),
+        accepted=jnp.zeros(wanted.shape, bool),
+        rejected=jnp.ones(wanted.shape, bool),
+    )
+    return lax.while_loop(unfinished, attempt, (jnp.int32(0), vary_like(nothing, wanted)))[1]
+
+
+def _propose(
+    group: Group, noise: Noise, attempt: Int32[Array, ""], offered: Bool[Array, "rows blocks"]
+) -> tuple[Int32[Array, "rows 1"], Float32[Array, "rows 1"]]:
+    """A token of the offered blocks, in proportion to its weight, and its score."""
+    race = group.rule.log_weight(group.top, group.peak) + jnp.log(group.total)
+    race += noise.for_blocks(attempt, lax.broadcasted_iota(jnp.int32, race.shape, 1))
+    block = first_best(jnp.where(offered, race, -jnp.inf))
+    scores, tokens = group.read(block)
+    race = group.rule.log_weight(scores, take(group.top, block)) + noise.for_tokens(attempt, tokens)
+    winner = first_best(race)
+    return take(tokens, winner), take(scores, winner)
+
+
+def _judge(
+    group: Group, score: Float32[Array, "rows 1"], possible: Bool[Array, "rows 1"]
+) -> tuple[Bool[Array, "rows 1"], Bool[Array, "rows 1"]]:
+    """Whether top-p surely keeps, and whether it surely drops, a token with this score."""
+    rule = group.rule
+    if rule.top_p is None:
+        return possible, ~possible
+    limit, mass, higher = rule.mass_limit(group.mass), group.block_mass, group.top > score
+    at_most = jnp.where(higher, mass, 0.0).sum(1, keepdims=True)
+    # Of a block's mass, its best token is above the score, and so is all that the rest cannot hold.
+    sure = mass - (BLOCK - 1) * rule.weight(score, group.peak)
+    sure = jnp.maximum(sure, rule.weight(group.top, group.peak))
+    at_least = jnp.where(higher, sure, 0.0).sum(1, keepdims=True)
+    is_best = score == group.peak
+    decided = is_best | rule.surely_under(at_most, limit) | rule.surely_over(at_least, limit)
+
+    def count_up(rows: Int32[Array, " some"]) -> tuple[Float32[Array, "some 1"], ...]:
+        some = group[rows]
+        scores = some.read_all()
+        above = row_sum(jnp.where(scores > score[rows], some.rule.weight(scores, some.peak), 0.0))
+        return above, above
+
+    at_least, at_most = update_rows(
+        (possible & ~decided)[:, 0], count_up, (at_least, at_most), group_size(rule.vocab)
+    )
+    accepted = possible & (is_best | rule.surely_under(at_most, limit))
+    return accepted, ~possible | rule.surely_over(at_least, limit)
+
+
+def _noise_of(noise: Noise, rows: Int32[Array, " some"]) -> Noise:
+    return Noise((noise.key[0][rows], noise.key[1][rows]))

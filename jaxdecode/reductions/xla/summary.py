@@ -1,0 +1,151 @@
+"""Stage 1: one pass gives each block its maximum and the sum of its weights."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Float32, Int32, Shaped
+
+from jaxdecode.reductions.rows import Rows
+from jaxdecode.reductions.rule import Rule
+from jaxdecode.reductions.xla.blocks import as_blocks, first_best, read_blocks, take
+from jaxdecode.reductions.xla.control import update_rows
+
+Tree = TypeVar("Tree")
+
+# Many draws from a few shared rows go in groups, so that memory does not grow with the draws.
+_SHARED_ELEMENTS = 2**23
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Some rows of a batch, with their summary. What a row has one of is a column.
+
+    Attributes:
+      batch: the whole batch.
+      index: which of its rows these are.
+      top: each block's largest score.
+      total: each block's sum of weights, where its largest score weighs 1.
+      peak: each row's largest score, or NaN if the row is invalid.
+    """
+
+    batch: Rows
+    index: Int32[Array, " rows"]
+    top: Float32[Array, "rows blocks"]
+    total: Float32[Array, "rows blocks"]
+    peak: Float32[Array, "rows 1"]
+
+    def __getitem__(self, rows: Int32[Array, " some"]) -> "Group":
+        fields = (self.index, self.top, self.total, self.peak)
+        return Group(self.batch, *(field[rows] for field in fields))
+
+    @property
+    def rule(self) -> Rule:
+        """The rows' rule, over columns."""
+        return _rule(self.batch, self.index)
+
+    @property
+    def is_valid(self) -> Bool[Array, "rows 1"]:
+        """Whether each row has a token to draw."""
+        return ~jnp.isnan(self.peak)
+
+    @property
+    def block_mass(self) -> Float32[Array, "rows blocks"]:
+        """Each block's sum of weights, where the row's peak weighs 1."""
+        return self.rule.weight(self.top, self.peak) * self.total
+
+    @property
+    def mass(self) -> Float32[Array, "rows 1"]:
+        """Each row's sum of weights."""
+        return self.block_mass.sum(1, keepdims=True)
+
+    def read_all(self) -> Float32[Array, "rows vocab"]:
+        """The rows' scores."""
+        stored = self.batch.scores[_source(self.batch, self.index)]
+        return self.rule.read(stored[:, : self.batch.vocab])
+
+    def read(
+        self, blocks: Int32[Array, "rows chosen"]
+    ) -> tuple[Float32[Array, "rows pool"], Int32[Array, "rows pool"]]:
+        """The scores and tokens of the chosen blocks. Token -1 is padding, with a dead score."""
+        source = _source(self.batch, self.index)
+        stored, tokens = read_blocks(self.batch.scores, source, blocks, self.batch.vocab)
+        return jnp.where(tokens >= 0, self.rule.read(stored), self.rule.dead), tokens
+
+    def best_token(self) -> Int32[Array, "rows 1"]:
+        """The lowest token among each row's maxima."""
+        scores, tokens = self.read(first_best(self.top))
+        return take(tokens, first_best(scores))
+
+
+def row_sum(weights: Float32[Array, "rows vocab"]) -> Float32[Array, "rows 1"]:
+    """Sums by block first, since one running float32 sum would lose the tail's small weights."""
+    return as_blocks(weights, 0.0).sum(2).sum(1, keepdims=True)
+
+
+def map_groups(select: Callable[[Group], Tree], batch: Rows) -> Tree:
+    """Summarises the batch, and runs `select`, a second stage, on all of its rows."""
+    everything = jnp.arange(batch.count, dtype=jnp.int32)
+    if batch.source is None:
+        summary = _summarise(batch.scores, _rule(batch, everything))
+        return select(_group(batch, everything, *summary))
+
+    # The summary depends on the temperature alone, so rows that agree on it can share theirs.
+    temperature = batch.settings.get("temperature")
+    shared = None
+    if temperature is None or len(temperature) == 1:
+        shared = _summarise(batch.scores, _rule(batch, everything[:1]))
+
+    def run(index: Int32[Array, " rows"]) -> Tree:
+        source = _source(batch, index)
+        if shared is None:
+            top, total = _summarise(batch.scores[source], _rule(batch, index))
+        else:
+            top, total = shared[0][source], shared[1][source]
+        return select(_group(batch, index, top, total))
+
+    size = max(_SHARED_ELEMENTS // batch.vocab, 1)
+    if batch.count <= size:
+        return run(everything)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, everything))
+    return update_rows(jnp.ones_like(batch.entry(batch.source, everything), bool), run, blank, size)
+
+
+def _summarise(
+    stored: Float[Array, "rows width"], rule: Rule
+) -> tuple[Float32[Array, "rows blocks"], Float32[Array, "rows blocks"]]:
+    blocks = as_blocks(rule.read(stored[:, : rule.vocab]), rule.dead)
+    top = blocks.max(2, keepdims=True)
+    if rule.temperature is not None:
+        rule = dataclasses.replace(rule, temperature=rule.temperature[..., None])
+    return top[..., 0], rule.weight(blocks, top).sum(2)
+
+
+def _group(
+    batch: Rows,
+    index: Int32[Array, " rows"],
+    top: Float32[Array, "rows blocks"],
+    total: Float32[Array, "rows blocks"],
+) -> Group:
+    peak = top.max(1, keepdims=True)
+    # XLA's CPU maximum can drop a NaN. A sum cannot.
+    valid = _rule(batch, index).is_valid(peak) & ~jnp.isnan(total.sum(1, keepdims=True))
+    if batch.source is not None:
+        source = batch.entry(batch.source, index)[:, None]
+        valid &= (source >= 0) & (source < len(batch.scores))
+    return Group(batch, index, top, total, jnp.where(valid, peak, jnp.nan))
+
+
+def _source(batch: Rows, index: Int32[Array, " rows"]) -> Int32[Array, " rows"]:
+    if batch.source is None:
+        return index
+    return jnp.clip(batch.entry(batch.source, index), 0, len(batch.scores) - 1)
+
+
+def _rule(batch: Rows, index: Int32[Array, " rows"]) -> Rule:
+    def column(values: Shaped[Array, " entries"]) -> Shaped[Array, "rows 1"]:
+        return batch.entry(values, index)[:, None]
+
+    return batch.rule(jax.tree.map(column, batch.settings))

@@ -1,0 +1,61 @@
+"""Exact top-k without a sort of the row: the k best scores lie in the k best blocks."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Float32, Int32
+
+from jaxdecode.reductions.xla.blocks import BLOCK, as_blocks, read_blocks, take
+
+_INT32 = np.iinfo(np.int32)
+
+
+def to_ordinal(values: Float[Array, "*shape"]) -> Int32[Array, "*shape"]:
+    """Integers in the order of `lax.top_k`: -NaN, -inf, ..., -0, +0, ..., +inf, +NaN."""
+    return _mirror_negatives(lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32))
+
+
+def from_ordinal(ordinals: Int32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    """The inverse of `to_ordinal`."""
+    return lax.bitcast_convert_type(_mirror_negatives(ordinals), jnp.float32)
+
+
+def _mirror_negatives(bits: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
+    return bits ^ ((bits >> 31) & _INT32.max)
+
+
+def best_of_blocks(
+    tops: Float32[Array, "rows blocks"],
+    read: Callable[
+        [Int32[Array, "rows chosen"]], tuple[Float32[Array, "rows pool"], Int32[Array, "rows pool"]]
+    ],
+    k: int,
+) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
+    """The k best scores and their tokens, from the blocks' maxima and a way to read blocks."""
+    _, blocks = lax.top_k(tops, min(k, tops.shape[1]))
+    # In the order of the vocabulary, so that a tie goes to the lowest token.
+    pool, tokens = read(jnp.sort(blocks))
+    values, places = lax.top_k(pool, k)
+    return values, take(tokens, places)
+
+
+def top_k(
+    scores: Float[Array, "rows width"], *, k: int, vocab: int
+) -> tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]:
+    """What `lax.top_k` gives for the first `vocab` columns."""
+    if 2 * k * BLOCK > vocab:  # The best blocks would be most of the row.
+        # In float32, because XLA's CPU top-k is 40 times slower on 16-bit floats.
+        values, tokens = lax.top_k(scores[:, :vocab].astype(jnp.float32), k)
+        return values.astype(scores.dtype), tokens
+
+    def read(
+        blocks: Int32[Array, "rows chosen"],
+    ) -> tuple[Float32[Array, "rows pool"], Int32[Array, "rows pool"]]:
+        pool, tokens = read_blocks(scores, jnp.arange(len(scores), dtype=jnp.int32), blocks, vocab)
+        return from_ordinal(jnp.where(tokens >= 0, to_ordinal(pool), _INT32.min)), tokens
+
+    tops = from_ordinal(as_blocks(to_ordinal(scores[:, :vocab]), _INT32.min).max(-1))
+    values, tokens = best_of_blocks(tops, read, k)
+    return values.astype(scores.dtype), tokens

@@ -1,0 +1,1 @@
+"""Sampling steps: arrays in, arrays out, no model."""

@@ -1,0 +1,105 @@
+"""A batch's filtered distribution, as differentiable expressions over its cut."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Float32, Int32
+
+from jaxdecode import reductions
+from jaxdecode.reductions import Cut, Implementation, Rows, Rule
+
+
+@dataclasses.dataclass(frozen=True)
+class Filtered:
+    """Scores with the threshold and kept mass of each row, which are columns.
+
+    The methods are elementwise, so XLA reads the whole rows only for results that span them.
+    """
+
+    batch: Rows
+    rule: Rule
+    cut: Cut
+
+    @classmethod
+    def of(cls, batch: Rows, implementation: Implementation | None) -> "Filtered":
+        """Finds the cut of each row."""
+        index = jnp.arange(batch.count, dtype=jnp.int32)[:, None]
+        settings = {
+            name: values.reshape(1, 1) if len(values) == 1 else batch.entry(values, index)
+            for name, values in batch.settings.items()
+        }
+        cut = Cut(*(field[:, None] for field in reductions.cut(batch, implementation)))
+        return cls(batch, batch.rule(settings), cut)
+
+    @property
+    def is_valid(self) -> Bool[Array, "rows 1"]:
+        """Whether each row has a distribution."""
+        return ~jnp.isnan(self.cut.peak)
+
+    @property
+    def tokens(self) -> Int32[Array, "rows width"]:
+        """The token of each score."""
+        return lax.broadcasted_iota(jnp.int32, self.batch.scores.shape, 1)
+
+    def keeps(
+        self, stored: Float[Array, "rows some"], tokens: Int32[Array, "rows some"]
+    ) -> Bool[Array, "rows some"]:
+        """Whether the filters keep these tokens, which have these scores."""
+        kept = self.is_valid & (self.rule.read(stored) >= self.cut.floor)
+        kept &= (tokens >= 0) & (tokens < self.batch.vocab)
+        return kept & ((self.cut.only < 0) | (tokens == self.cut.only))
+
+    def log_weights(
+        self, stored: Float[Array, "rows some"], kept: Bool[Array, "rows some"]
+    ) -> Float32[Array, "rows some"]:
+        """Log-probabilities plus `log(mass)`, and -inf where not kept."""
+        scores, peak, possible = self._harmless(stored, kept)
+        gap = jnp.log(scores / peak) if self.rule.from_probs else scores - peak
+        return jnp.where(possible, self.rule.cool(gap), -jnp.inf)
+
+    def weights(self) -> Float32[Array, "rows width"]:
+        """Probabilities times `mass`."""
+        kept = self.keeps(self.batch.scores, self.tokens)
+        if self.rule.from_probs and self.rule.temperature is None:
+            scores, peak, possible = self._harmless(self.batch.scores, kept)
+            return jnp.where(possible, scores / peak, 0.0)
+        return jnp.exp(self.log_weights(self.batch.scores, kept))
+
+    def mass(self) -> Float32[Array, "rows 1"]:
+        """The sum of `weights`, with its gradient. An invalid row has 1."""
+        mass = jnp.where(self.is_valid, self.cut.mass, 1.0)
+        return known(mass, self.weights().sum(1, keepdims=True))
+
+    def logprobs(
+        self, stored: Float[Array, "rows some"], kept: Bool[Array, "rows some"]
+    ) -> Float32[Array, "rows some"]:
+        """Log-probabilities of tokens with these scores, and -inf where not kept."""
+        return jnp.where(kept, self.log_weights(stored, kept) - jnp.log(self.mass()), -jnp.inf)
+
+    def or_nan(self, values: Float32[Array, "rows some"]) -> Float32[Array, "rows some"]:
+        """`values`, with NaN on invalid rows."""
+        return jnp.where(self.is_valid, values, jnp.nan)
+
+    def _harmless(
+        self, stored: Float[Array, "rows some"], kept: Bool[Array, "rows some"]
+    ) -> tuple[Float32[Array, "rows some"], Float32[Array, "rows 1"], Bool[Array, "rows some"]]:
+        """Scores and peaks with nothing that could put a NaN in a gradient, and which have mass."""
+        scores, finite = stored.astype(jnp.float32), jnp.isfinite(self.cut.peak)
+        peak = jnp.where(finite, self.cut.peak, 1.0)
+        possible = kept & (finite | (scores == jnp.inf))
+        return jnp.where(kept & finite, scores, peak), peak, possible
+
+
+@jax.custom_jvp
+def known(value: Float[Array, "*shape"], formula: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """`formula`, whose `value` a pass has found already. Only a derivative computes the formula."""
+    del formula
+    return value
+
+
+@known.defjvp
+def _known_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    return known(*primals), tangents[1]
