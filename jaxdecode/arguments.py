@@ -92,7 +92,9 @@ def check_scores(name: str, scores: Float[Array, "*batch width"], vocab_size: in
             "Cast with .astype(jnp.float32)."
         )
     if scores.ndim == 0 or scores.shape[-1] == 0:
-        raise ValueError(f"{name} must have shape [..., vocab] with vocab >= 1, got {scores.shape}.")
+        raise ValueError(
+            f"{name} must have shape [..., vocab] with vocab >= 1, got {scores.shape}."
+        )
     width = scores.shape[-1]
     return width if vocab_size is None else check_count("vocab_size", vocab_size, 1, width)
 

@@ -20,9 +20,7 @@ Implementation: TypeAlias = Literal["xla", "mosaic", "triton"]
 _KERNELS_NEED_JAX = (0, 11, 2)
 
 
-def run(
-    name: str, implementation: Implementation | None, *operands: Any, **options: int
-) -> Any:
+def run(name: str, implementation: Implementation | None, *operands: Any, **options: int) -> Any:
     """Runs the pass called `name` on the back end that is asked for, or else the fastest."""
     if implementation not in (None, *get_args(Implementation)):
         raise ValueError(
@@ -44,7 +42,9 @@ def run(
     obstacle = _kernel_obstacle()
     if obstacle is None:
         mosaic = importlib.import_module("pallas_kernels.mosaic")
-        obstacle = mosaic.size_obstacle(name, *operands, **options)
+        obstacle = mosaic.size_obstacle(
+            options.get("vocab") or operands[0].vocab, options.get("k", 0)
+        )
     if obstacle is not None and implementation is None:
         return on(xla)()
     if obstacle is not None:

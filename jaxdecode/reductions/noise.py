@@ -9,34 +9,23 @@ Either way the winner has the largest log weight plus noise.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import ClassVar, TypeAlias
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float32, Int32, UInt32
 
 from jaxdecode.pytrees import pytree, static
 
 Words: TypeAlias = UInt32[Array, "..."]
+Pair: TypeAlias = tuple[Words, Words]
+# Threefry-2x32, from a key and a counter. Each back end has its own fastest form.
+Threefry: TypeAlias = Callable[[Pair, Pair], Pair]
 Index: TypeAlias = Int32[Array, "..."]
 
 ROUNDS = 8
 # `jax.random` counts from zero, so a key that was also split shares no bits with our noise.
 _FIRST_STREAM = 0x6A640000
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-
-
-def threefry(key: tuple[Words, Words], counter: tuple[Words, Words]) -> tuple[Words, Words]:
-    """Threefry-2x32 with 20 rounds (Salmon et al., 2011), in operations that kernels have."""
-    schedule = (key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA))
-    left, right = counter[0] + schedule[0], counter[1] + schedule[1]
-    for group in range(1, 6):
-        for bits in _ROTATIONS[(group - 1) % 2]:
-            left = left + right
-            right = ((right << np.uint32(bits)) | (right >> np.uint32(32 - bits))) ^ left
-        left = left + schedule[group % 3]
-        right = right + (schedule[(group + 1) % 3] + np.uint32(group))
-    return left, right
 
 
 def gumbel(high: Words, low: Words) -> Float32[Array, "..."]:
@@ -56,7 +45,8 @@ def gumbel(high: Words, low: Words) -> Float32[Array, "..."]:
 class Noise:
     """The noise of one row, or of a column of rows."""
 
-    key: tuple[Words, Words]
+    threefry: Threefry
+    key: Pair
     rounds: ClassVar[int] = ROUNDS
 
     def for_blocks(self, attempt: Index, blocks: Index) -> Float32[Array, "..."]:
@@ -73,7 +63,7 @@ class Noise:
 
     def _stream(self, stream: Index, index: Index) -> Float32[Array, "..."]:
         counter = (stream + _FIRST_STREAM).astype(jnp.uint32), index.astype(jnp.uint32)
-        return gumbel(*threefry(self.key, counter))
+        return gumbel(*self.threefry(self.key, counter))
 
 
 @pytree
@@ -88,8 +78,8 @@ class Keys:
     words: UInt32[Array, "keys 2"]
     shared: bool = static()
 
-    def noise(self, key: tuple[Words, Words], place: Index) -> Noise:
+    def noise(self, threefry: Threefry, key: Pair, place: Index) -> Noise:
         """The noise of the row at `place` among those that `key` serves."""
         if self.shared:  # As `jax.random.fold_in` does.
             key = threefry(key, (jnp.uint32(0), place.astype(jnp.uint32)))
-        return Noise(key)
+        return Noise(threefry, key)

@@ -33,6 +33,11 @@ class Rows:
     joint: bool = static()
     from_probs: bool = static()
 
+    @property
+    def has_filters(self) -> bool:
+        """Whether any setting but the temperature is compiled in."""
+        return bool(self.settings.keys() - {"temperature"})
+
     def rule(self, settings: dict[str, Shaped[Array, "..."]]) -> Rule:
         """The rule of the rows whose entries of `self.settings` are given."""
         return Rule(vocab=self.vocab, joint=self.joint, from_probs=self.from_probs, **settings)

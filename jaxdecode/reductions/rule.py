@@ -63,7 +63,7 @@ class Rule:
     @property
     def is_greedy(self) -> Flags:
         """Whether only the first of the best tokens is kept."""
-        greedy = jnp.bool_(False)
+        greedy = _never()
         if self.temperature is not None:
             greedy |= self.temperature == 0
         if self.top_k is not None:
@@ -74,13 +74,13 @@ class Rule:
     def has_top_k(self) -> Flags:
         """Whether top-k can drop a token."""
         if self.top_k is None:
-            return jnp.bool_(False)
+            return _never()
         return (self.top_k > 0) & (self.top_k < self.vocab)
 
     @property
     def has_top_p(self) -> Flags:
         """Whether top-p can drop a token."""
-        return jnp.bool_(False) if self.top_p is None else self.top_p < 1
+        return _never() if self.top_p is None else self.top_p < 1
 
     @property
     def is_filtered(self) -> Flags:
@@ -91,7 +91,7 @@ class Rule:
     @property
     def is_nested(self) -> Flags:
         """Whether top-p measures mass within what top-k kept."""
-        return jnp.bool_(False) if self.joint else self.has_top_k & self.has_top_p
+        return _never() if self.joint else self.has_top_k & self.has_top_p
 
     @property
     def count_limit(self) -> Int32[Array, "..."]:
@@ -156,6 +156,10 @@ class Rule:
         assert self.temperature is not None
         positive = jnp.where(self.temperature > 0, self.temperature, 1.0)
         return jnp.minimum(jnp.maximum(positive, 1e-37), 1e37)
+
+
+def _never() -> Flags:
+    return jnp.int32(0) > 0  # Mosaic GPU has no boolean constants.
 
 
 def _pick(condition: Flags, if_true: float, if_false: float) -> Floats:

@@ -16,7 +16,7 @@ def cut(batch: Rows) -> tuple[Shaped[Array, " rows"], ...]:
 def _cut(group: Group) -> Cut:
     rule, greedy = group.rule, group.rule.is_greedy
     floor, mass = jnp.full_like(group.peak, rule.lowest), group.mass
-    if group.batch.settings.keys() - {"temperature"}:
+    if group.batch.has_filters:
         wanted = group.is_valid & ~greedy & rule.is_filtered
         floor, mass = map_kept(group, wanted, _floor_and_mass, (floor, mass))
     return Cut(

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.random import threefry2x32_p
 from jaxtyping import Array, Bool, Float32, Int32
 
-from jaxdecode.reductions.noise import ROUNDS, Keys, Noise
+from jaxdecode.reductions.noise import ROUNDS, Keys, Noise, Pair
 from jaxdecode.reductions.rows import Rows
 from jaxdecode.reductions.sharding import vary_like
 from jaxdecode.reductions.xla.blocks import BLOCK, first_best, take
@@ -31,7 +32,7 @@ def draw(batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
     def select(group: Group) -> Int32[Array, " rows"]:
         words = batch.entry(keys.words, group.index)
         place = group.index[:, None] % (batch.count // len(keys.words))
-        noise = keys.noise((words[:, :1], words[:, 1:]), place)
+        noise = keys.noise(_threefry, (words[:, :1], words[:, 1:]), place)
         token = jnp.where(group.rule.is_greedy, group.best_token(), _draw(group, noise))
         return jnp.where(group.is_valid, token, -1)[:, 0]
 
@@ -39,7 +40,7 @@ def draw(batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
 
 
 def _draw(group: Group, noise: Noise) -> Int32[Array, "rows 1"]:
-    if not group.batch.settings.keys() - {"temperature"}:
+    if not group.batch.has_filters:
         return _propose(group, noise, jnp.int32(0), group.top >= group.rule.lowest)[0]
 
     random = group.is_valid & ~group.rule.is_greedy
@@ -67,7 +68,9 @@ def _rejection_rounds(group: Group, noise: Noise, wanted: Bool[Array, "rows 1"])
         number, last = state
         active = wanted & last.rejected
         # All kept tokens score above a rejected one, so other blocks need not be offered again.
-        token, score = _propose(group, noise, number, (group.top > last.score) & (group.top >= least))
+        token, score = _propose(
+            group, noise, number, (group.top > last.score) & (group.top >= least)
+        )
         possible = active & (score > last.score) & (score >= least)
         accepted, rejected = _judge(group, score, possible)
         new = _Proposal(token, jnp.maximum(score, last.score), accepted, rejected)
@@ -125,4 +128,10 @@ def _judge(
 
 
 def _noise_of(noise: Noise, rows: Int32[Array, " some"]) -> Noise:
-    return Noise((noise.key[0][rows], noise.key[1][rows]))
+    return Noise(noise.threefry, (noise.key[0][rows], noise.key[1][rows]))
+
+
+def _threefry(key: Pair, counter: Pair) -> Pair:
+    # JAX's own, since XLA's CPU compiler can take hours over the rounds written out.
+    high, low = threefry2x32_p.bind(*vary_like(jnp.broadcast_arrays(*key, *counter), key))
+    return high, low

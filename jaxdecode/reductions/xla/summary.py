@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32, Shaped
 
 from jaxdecode.reductions.rows import Rows
@@ -82,7 +83,7 @@ class Group:
 
 def row_sum(weights: Float32[Array, "rows vocab"]) -> Float32[Array, "rows 1"]:
     """Sums by block first, since one running float32 sum would lose the tail's small weights."""
-    return as_blocks(weights, 0.0).sum(2).sum(1, keepdims=True)
+    return lax.optimization_barrier(as_blocks(weights, 0.0).sum(2)).sum(1, keepdims=True)
 
 
 def map_groups(select: Callable[[Group], Tree], batch: Rows) -> Tree:
@@ -120,7 +121,8 @@ def _summarise(
     top = blocks.max(2, keepdims=True)
     if rule.temperature is not None:
         rule = dataclasses.replace(rule, temperature=rule.temperature[..., None])
-    return top[..., 0], rule.weight(blocks, top).sum(2)
+    # Without the barrier, XLA turns each reduction of the summary into a pass over the row.
+    return lax.optimization_barrier((top[..., 0], rule.weight(blocks, top).sum(2)))
 
 
 def _group(

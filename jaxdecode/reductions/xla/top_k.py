@@ -38,7 +38,8 @@ def best_of_blocks(
     # In the order of the vocabulary, so that a tie goes to the lowest token.
     pool, tokens = read(jnp.sort(blocks))
     values, places = lax.top_k(pool, k)
-    return values, take(tokens, places)
+    # Without the barrier, a later slice of the values makes XLA sort the whole pool.
+    return lax.optimization_barrier(values), take(tokens, places)
 
 
 def top_k(

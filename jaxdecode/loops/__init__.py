@@ -1,0 +1,1 @@
+"""Whole generations, on any model that meets the contract in `model.py`."""

@@ -1,0 +1,86 @@
+"""What the loops ask of a model."""
+
+from typing import Any, Protocol, TypeAlias
+
+import chex
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int32
+
+from jaxdecode.arguments import check_scores
+
+Cache: TypeAlias = Any
+
+
+class Model(Protocol):
+    """Tokens and cache in, logits and cache out.
+
+    A model is a pytree, so that its weights are arguments of `jit` and not constants. Its cache
+    is any pytree of arrays, which the loops carry and never look into. An encoder's output
+    belongs there. `from_step`, `from_linen` and `from_nnx` adapt models that exist already.
+    """
+
+    def prefill(
+        self, prompts: Int32[Array, "batch length"], max_new_tokens: int
+    ) -> tuple[Float[Array, "batch vocab"], Cache]:
+        """Reads the prompts, which are padded on the right with -1.
+
+        Returns the logits of each row's first new token, and a cache with room for
+        `max_new_tokens - 1` calls of `decode`.
+        """
+        ...
+
+    def decode(
+        self, tokens: Int32[Array, " batch"], cache: Cache
+    ) -> tuple[Float[Array, "batch vocab"], Cache]:
+        """Reads one more token of each row, which is never -1. The cache keeps its shapes."""
+        ...
+
+
+def check_model(model: Any, *methods: str, name: str = "model") -> None:
+    """Requires a pytree with the contract's methods, and with any further ones."""
+    for method in ("prefill", "decode", *methods):
+        if not callable(getattr(model, method, None)):
+            raise TypeError(
+                f"{name} needs a `{method}` method, which {type(model).__name__} lacks. "
+                "See jd.Model, or wrap it with jd.from_step, jd.from_linen or jd.from_nnx."
+            )
+    if jax.tree_util.all_leaves([model]):
+        raise TypeError(
+            f"{name} must be a pytree, and {type(model).__name__} is not. Make it an nnx.Module "
+            "or a NamedTuple, or use jax.tree_util.register_dataclass."
+        )
+
+
+def prefill(
+    model: Model, prompts: Int32[Array, "batch length"], max_new_tokens: int
+) -> tuple[Float[Array, "batch vocab"], Cache]:
+    """`model.prefill`, checked."""
+    logits, cache = model.prefill(prompts, max_new_tokens)
+    _check_logits("prefill", logits, len(prompts))
+    return logits, cache
+
+
+def decode(
+    model: Model, tokens: Int32[Array, " batch"], cache: Cache
+) -> tuple[Float[Array, "batch vocab"], Cache]:
+    """`model.decode`, checked. A row that has no token is fed token 0."""
+    logits, new_cache = model.decode(jnp.maximum(tokens, 0), cache)
+    _check_logits("decode", logits, len(tokens))
+    chex.assert_trees_all_equal_shapes_and_dtypes(
+        jax.tree.map(jnp.asarray, cache),
+        jax.tree.map(jnp.asarray, new_cache),
+        custom_message="model.decode must return a cache of the shapes and dtypes that it got.",
+        include_default_message=True,
+        exception_type=ValueError,
+    )
+    return logits, new_cache
+
+
+def _check_logits(method: str, logits: Float[Array, "..."], batch: int) -> None:
+    check_scores(f"The logits from model.{method}", logits, None)
+    if logits.shape[:-1] != (batch,):
+        raise ValueError(
+            f"model.{method} must return logits of shape [{batch}, vocab], for the next token "
+            f"only, got {logits.shape}."
+        )

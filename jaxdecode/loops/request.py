@@ -1,0 +1,59 @@
+"""What a caller asks of a sampling loop."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int32, PRNGKeyArray
+
+from jaxdecode.arguments import as_keys, check_count
+from jaxdecode.pytrees import pytree, static
+from jaxdecode.reductions import Implementation
+from jaxdecode.sampling.params import SamplingParams, params_or_default
+from jaxdecode.stopping import as_budget, as_eos, budget_per_request, eos_per_request
+
+
+@pytree
+class Request:
+    """The arguments of `generate` that every step needs."""
+
+    key: PRNGKeyArray
+    params: SamplingParams
+    eos: Int32[Array, "#batch ids"]
+    budget: Int32[Array, "..."]
+    max_new_tokens: int = static()
+    filtered_logprobs: bool = static()
+    vocab_size: int | None = static()
+    implementation: Implementation | None = static()
+
+    @classmethod
+    def of(
+        cls,
+        key: PRNGKeyArray,
+        params: SamplingParams | None,
+        eos: Any,
+        budget: Any,
+        max_new_tokens: int,
+        *options: Any,
+    ) -> "Request":
+        """Checks and casts what is on the host, before `jit` hides it."""
+        max_new_tokens = check_count("max_new_tokens", max_new_tokens, 1)
+        settings = params_or_default(params), as_eos(eos), as_budget(budget)
+        return cls(key, *settings, max_new_tokens, *options)
+
+    def per_row(self, batch: int) -> "Request":
+        """The same, with a key, EOS ids and a budget for each row."""
+        key = as_keys(self.key, (batch,))
+        if key.ndim == 0:
+            key = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch, dtype=jnp.int32))
+        return dataclasses.replace(
+            self,
+            key=key,
+            eos=eos_per_request(self.eos, batch),
+            budget=budget_per_request(self.budget, batch, self.max_new_tokens),
+        )
+
+    def keys_at(self, lengths: Int32[Array, " batch"]) -> PRNGKeyArray:
+        """Each row's key for the step that follows so many tokens. No two steps share one."""
+        return jax.vmap(jax.random.fold_in)(self.key, lengths)

@@ -1,0 +1,98 @@
+"""Where a model's weights come from: safetensors files, or a random generator."""
+
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxdecode.models import files
+
+
+class Weights(Protocol):
+    """Gives a model's tensors, by their names in Transformers."""
+
+    def __call__(self, name: str, *shape: int) -> Float[Array, "..."]: ...
+
+
+def random_weights(key: PRNGKeyArray, dtype: Any) -> Weights:
+    """Matrices scaled by their fan-in, and vectors near 1 for gains and near 0 for biases."""
+    numbers = itertools.count()
+
+    def draw(name: str, *shape: int) -> Float[Array, "..."]:
+        noise = jax.random.normal(jax.random.fold_in(key, next(numbers)), shape, dtype)
+        if len(shape) > 1:
+            return noise * shape[-1] ** -0.5
+        return 0.1 * noise + (0 if name.endswith("bias") else 1)
+
+    return draw
+
+
+class Checkpoint:
+    """The tensors of `model.safetensors` or of its shards, which are fetched on first use.
+
+    Names lose a leading `model.` or `transformer.`, which only some exports have.
+    """
+
+    def __init__(self, name: files.Name, dtype: Any) -> None:
+        self._name, self._dtype = name, dtype
+        self._index: dict[str, tuple[Any, str]] = {}
+        self._used: set[str] = set()
+
+    def __call__(self, name: str, *shape: int) -> Float[Array, "..."]:
+        """A tensor, which must have the shape that the config implies."""
+        if name not in self._tensors():
+            raise ValueError(f"The checkpoint of {self._name} lacks the tensor {name}.")
+        tensor = self._read(name)
+        if tensor.shape != shape:
+            raise ValueError(
+                f"The tensor {name} has shape {tensor.shape}, but config.json implies {shape}."
+            )
+        self._used.add(name)
+        return jnp.asarray(tensor.astype(self._dtype, copy=False))
+
+    def check_all_used(self, is_derived: Callable[[str], bool]) -> None:
+        """Refuses tensors that the model left out, unless they are derived or copy a tied one."""
+        for name in sorted(self._tensors().keys() - self._used):
+            if not is_derived(name) and not self._is_tied_copy(name):
+                raise ValueError(
+                    f"The checkpoint of {self._name} has the tensor {name}, which the "
+                    "architecture in its config.json does not use."
+                )
+
+    def _is_tied_copy(self, name: str) -> bool:
+        embeddings = self._used & {"wte.weight", "embed_tokens.weight", "shared.weight"}
+        return any(np.array_equal(self._read(name), self._read(other)) for other in embeddings)
+
+    def _read(self, name: str) -> np.ndarray:
+        file, stored = self._tensors()[name]
+        if (dtype := file.get_slice(stored).get_dtype()) not in ("F32", "F16", "BF16", "F64"):
+            raise ValueError(f"The tensor {name} is stored as {dtype}, which is not supported.")
+        return file.get_tensor(stored)
+
+    def _tensors(self) -> dict[str, tuple[Any, str]]:
+        if not self._index:
+            for file in map(_open, self._paths()):
+                for stored in file.keys():  # noqa: SIM118 (not a dictionary)
+                    name = stored.removeprefix("model.").removeprefix("transformer.")
+                    self._index[name] = file, stored
+        return self._index
+
+    def _paths(self) -> list[Path]:
+        if single := files.find(self._name, "model.safetensors"):
+            return [single]
+        index = files.read_settings(files.find(self._name, "model.safetensors.index.json"))
+        shards = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
+        return [files.require(self._name, shard) for shard in shards]
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safetensors.safe_open(path, framework="numpy")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is cut off or is not a safetensors file: {error}.") from error

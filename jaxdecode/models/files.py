@@ -1,0 +1,67 @@
+"""A model's files, from a folder or from the Hugging Face Hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import huggingface_hub
+from huggingface_hub import errors
+
+Name: TypeAlias = str | os.PathLike[str]
+
+
+def find(name: Name, filename: str) -> Path | None:
+    """The path of a model's file, downloaded if need be, or `None` if the model has no such file."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder / filename if (folder / filename).is_file() else None
+    try:
+        return Path(huggingface_hub.hf_hub_download(os.fspath(name), filename))
+    except errors.EntryNotFoundError:
+        # Offline, this also stands for a file that is not in the cache.
+        return None
+    except errors.GatedRepoError as error:
+        raise PermissionError(
+            f"{name} is gated: accept its licence on the Hub, then run `hf auth login`."
+        ) from error
+    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        raise FileNotFoundError(
+            f"{name} is neither a folder nor a model that the Hub serves: {_first_line(error)}"
+        ) from error
+
+
+def require(name: Name, filename: str) -> Path:
+    """As `find`, for a file that must exist."""
+    if path := find(name, filename):
+        return path
+    if Path(name).expanduser().is_dir():
+        raise FileNotFoundError(f"The folder {name} has no {filename}.")
+    raise FileNotFoundError(
+        f"{name} is not a folder, and its {filename} could not be downloaded. "
+        "Check the name and the network."
+    )
+
+
+def read_text(path: Path) -> str:
+    """A UTF-8 file, with or without a byte-order mark."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: {error}.") from error
+
+
+def read_settings(path: Path | None) -> dict[str, Any]:
+    """The object in a JSON file. A file that is absent has no settings."""
+    if path is None:
+        return {}
+    try:
+        settings = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} must hold a JSON object, got {type(settings).__name__}.")
+    return settings
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

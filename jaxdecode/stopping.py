@@ -1,0 +1,43 @@
+"""EOS ids and token budgets, which every step and loop takes in the same forms."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int32
+
+from jaxdecode.arguments import as_int32, spread
+
+
+def as_eos(eos: Any) -> Int32[Array, "#batch ids"]:
+    """An id, a list for all requests, or `[batch, n]` padded with -1, as a table."""
+    ids = as_int32("eos", [] if eos is None else eos, -1)
+    if ids.ndim > 2:
+        raise ValueError(f"eos must be an id, a list of ids or [batch, n], got shape {ids.shape}.")
+    return jnp.atleast_2d(ids)
+
+
+def as_budget(budget: Any) -> Int32[Array, "..."]:
+    """The most tokens to emit, for all requests or for each. `None` is no limit."""
+    return as_int32("budget", jnp.iinfo(jnp.int32).max if budget is None else budget, 0)
+
+
+def eos_per_request(eos: Int32[Array, "#batch ids"], batch: int) -> Int32[Array, "batch ids"]:
+    """Checks a table from `as_eos` against the batch, and gives each request its row."""
+    if len(eos) not in (1, batch):
+        raise ValueError(f"eos has {len(eos)} rows, but the batch has {batch} requests.")
+    return jnp.broadcast_to(eos, (batch, eos.shape[1]))
+
+
+def budget_per_request(
+    budget: Int32[Array, "..."], batch: int, most: int
+) -> Int32[Array, " batch"]:
+    """Each request's budget, which is never above `most`."""
+    return jnp.minimum(spread("budget", budget, (batch,)), most)
+
+
+def is_eos(
+    tokens: Int32[Array, "batch *more"], eos: Int32[Array, "batch ids"]
+) -> Bool[Array, "batch *more"]:
+    """Whether each token ends its request."""
+    ids = jnp.expand_dims(eos, tuple(range(1, tokens.ndim)))
+    return (tokens >= 0) & (tokens[..., None] == ids).any(-1)

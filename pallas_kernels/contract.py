@@ -1,0 +1,71 @@
+"""What the kernels ask of their caller.
+
+The kernels know how to move data. What a weight is, where a filter cuts and how noise is made are
+handed to them as elementwise functions, so that they and the XLA back end cannot drift apart.
+`jaxdecode.reductions` documents each member.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol
+
+from jaxtyping import Array, Bool, Float, Float32, Int32, UInt32
+
+Floats = Float32[Array, "..."]
+Flags = Bool[Array, "..."]
+Ints = Int32[Array, "..."]
+Pair = tuple[UInt32[Array, "..."], UInt32[Array, "..."]]
+
+
+class Rule(Protocol):
+    """How one row's scores become weights, and where its filters cut."""
+
+    dead: float
+    lowest: float
+    top_k: Ints | None
+    top_p: Floats | None
+    is_greedy: Flags
+    is_filtered: Flags
+    is_nested: Flags
+    has_top_k: Flags
+    count_limit: Ints
+
+    def read(self, stored: Float[Array, "..."]) -> Floats: ...
+    def is_valid(self, peak: Floats) -> Flags: ...
+    def weight(self, scores: Floats, peak: Floats) -> Floats: ...
+    def log_weight(self, scores: Floats, peak: Floats) -> Floats: ...
+    def min_p_floor(self, peak: Floats) -> Floats: ...
+    def mass_limit(self, mass: Floats) -> Floats: ...
+    def surely_under(self, mass: Floats, limit: Floats) -> Flags: ...
+    def surely_over(self, mass: Floats, limit: Floats) -> Flags: ...
+
+
+class Rows(Protocol):
+    """A pytree of rows and their settings. Inside a kernel its leaves are references."""
+
+    scores: Any
+    source: Any | None
+    settings: dict[str, Any]
+    count: int
+    vocab: int
+    from_probs: bool
+    has_filters: bool
+
+    def rule(self, settings: dict[str, Array]) -> Rule: ...
+
+
+class Noise(Protocol):
+    """One row's Gumbel noise."""
+
+    rounds: ClassVar[int]
+
+    def for_blocks(self, attempt: Ints, blocks: Ints) -> Floats: ...
+    def for_tokens(self, attempt: Ints, tokens: Ints) -> Floats: ...
+    def for_race(self, tokens: Ints) -> Floats: ...
+
+
+class Keys(Protocol):
+    """A pytree of the rows' keys."""
+
+    words: Any
+
+    def noise(self, threefry: Callable[[Pair, Pair], Pair], key: Pair, place: Ints) -> Noise: ...

@@ -1,0 +1,13 @@
+"""The passes in Pallas Mosaic GPU, for Hopper and later.
+
+Each is two launches. `summary` streams the scores once over the whole GPU. Then one warpgroup
+per row selects from that summary, and rereads only the blocks that it must.
+"""
+
+from pallas_kernels.mosaic.cut import cut
+from pallas_kernels.mosaic.draw import draw
+from pallas_kernels.mosaic.primitives import is_interpreted
+from pallas_kernels.mosaic.row import size_obstacle
+from pallas_kernels.mosaic.top_k import top_k
+
+__all__ = ["cut", "draw", "is_interpreted", "size_obstacle", "top_k"]

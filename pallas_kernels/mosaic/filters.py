@@ -1,0 +1,122 @@
+"""A row together with its rule: its peak, its mass, and where its filters cut."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float32, Int32
+
+from pallas_kernels.contract import Rows, Rule
+from pallas_kernels.mosaic.launch import rule_of, source_of
+from pallas_kernels.mosaic.order import Order
+from pallas_kernels.mosaic.primitives import Ref
+from pallas_kernels.mosaic.row import NO_TOKEN, POOL, Row, Scratch, first_best, load_summary
+from pallas_kernels.mosaic.search import (
+    Count,
+    Flag,
+    Level,
+    Mass,
+    Pool,
+    Tally,
+    Weights,
+    search,
+    tally_pool,
+)
+from pallas_kernels.mosaic.summary import padding, shares_summary
+
+
+class Kept(NamedTuple):
+    """The tokens at level `floor` or above, their mass, and the pool that the search left."""
+
+    floor: Level
+    mass: Mass
+    pool: Pool
+
+
+def scratch_types(batch: Rows) -> tuple[Any, ...]:
+    """The shared memory that `FilteredRow.open` takes."""
+    return Scratch.types(batch.vocab) if batch.has_filters else ()
+
+
+@dataclasses.dataclass(frozen=True)
+class FilteredRow:
+    """One row in stage 2.
+
+    Attributes:
+      row: its scores.
+      rule: its rule.
+      peak: its largest score.
+      total: each block's sum of weights, where the block's largest score weighs 1.
+      weights: weights where the peak weighs 1.
+      mass: their sum.
+      is_valid: whether it has a token to draw.
+    """
+
+    row: Row
+    rule: Rule
+    peak: Float32[Array, ""]
+    total: Float32[Array, " blocks"]
+    weights: Weights
+    mass: Mass
+    is_valid: Flag
+
+    @classmethod
+    def open(
+        cls,
+        batch: Rows,
+        index: Int32[Array, ""],
+        summary: tuple[Ref, Ref],
+        scratch: tuple[Ref, ...],
+    ) -> "FilteredRow":
+        """Loads a row's settings and its summary."""
+        rule, (source, exists) = rule_of(batch, index), source_of(batch, index)
+        top, total = (
+            load_summary(ref, source if shares_summary(batch) else index) for ref in summary
+        )
+        row = Row(
+            stored=batch.scores,
+            source=source,
+            vocab=batch.vocab,
+            fill=padding(batch.scores.dtype, rule.dead),
+            convert=rule.read,
+            order=Order(batch.scores.dtype, linear=not batch.from_probs),
+            top=top,
+            scratch=Scratch(*scratch) if scratch else None,
+        )
+        peak = top.max()
+        weights = Weights(lambda scores: rule.weight(scores, peak), rule.weight(top, peak) * total)
+        mass = weights.blocks.sum()
+        is_valid = exists & rule.is_valid(peak) & (mass > 0)  # A NaN anywhere reaches the mass.
+        return cls(row, rule, peak, total, weights, mass, is_valid)
+
+    def best_token(self) -> Int32[Array, ""]:
+        """The lowest token among the maxima."""
+        return first_best(*self.row.read_block(first_best(self.row.top, self.row.blocks)))
+
+    def find_kept(self) -> Kept:
+        """Applies the filters. Top-p within top-k takes a second search, on the same pool."""
+        row, rule = self.row, self.rule
+        nested, peak = rule.is_nested, row.order.level(self.peak)
+        least = row.order.ceiling(rule.min_p_floor(self.peak))
+        lowest = row.order.ceiling(jnp.float32(rule.lowest))
+
+        def apply(stage: Count, kept: Kept) -> Kept:
+            count_only = nested & (stage == 0)
+            low = jnp.where(count_only, kept.floor, jnp.maximum(kept.floor, least))
+            goal = Tally(
+                jnp.where(stage == 0, rule.count_limit, NO_TOKEN),
+                jnp.where(count_only, jnp.inf, rule.mass_limit(kept.mass)),
+            )
+            span, pool = search(row, self.weights, low, peak, goal, kept.pool)
+            # A span that never fitted the pool is one level, so its tokens all weigh the same.
+            tied = span.inside.astype(jnp.float32) * self.weights.of(row.order.score(span.low))
+            mass = lax.cond(
+                pool.size <= POOL,
+                lambda: tally_pool(row, self.weights, pool, span.low).mass,
+                lambda: span.above.mass + tied,
+            )
+            return Kept(span.low, mass, pool)
+
+        stages = 1 + nested.astype(jnp.int32)
+        return lax.fori_loop(jnp.int32(0), stages, apply, Kept(lowest, self.mass, Pool.unfilled()))

@@ -1,0 +1,65 @@
+"""Launching a kernel, and reading a row's settings inside it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Int32
+
+from pallas_kernels.contract import Rows, Rule
+from pallas_kernels.mosaic.primitives import Ref, overlap_launch
+
+
+def launch(
+    body: Callable[..., None],
+    programs: int,
+    inputs: tuple[Any, ...],
+    outputs: tuple[jax.ShapeDtypeStruct, ...],
+    scratch: tuple[Any, ...] = (),
+) -> tuple[Array, ...]:
+    """Runs `body(program, *inputs, *outputs, *scratch)` on references. Inputs may be pytrees."""
+    leaves, tree = jax.tree.flatten(inputs)
+
+    def program(*refs: Ref) -> None:
+        overlap_launch()
+        body(lax.axis_index("program"), *tree.unflatten(refs[: len(leaves)]), *refs[len(leaves) :])
+
+    kernel = plgpu.kernel(
+        program,
+        out_type=outputs,
+        scratch_types=scratch,
+        grid=(programs,),
+        grid_names=("program",),
+        kernel_name=f"jaxdecode_{body.__name__}",
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
+    )
+    return tuple(kernel(*leaves))
+
+
+def split_index(index: Int32[Array, ""], size: int) -> tuple[Int32[Array, ""], Int32[Array, ""]]:
+    """`divmod` for an index that is not negative."""
+    return lax.div(index, jnp.int32(size)), lax.rem(index, jnp.int32(size))
+
+
+def entry(batch: Rows, ref: Ref, row: Int32[Array, ""]) -> Array:
+    """The entry of `ref` that serves this row."""
+    return ref[split_index(row, batch.count // ref.shape[0])[0]]
+
+
+def rule_of(batch: Rows, row: Int32[Array, ""]) -> Rule:
+    """The rule of this row."""
+    return batch.rule({name: entry(batch, ref, row) for name, ref in batch.settings.items()})
+
+
+def source_of(batch: Rows, row: Int32[Array, ""]) -> tuple[Int32[Array, ""], Array]:
+    """The row of the scores to read, which is always in range, and whether it was as given."""
+    if batch.source is None:
+        return row, row >= 0
+    source = entry(batch, batch.source, row)
+    exists = (source >= 0) & (source < batch.scores.shape[0])
+    return jnp.where(exists, source, 0), exists

@@ -1,0 +1,78 @@
+"""Scores as integers in the same order, so that bisection is exact and ends."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float32, Int32
+
+_INT32 = np.iinfo(np.int32)
+# After this many steps of a search, halving the levels bounds what is left of it.
+_STEPS_BY_VALUE = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """Numbers the values of a dtype. Neighbouring values have neighbouring levels.
+
+    Attributes:
+      dtype: the dtype in which scores are stored.
+      total: whether this is the order of `lax.top_k`, where -0 < +0 and NaNs lie at the ends.
+      linear: whether scores spread evenly by value, as logits do and probabilities do not.
+    """
+
+    dtype: Any
+    total: bool = False
+    linear: bool = True
+
+    @property
+    def _unused_bits(self) -> int:
+        return 23 - int(jnp.finfo(self.dtype).nmant)
+
+    @property
+    def bottom(self) -> int:
+        """A level that every score reaches."""
+        return _INT32.min >> self._unused_bits
+
+    def level(self, scores: Float32[Array, "*shape"]) -> Int32[Array, "*shape"]:
+        """The level of each stored score."""
+        return self.ordinal(scores) >> self._unused_bits
+
+    def ceiling(self, value: Float32[Array, ""]) -> Int32[Array, ""]:
+        """The lowest level whose score is at least `value`."""
+        return (self.ordinal(value) + (2**self._unused_bits - 1)) >> self._unused_bits
+
+    def score(self, level: Int32[Array, ""]) -> Float32[Array, ""]:
+        """The score at a level. In the total order it is only near, for negative scores."""
+        return self.from_ordinal(level << self._unused_bits)
+
+    def ordinal(self, scores: Float32[Array, "*shape"]) -> Int32[Array, "*shape"]:
+        """The level of a float32."""
+        return self._mirror_negatives(lax.bitcast_convert_type(scores, jnp.int32))
+
+    def from_ordinal(self, ordinals: Int32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+        """The inverse of `ordinal`."""
+        return lax.bitcast_convert_type(self._mirror_negatives(ordinals), jnp.float32)
+
+    def _mirror_negatives(self, bits: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
+        if self.total:
+            return bits ^ ((bits >> 31) & _INT32.max)
+        return jnp.where(bits >= 0, bits, _INT32.min - bits)
+
+    def pivot(
+        self, low: Int32[Array, ""], last: Int32[Array, ""], step: Int32[Array, ""]
+    ) -> Int32[Array, ""]:
+        """A level in `(low, last]` to try at this step of a search."""
+        middle = (low | last) - ((low ^ last) >> 1)
+        if not self.linear:
+            return middle
+        # Half of all levels lie between -1 and 1, so go by value first, and gallop down from the
+        # top while `low` is far away.
+        top = self.score(last)
+        stride = (8 << jnp.minimum(step, _STEPS_BY_VALUE)).astype(jnp.float32)
+        half = (top - self.score(low)) * 0.5
+        guess = self.level(top - jnp.where(half < stride, half, stride))
+        usable = (step < _STEPS_BY_VALUE) & (guess > low) & (guess <= last)
+        return jnp.where(usable, guess, middle)

@@ -1,0 +1,287 @@
+"""The few operations that Pallas lacks, in `inline_mgpu`. Each has a plain twin to interpret."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax._src import config
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, memref, nvvm, vector
+from jaxtyping import Array, Bool, Float, Int32, Shaped
+
+Ref: TypeAlias = Any
+Layout: TypeAlias = Any
+
+THREADS = 128
+LOAD_BYTES = 16
+_WARP = 32
+_SCALAR = plgpu.Layout.WG_SPLAT(())
+_REF = plgpu.RefType()
+
+
+def is_interpreted() -> bool:
+    """Whether kernels are being traced under `plgpu.force_gpu_interpret_mode`."""
+    return config.pallas_tpu_interpret_mode_context_manager.value is not None
+
+
+def strided(size: int, run: int = 1) -> Layout:
+    """A 1-D layout that deals `run` neighbouring elements to each thread in turn."""
+    return plgpu.Layout.WG_STRIDED((size,), vec_size=run)
+
+
+def gather_runs(
+    ref: Ref,
+    row: Int32[Array, ""],
+    columns: Int32[Array, "*shape"],
+    layout: Layout,
+    limit: int,
+    fill: np.generic,
+) -> Float[Array, "*shape"]:
+    """`ref[row, columns]` from global memory, with `fill` from column `limit` on.
+
+    Each run of the layout is one element or 16 bytes, and names neighbouring columns that start
+    at a multiple of its length. Rows need not be aligned. Offsets are 64-bit.
+    """
+    if is_interpreted():
+        return jnp.where(columns < limit, ref[row][jnp.minimum(columns, limit - 1)], fill)
+
+    size, width = fill.itemsize, ref.shape[1]
+    bits = np.dtype(f"i{size}")
+
+    @plgpu.inline_mgpu(
+        arg_types=(_REF, _SCALAR, layout),
+        return_type=plgpu.ShapeDtypeStruct(columns.shape, ref.dtype, layout),
+    )
+    def emit(_: Any, ref: ir.Value, row: Any, columns: Any) -> Any:
+        base = llvm.ptrtoint(_int(64), utils.memref_ptr(ref))
+        start = _add(base, _mul(arith.extui(_int(64), row.registers.item()), width * size))
+
+        def address(column: ir.Value) -> ir.Value:
+            return _add(start, _mul(arith.extui(_int(64), column), size))
+
+        def load_run(run: ir.Value) -> ir.Value:
+            [length] = run.type.shape
+            kind, first = ir.VectorType.get((length,), _int(8 * size)), _element(run, 0)
+            # Past the limit, reread the last run: that is cheaper than a branch.
+            at = address(arith.minui(first, _like(first, (limit - 1) // length * length)))
+            if length == 1:
+                loaded = vector.broadcast(kind, _load_global(_int(8 * size), at, size))
+            elif width * size % LOAD_BYTES == 0:
+                loaded = _load_global(kind, at, LOAD_BYTES)
+            else:
+                last = address(_like(first, limit - 1))
+                loaded = vector.bitcast(kind, _load_unaligned(at, last))
+            deciding = first if limit % length == 0 else run
+            inside = arith.cmpi(arith.CmpIPredicate.ult, deciding, _like(deciding, limit))
+            chosen = arith.select(inside, loaded, _like(loaded, int(fill.view(bits))))
+            return arith.bitcast(ir.VectorType.get((length,), ref.type.element_type), chosen)
+
+        return _from_runs(columns, [load_run(run) for run in columns.registers.flat], None)
+
+    return emit(ref, row, columns)
+
+
+def lookup_runs(
+    ref: Ref, index: Int32[Array, " size"], length: Int32[Array, ""], layout: Layout
+) -> Int32[Array, " size"]:
+    """`ref[index]` from a list in shared memory, and `len(ref)` from place `length` on.
+
+    The index must not change within a run of the layout.
+    """
+    [capacity] = ref.shape
+    if is_interpreted():
+        return jnp.where(index < length, ref[...][index], capacity)
+
+    @plgpu.inline_mgpu(
+        arg_types=(_REF, layout, _SCALAR),
+        return_type=plgpu.ShapeDtypeStruct(index.shape, ref.dtype, layout),
+    )
+    def emit(_: Any, ref: ir.Value, index: Any, length: Any) -> Any:
+        def look_up(run: ir.Value) -> ir.Value:
+            place = _element(run, 0)
+            used = arith.cmpi(arith.CmpIPredicate.ult, place, length.registers.item())
+            found = arith.select(used, memref.load(ref, [_as_index(place)]), _like(place, capacity))
+            return vector.broadcast(run.type, found)
+
+        return _from_runs(index, [look_up(run) for run in index.registers.flat], True)
+
+    return emit(ref, index, length)
+
+
+def thread_sum(values: Shaped[Array, " size"], layout: Layout) -> Shaped[Array, " threads"]:
+    """Partial sums, one per thread, that take no communication."""
+    if is_interpreted():
+        return values.reshape(-1, THREADS).sum(0, dtype=values.dtype)
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout,),
+        return_type=plgpu.ShapeDtypeStruct((THREADS,), values.dtype, strided(THREADS)),
+    )
+    def emit(_: Any, values: Any) -> Any:
+        total = _sum(_elements(values))
+        run = vector.broadcast(ir.VectorType.get((1,), total.type), total)
+        return mgpu.FragmentedArray(
+            _registers=_objects([run]),
+            _layout=strided(THREADS).to_mgpu(),
+            _is_signed=values.is_signed,
+        )
+
+    return emit(values)
+
+
+def append(
+    lists: Sequence[Ref],
+    length: Int32[Array, ""],
+    chosen: Bool[Array, " size"],
+    values: Sequence[Shaped[Array, " size"]],
+    layout: Layout,
+    warp_counts: Ref,
+) -> Int32[Array, ""]:
+    """Appends the chosen elements of each array to its list in shared memory.
+
+    Returns the new length, which also counts what did not fit. Places come from a prefix sum and
+    not from atomics, so their order, and with it the rounding of later sums, never varies.
+    """
+    capacity = lists[0].shape[0]
+    if is_interpreted():
+        places = jnp.where(chosen, length + chosen.cumsum(dtype=jnp.int32) - 1, capacity)
+        for ref, new in zip(lists, values, strict=True):
+            ref[...] = ref[...].at[places].set(new, mode="drop")
+        return length + chosen.sum(dtype=jnp.int32)
+
+    @plgpu.inline_mgpu(
+        arg_types=([_REF] * len(lists), _SCALAR, layout, [layout] * len(lists), _REF),
+        return_type=plgpu.ShapeDtypeStruct((), jnp.int32, _SCALAR),
+    )
+    def emit(_: Any, lists: Any, length: Any, chosen: Any, values: Any, warp_counts: Any) -> Any:
+        flags, length = _elements(chosen), length.registers.item()
+        ones = [arith.extui(_int(32), flag) for flag in flags]
+        before, total = _prefix_sum(_sum(ones), warp_counts)
+        place = _add(length, before)
+        for flag, one, *row in zip(flags, ones, *map(_elements, values), strict=True):
+            fits = arith.cmpi(arith.CmpIPredicate.ult, place, _like(place, capacity))
+            with utils.when(arith.andi(flag, fits)):
+                for ref, value in zip(lists, row, strict=True):
+                    memref.store(value, ref, [_as_index(place)])
+            place = _add(place, one)
+        utils.warpgroup_barrier()
+        return mgpu.FragmentedArray.splat(_add(length, total), (), is_signed=True)
+
+    return emit(list(lists), length, chosen, list(values), warp_counts)
+
+
+def scatter(ref: Ref, index: Int32[Array, " threads"], values: Shaped[Array, " threads"]) -> None:
+    """`ref[index] = values`, one element per thread, dropping those past the end."""
+    if is_interpreted():
+        ref[...] = ref[...].at[index].set(values, mode="drop")
+        return
+
+    @plgpu.inline_mgpu(arg_types=(_REF, strided(THREADS), strided(THREADS)))
+    def emit(_: Any, ref: ir.Value, index: Any, values: Any) -> None:
+        [place], [value] = _elements(index), _elements(values)
+        with utils.when(arith.cmpi(arith.CmpIPredicate.ult, place, _like(place, *ref.type.shape))):
+            memref.store(value, ref, [_as_index(place)])
+
+    emit(ref, index, values)
+
+
+def overlap_launch() -> None:
+    """Lets a kernel launch while the one before it runs. It must precede every memory access."""
+    if not is_interpreted():
+        plgpu.griddepcontrol_wait()
+        plgpu.griddepcontrol_launch_dependents()
+
+
+def _load_global(kind: ir.Type, address: ir.Value, alignment: int) -> ir.Value:
+    return llvm.load(kind, llvm.inttoptr(llvm.PointerType.get(1), address), alignment=alignment)
+
+
+def _load_unaligned(address: ir.Value, last: ir.Value) -> ir.Value:
+    """16 bytes as four words, cut out of the two aligned runs that hold them.
+
+    No run past the one that holds the address `last` is touched.
+    """
+    kind, mask = ir.VectorType.get((4,), _int(32)), _like(address, -LOAD_BYTES)
+    first = arith.andi(address, mask)
+    second = arith.minui(_add(first, LOAD_BYTES), arith.andi(last, mask))
+    runs = [_load_global(kind, at, LOAD_BYTES) for at in (first, second)]
+    words = [_element(run, i) for run in runs for i in range(4)]
+    offset = arith.trunci(_int(32), address)
+    for skip in (2, 1):
+        bit = arith.andi(offset, _like(offset, 4 * skip))
+        is_set = arith.cmpi(arith.CmpIPredicate.ne, bit, _like(bit, 0))
+        words = [arith.select(is_set, b, a) for a, b in zip(words, words[skip:], strict=False)]
+    shift = _mul(arith.andi(offset, _like(offset, 2)), 8)
+    return vector.from_elements(
+        kind, [llvm.intr_fshr(words[i + 1], words[i], shift) for i in range(4)]
+    )
+
+
+def _prefix_sum(count: ir.Value, warp_counts: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """The sum of `count` over earlier threads, and over all of them."""
+    thread = utils.thread_idx()
+    lane, warp = (
+        arith.remui(thread, _like(thread, _WARP)),
+        arith.divui(thread, _like(thread, _WARP)),
+    )
+    zero, running = _like(count, 0), count
+    for distance in (_like(count, 1 << step) for step in range(5)):
+        other = nvvm.shfl_sync(_like(count, -1), running, distance, zero, nvvm.ShflKind.up)
+        exists = arith.cmpi(arith.CmpIPredicate.uge, lane, distance)
+        running = _add(running, arith.select(exists, other, zero))
+    with utils.when(arith.cmpi(arith.CmpIPredicate.eq, lane, _like(lane, _WARP - 1))):
+        memref.store(running, warp_counts, [_as_index(warp)])
+    utils.warpgroup_barrier()
+    before, total = arith.subi(running, count), zero
+    for other_warp in (_like(warp, i) for i in range(THREADS // _WARP)):
+        theirs = memref.load(warp_counts, [_as_index(other_warp)])
+        is_earlier = arith.cmpi(arith.CmpIPredicate.ult, other_warp, warp)
+        before, total = _add(before, arith.select(is_earlier, theirs, zero)), _add(total, theirs)
+    return before, total
+
+
+def _int(bits: int) -> ir.Type:
+    return ir.IntegerType.get_signless(bits)
+
+
+def _like(value: ir.Value, constant: int) -> ir.Value:
+    return utils.c(constant, value.type)
+
+
+def _add(left: ir.Value, right: ir.Value | int) -> ir.Value:
+    right = _like(left, right) if isinstance(right, int) else right
+    return (arith.addi if isinstance(left.type, ir.IntegerType) else arith.addf)(left, right)
+
+
+def _mul(left: ir.Value, right: int) -> ir.Value:
+    return arith.muli(left, _like(left, right))
+
+
+def _sum(terms: list[ir.Value]) -> ir.Value:
+    half = len(terms) // 2
+    return _add(_sum(terms[:half]), _sum(terms[half:])) if half else terms[0]
+
+
+def _as_index(value: ir.Value) -> ir.Value:
+    return arith.index_cast(ir.IndexType.get(), value)
+
+
+def _element(run: ir.Value, position: int) -> ir.Value:
+    return vector.extract(run, [], ir.DenseI64ArrayAttr.get([position]))
+
+
+def _elements(array: Any) -> list[ir.Value]:
+    return [_element(run, i) for run in array.registers.flat for i in range(run.type.shape[0])]
+
+
+def _objects(values: list[ir.Value]) -> np.ndarray:
+    return np.fromiter(values, dtype=object, count=len(values))
+
+
+def _from_runs(like: Any, runs: list[ir.Value], is_signed: bool | None) -> Any:
+    registers = _objects(runs).reshape(like.registers.shape)
+    return mgpu.FragmentedArray(_registers=registers, _layout=like.layout, _is_signed=is_signed)

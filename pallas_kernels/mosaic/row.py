@@ -1,0 +1,179 @@
+"""Stage 2's view of one row: its summary in registers, and ways to reread some of its blocks."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Bool, Float, Float32, Int32, Shaped
+
+from pallas_kernels.mosaic import primitives
+from pallas_kernels.mosaic.order import Order
+from pallas_kernels.mosaic.primitives import LOAD_BYTES, THREADS, Layout, Ref, strided
+from pallas_kernels.mosaic.summary import BLOCK, count_blocks
+
+Carry = TypeVar("Carry")
+# Folds in some scores: (carry, scores, tokens, layout) -> carry.
+Visit = Callable[[Carry, Float32[Array, " size"], Int32[Array, " size"], Layout], Carry]
+
+POOL = 4096
+SWEEP_BLOCKS = 64
+NO_TOKEN = 2**31 - 1
+_MAX_VOCAB = 2**21
+_MAX_K = 1024
+
+
+def size_obstacle(vocab: int, k: int) -> str | None:
+    """Why a row's summary or its k best would not fit on one multiprocessor, if they would not."""
+    if vocab > _MAX_VOCAB:
+        return f"the kernels take at most {_MAX_VOCAB:,} tokens, and the vocabulary has {vocab:,}"
+    return f"the top-k kernel returns at most {_MAX_K:,} values, not {k:,}" if k > _MAX_K else None
+
+
+class Scratch(NamedTuple):
+    """Shared memory: a list of blocks to reread, and a pool of candidates found in them."""
+
+    blocks: Ref
+    scores: Ref
+    tokens: Ref
+    warp_counts: Ref
+
+    @staticmethod
+    def types(vocab: int) -> tuple[Any, ...]:
+        """What to allocate for the fields."""
+        sizes = (count_blocks(vocab), POOL, POOL, 4)
+        dtypes = (jnp.int32, jnp.float32, jnp.int32, jnp.int32)
+        return tuple(plgpu.SMEM((size,), dtype) for size, dtype in zip(sizes, dtypes, strict=True))
+
+
+def iota(size: int, layout: Layout) -> Int32[Array, " size"]:
+    """0, 1, 2, ... in a layout."""
+    return plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=layout)
+
+
+def per_thread(value: Any, dtype: Any) -> Shaped[Array, " threads"]:
+    """An array with one element in each thread, to start a loop's carry from."""
+    return plgpu.layout_cast(jnp.full((THREADS,), value, dtype), strided(THREADS))
+
+
+def first_best(values: Shaped[Array, " size"], index: Int32[Array, " size"]) -> Int32[Array, ""]:
+    """The lowest index among the maxima."""
+    return jnp.where(values == values.max(), index, NO_TOKEN).min()
+
+
+def load_summary(ref: Ref, row: Int32[Array, ""]) -> Float32[Array, " blocks"]:
+    """One row of a summary."""
+    return plgpu.load(ref.at[row], layout=_summary_layout(ref.shape[1]), optimized=False)
+
+
+def _summary_layout(blocks: int) -> Layout:
+    return strided(blocks, math.gcd(blocks // THREADS, 4))
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One row of scores.
+
+    Attributes:
+      stored: all rows, in global memory.
+      source: which of them this is.
+      vocab: its length.
+      fill: what is stored, in effect, past its end.
+      convert: turns what is stored into scores.
+      order: the order of scores.
+      top: each block's largest score.
+      scratch: shared memory, if the kernel has any.
+    """
+
+    stored: Ref
+    source: Int32[Array, ""]
+    vocab: int
+    fill: np.generic
+    convert: Callable[[Float[Array, " size"]], Float32[Array, " size"]]
+    order: Order
+    top: Float32[Array, " blocks"]
+    scratch: Any
+
+    @property
+    def blocks(self) -> Int32[Array, " blocks"]:
+        """The index of each block."""
+        return iota(len(self.top), _summary_layout(len(self.top)))
+
+    def read_block(
+        self, block: Int32[Array, ""]
+    ) -> tuple[Float32[Array, " threads"], Int32[Array, " threads"]]:
+        """The scores and tokens of one block."""
+        tokens = block * BLOCK + iota(BLOCK, strided(BLOCK))
+        return self._read(tokens, strided(BLOCK)), tokens
+
+    def list_blocks(self, chosen: Bool[Array, " blocks"]) -> Int32[Array, ""]:
+        """Replaces the list of blocks, and returns its length."""
+        layout, scratch = _summary_layout(len(self.top)), self.scratch
+        return primitives.append(
+            [scratch.blocks], jnp.int32(0), chosen, [self.blocks], layout, scratch.warp_counts
+        )
+
+    def sweep(
+        self,
+        listed: Int32[Array, ""],
+        visit: Visit[Carry],
+        carry: Carry,
+        blocks: int = SWEEP_BLOCKS,
+    ) -> Carry:
+        """Visits the listed blocks, `blocks` at a time. Spare places hold padding."""
+        run = min(LOAD_BYTES // self.fill.itemsize, blocks)
+        layout = strided(blocks * BLOCK, run)
+
+        def step(tile: Int32[Array, ""], carry: Carry) -> Carry:
+            place = iota(blocks * BLOCK, layout)
+            slot = tile * blocks + (place >> 7)
+            block = primitives.lookup_runs(self.scratch.blocks, slot, listed, layout)
+            tokens = block * BLOCK + (place & (BLOCK - 1))
+            return visit(carry, self._read(tokens, layout), tokens, layout)
+
+        return lax.fori_loop(jnp.int32(0), _chunks(listed, blocks), step, carry)
+
+    def add_to_pool(
+        self,
+        size: Int32[Array, ""],
+        chosen: Bool[Array, " size"],
+        scores: Float32[Array, " size"],
+        tokens: Int32[Array, " size"],
+        layout: Layout,
+    ) -> Int32[Array, ""]:
+        """Appends candidates to a pool of `size`. A new size above `POOL` means it overflowed."""
+        lists, counts = [self.scratch.scores, self.scratch.tokens], self.scratch.warp_counts
+        return primitives.append(lists, size, chosen, [scores, tokens], layout, counts)
+
+    def scan_pool(
+        self, size: Int32[Array, ""], visit: Visit[Carry], carry: Carry, run: int = 1
+    ) -> Carry:
+        """Visits a pool of `size`, `run` to a thread at a time. Spare places hold padding."""
+        chunk = THREADS * run
+        layout = strided(chunk, run)
+
+        def step(index: Int32[Array, ""], carry: Carry) -> Carry:
+            scores, tokens = (
+                plgpu.load(ref.at[pl.ds(index * chunk, chunk)], layout=layout, optimized=False)
+                for ref in (self.scratch.scores, self.scratch.tokens)
+            )
+            used = index * chunk + iota(chunk, layout) < size
+            scores = jnp.where(used, scores, np.float32(self.fill))
+            return visit(carry, scores, jnp.where(used, tokens, NO_TOKEN), layout)
+
+        return lax.fori_loop(jnp.int32(0), _chunks(size, chunk), step, carry)
+
+    def _read(self, tokens: Int32[Array, " size"], layout: Layout) -> Float32[Array, " size"]:
+        stored = primitives.gather_runs(
+            self.stored, self.source, tokens, layout, self.vocab, self.fill
+        )
+        return self.convert(stored)
+
+
+def _chunks(count: Int32[Array, ""], size: int) -> Int32[Array, ""]:
+    return lax.div(count + (size - 1), jnp.int32(size))

@@ -1,0 +1,113 @@
+"""Stage 1: one streaming pass gives each block of 128 scores its maximum and its sum of weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Float32, Int32
+
+from pallas_kernels.contract import Rows
+from pallas_kernels.mosaic import primitives
+from pallas_kernels.mosaic.launch import launch, rule_of, source_of, split_index
+from pallas_kernels.mosaic.order import Order
+from pallas_kernels.mosaic.primitives import LOAD_BYTES, THREADS, Layout, Ref
+
+BLOCK = 128
+_TILE_BLOCKS = 32
+
+
+def count_blocks(vocab: int) -> int:
+    """A row's blocks, with dead ones added so that every thread of stage 2 holds as many."""
+    return pl.cdiv(vocab, BLOCK * THREADS) * THREADS
+
+
+def padding(dtype: Any, dead: float | None) -> np.generic:
+    """What stands in for scores past the vocabulary. `None` is the bottom of the total order."""
+    dtype = np.dtype(dtype)
+    return np.array(-1, f"i{dtype.itemsize}").view(dtype)[()] if dead is None else dtype.type(dead)
+
+
+def shares_summary(batch: Rows) -> bool:
+    """Whether there is a summary per stored row, and not per drawn row.
+
+    A summary depends on the temperature alone, so rows that agree on it can share theirs.
+    """
+    temperature = batch.settings.get("temperature")
+    return batch.source is not None and (temperature is None or temperature.shape[0] == 1)
+
+
+def summarise(batch: Rows) -> tuple[Float32[Array, "rows blocks"], ...]:
+    """Each block's largest score, and its sum of weights where that score weighs 1."""
+    shared = shares_summary(batch)
+
+    def summary(batch: Rows, row: Int32[Array, ""], read: Callable[..., Any]) -> tuple[Array, ...]:
+        rule = rule_of(batch, jnp.int32(0) if shared else row)
+        source = row if shared else source_of(batch, row)[0]
+        scores = rule.read(read(batch.scores, source, rule.dead))
+        top = scores.max(axis=1)
+        wide = lax.broadcast_in_dim(top, scores.shape, (0,))
+        wide = plgpu.layout_cast(wide, _tile_layout(batch.scores.dtype))
+        return top, rule.weight(scores, wide).sum(axis=1)
+
+    return _stream(summary, batch, batch.scores.shape[0] if shared else batch.count, batch.vocab, 2)
+
+
+def block_maxima(scores: Float[Array, "rows width"], vocab: int) -> Float32[Array, "rows blocks"]:
+    """Each block's largest score in the total order."""
+    order = Order(scores.dtype, total=True)
+
+    def maxima(ref: Ref, row: Int32[Array, ""], read: Callable[..., Any]) -> tuple[Array, ...]:
+        ordinals = order.ordinal(widen(read(ref, row, None)))
+        return (order.from_ordinal(ordinals.max(axis=1)),)
+
+    return _stream(maxima, scores, len(scores), vocab, 1)[0]
+
+
+def widen(stored: Float[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    """To float32, keeping the sign of a NaN, which the hardware's conversion drops."""
+    if stored.dtype == jnp.float32:
+        return stored
+    high = lax.bitcast_convert_type(stored, jnp.int16).astype(jnp.int32) << 16
+    if stored.dtype == jnp.float16:
+        rest = lax.bitcast_convert_type(stored.astype(jnp.float32), jnp.int32) & (2**31 - 1)
+        high = (high & -(2**31)) | rest
+    return lax.bitcast_convert_type(high, jnp.float32)
+
+
+def _tile_layout(dtype: Any) -> Layout:
+    """Each block sits in four neighbouring lanes, which take turns to load 16 bytes of it."""
+    run = LOAD_BYTES // np.dtype(dtype).itemsize
+    tiling = plgpu.Tiling(((32, 4 * run), (8, 4 * run), (run,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+
+
+def _stream(
+    reduce: Callable[..., tuple[Array, ...]], operand: Any, rows: int, vocab: int, results: int
+) -> tuple[Float32[Array, "rows blocks"], ...]:
+    """Runs `reduce(operand, row, read)` on every tile, where `read` loads that tile of a row."""
+    blocks = count_blocks(vocab)
+    tiles = blocks // _TILE_BLOCKS
+
+    def body(program: Int32[Array, ""], operand: Any, *outputs: Ref) -> None:
+        row, tile = split_index(program, tiles)
+
+        def read(ref: Ref, source: Int32[Array, ""], dead: float | None) -> Array:
+            layout, shape = _tile_layout(ref.dtype), (_TILE_BLOCKS, BLOCK)
+            block, lane = (
+                plgpu.broadcasted_iota(jnp.int32, shape, i, layout=layout) for i in (0, 1)
+            )
+            columns = (tile * _TILE_BLOCKS + block) * BLOCK + lane
+            fill = padding(ref.dtype, dead)
+            return primitives.gather_runs(ref, source, columns, layout, vocab, fill)
+
+        for ref, values in zip(outputs, reduce(operand, row, read), strict=True):
+            ref[row, pl.ds(tile * _TILE_BLOCKS, _TILE_BLOCKS)] = values
+
+    body.__name__ = reduce.__name__
+    output = jax.ShapeDtypeStruct((rows, blocks), jnp.float32)
+    return launch(body, rows * tiles, (operand,), (output,) * results)

@@ -1,0 +1,48 @@
+import contextlib
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")
+
+from tests.backends import HAS_KERNELS, ON_HOPPER, Backend  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "suite",
+    deadline=None,
+    derandomize=True,
+    database=None,
+    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("suite")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not ON_HOPPER:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(params=["xla", "mosaic"])
+def backend(request):
+    """Each back end in turn. Without a Hopper GPU, the kernels are interpreted."""
+    interpreted = request.param == "mosaic" and not ON_HOPPER
+    if request.param == "mosaic" and not HAS_KERNELS:
+        pytest.skip("the kernels need JAX 0.11.2")
+    with contextlib.ExitStack() as stack:
+        if interpreted:
+            from jax.experimental.pallas import mosaic_gpu as plgpu
+
+            params = plgpu.InterpretGPUParams(detect_races=True)
+            stack.enter_context(plgpu.force_gpu_interpret_mode(params))
+        yield Backend(request.param, interpreted)
+
+
+@pytest.fixture(params=["xla", pytest.param("mosaic", marks=pytest.mark.gpu)])
+def compiled(request):
+    """Each back end that runs at full speed here, for tests too large to interpret."""
+    return Backend(request.param, interpreted=False)

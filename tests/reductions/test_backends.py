@@ -1,0 +1,98 @@
+import re
+import warnings
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxdecode as jd
+from jaxdecode.reductions import backends
+from tests.backends import HAS_KERNELS, ON_HOPPER
+
+KEY = jax.random.key(0)
+ALL = jd.SamplingParams(temperature=0.7, top_k=50, top_p=0.9, min_p=0.01)
+
+
+def lowered(step, logits, platform, implementation=None):
+    traced = jax.jit(lambda logits: step(logits, implementation=implementation)).trace(logits)
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def draw(logits, **options):
+    return jd.sample(KEY, logits, ALL, **options)
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    def pretend(capability):
+        monkeypatch.setattr(backends, "_gpu_generations", lambda: [capability])
+        backends._kernels_are_default.cache_clear()
+
+    yield pretend
+    backends._kernels_are_default.cache_clear()
+    jax.clear_caches()
+
+
+@pytest.mark.skipif(not HAS_KERNELS, reason="the kernels need JAX 0.11.2")
+@pytest.mark.parametrize(
+    ("vocab", "dtype"), [(131072, jnp.bfloat16), (50257, jnp.float16), (1, jnp.float32)]
+)
+@pytest.mark.parametrize(
+    ("kernel", "step"),
+    [
+        ("draw", draw),
+        ("draw", lambda x, **options: jd.sample_from_probs(KEY, x, rows=[0, 0], **options)),
+        ("cut", lambda x, **options: jd.softmax(x, ALL, **options)),
+        ("top_k", lambda x, **options: jd.top_k(x, min(50, x.shape[1]), **options)),
+    ],
+)
+def test_kernels_lower_for_cuda(kernel, step, vocab, dtype):
+    text = lowered(step, jax.ShapeDtypeStruct((3, vocab), dtype), "cuda", "mosaic")
+    assert text.count("custom_call @mosaic_gpu") == 2
+    assert f"jaxdecode_{kernel}" in text
+    assert "stablehlo.pad" not in text
+
+
+def test_the_default_is_the_kernel_on_hopper_and_xla_elsewhere(pretend_gpu):
+    pretend_gpu(9.0)
+    logits = jnp.zeros((2, 77))
+    if HAS_KERNELS:
+        assert "mosaic_gpu" in lowered(draw, logits, "cuda")
+        assert "mosaic_gpu" not in lowered(draw, logits, "cpu")
+        large_k = lowered(lambda x, **o: jd.top_k(x, 2000, **o), jnp.zeros(3000), "cuda")
+        assert "mosaic_gpu" not in large_k
+    else:
+        with pytest.warns(UserWarning, match="need JAX 0.11.2"):
+            assert "mosaic_gpu" not in lowered(draw, logits, "cuda")
+        with warnings.catch_warnings(action="error"):
+            lowered(draw, logits[:1], "cuda")
+
+
+def test_older_gpus_use_xla_and_refuse_the_kernels(pretend_gpu):
+    pretend_gpu(8.0)
+    assert "mosaic_gpu" not in lowered(draw, jnp.zeros(78), "cuda")
+    with pytest.raises(ValueError, match=r"has capability 8\.0"):
+        draw(jnp.zeros(78), implementation="mosaic")
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_forcing_the_kernels_elsewhere_names_the_cause(platform):
+    cause = f"compiled for {platform}" if HAS_KERNELS else "need JAX 0.11.2"
+    with pytest.raises(ValueError, match=cause):
+        lowered(draw, jnp.zeros(5), platform, "mosaic")
+
+
+@pytest.mark.skipif(ON_HOPPER, reason="the kernels can run")
+def test_forcing_the_kernels_eagerly_names_the_cause():
+    with pytest.raises(ValueError, match="implementation='mosaic' cannot run"):
+        jd.softmax(jnp.zeros(5), implementation="mosaic")
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_xla_sorts_no_vocabulary_and_calls_no_host(platform):
+    text = lowered(draw, jnp.zeros((4, 131072)), platform, "xla")
+    sorted_widths = re.findall(
+        r"top_k.*?tensor<\d+x(\d+)x|\}\) : \(tensor<\d+x(\d+)xi32>\) ->", text
+    )
+    assert 0 < max(int(a or b) for a, b in sorted_widths) < 131072
+    assert "callback" not in text
