@@ -69,7 +69,7 @@ def from_step(
       step: `(weights, token, position, cache) -> (logits[vocab], cache)`, with scalar `token` and
         `position`.
       weights: any pytree.
-      init_cache: `(weights, max_length) -> cache`, for one sequence. Without it the cache is `None`.
+      init_cache: `(weights, max_length) -> cache`, for one sequence. By default it is `None`.
 
     Example:
       >>> bigrams = 100 * jnp.eye(3)[::-1]

@@ -110,7 +110,7 @@ def generate_init(
     """Starts what `generate` would run: reads the prompts and draws each row's first token.
 
     Example:
-      >>> model = jd.from_step(lambda _, token, position, cache: (jnp.eye(3)[position] * 100, cache))
+      >>> model = jd.from_step(lambda _, token, place, cache: (100 * jnp.eye(3)[place], cache))
       >>> state, info = jd.generate_init(jax.random.key(0), model, [[0]], max_new_tokens=3)
       >>> while not info.done.all():
       ...     state, info = jd.generate_step(model, state)

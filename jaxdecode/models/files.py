@@ -12,7 +12,7 @@ Name: TypeAlias = str | os.PathLike[str]
 
 
 def find(name: Name, filename: str) -> Path | None:
-    """The path of a model's file, downloaded if need be, or `None` if the model has no such file."""
+    """The path of a model's file, downloaded if need be, or `None` if it has no such file."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder / filename if (folder / filename).is_file() else None
     try:

@@ -1,0 +1,1 @@
+"""Timings, as commands. They are never tests."""

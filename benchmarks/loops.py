@@ -1,0 +1,60 @@
+"""Times whole generations beside Transformers' on a CPU: `python -m benchmarks.loops`.
+
+It needs `torch` and `transformers`, which jaxdecode does not install.
+"""
+
+import argparse
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import torch
+import transformers
+
+import jaxdecode as jd
+from benchmarks import report
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_NEW_TOKENS = 64
+
+
+def main() -> None:
+    """Times the prompt's pass and a fixed number of new tokens."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.loops", description=__doc__)
+    parser.add_argument("--write", type=Path, help="a Markdown page to put the table in")
+    options = parser.parse_args()
+    ours = jd.models.load_model(_MODEL)
+    theirs: Any = transformers.AutoModelForCausalLM.from_pretrained(_MODEL, dtype=torch.float32)
+    theirs.generation_config.eos_token_id = None
+    prompt = jd.models.load_tokenizer(_MODEL).encode_chat("Tell me a story about a dragon.")
+
+    def compare(name: str, batch: int, run: Callable[..., Any], **settings: Any) -> list[str]:
+        ids = torch.tensor([prompt] * batch)
+        settings |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": _NEW_TOKENS}
+        calls = (
+            lambda: jax.block_until_ready(run([prompt] * batch)),
+            lambda: theirs.generate(ids, **settings),
+        )
+        rates = [batch * _NEW_TOKENS / min(timeit.repeat(f, number=1, repeat=4)) for f in calls]
+        return [name, str(batch), *(f"{r:.1f}" for r in rates), f"{rates[0] / rates[1]:.1f}x"]
+
+    def sample(prompts: list[list[int]]) -> Any:
+        params = jd.SamplingParams(top_k=50, top_p=0.9)
+        return jd.generate(jax.random.key(0), ours, prompts, params, max_new_tokens=_NEW_TOKENS)
+
+    rows = [
+        compare("`generate`", batch, sample, do_sample=True, top_k=50, top_p=0.9)
+        for batch in (1, 8)
+    ]
+    caption = (
+        f"New tokens per second, {_MODEL.partition('/')[2]} in float32. {report.hardware()}, "
+        f"Transformers {transformers.__version__}, PyTorch {torch.__version__}."
+    )
+    header = ["Loop", "Batch", "jaxdecode", "Transformers", "Ratio"]
+    report.publish(report.table(caption, header, rows), "loops on cpu", options.write)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""The calls to time."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+import jaxdecode as jd
+from benchmarks import recipes
+
+K, TOP_P, MIN_P = 50, 0.9, 0.05
+Rows = Float[Array, "batch vocab"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """A row of the table.
+
+    Attributes:
+      name: its label.
+      call: `(key, input, params) -> result`.
+      params: traced, so that the compiler cannot fold them in.
+      prepare: makes an input from bfloat16 logits, outside the timing.
+    """
+
+    name: str
+    call: Callable[[PRNGKeyArray, Any, Any], Any]
+    params: Any = None
+    prepare: Callable[[Rows], Any] = lambda logits: logits
+
+
+def _wide(logits: Rows) -> Rows:
+    return logits.astype(jnp.float32)
+
+
+def _probs(logits: Rows) -> Rows:
+    return jax.nn.softmax(_wide(logits))
+
+
+def _keyless(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _, *arguments: function(*arguments)
+
+
+def operations() -> list[Operation]:
+    """jaxdecode's calls, and then the recipes."""
+    top_p, min_p = jd.SamplingParams(top_p=TOP_P), jd.SamplingParams(min_p=MIN_P)
+    top_k, both = jd.SamplingParams(top_k=K), jd.SamplingParams(top_k=K, top_p=TOP_P)
+    joint = jd.SamplingParams(top_k=K, top_p=TOP_P, joint=True)
+    found = [
+        Operation("`jnp.argmax` (one read)", lambda _, x, __: x.argmax(1)),
+        Operation("`sample`", jd.sample),
+        Operation("`sample`, top-p", jd.sample, top_p),
+        Operation("`sample`, min-p", jd.sample, min_p),
+        Operation("`sample`, top-k then top-p", jd.sample, both),
+        Operation("`sample`, joint", jd.sample, joint),
+        Operation("`sample`, float32", jd.sample, None, _wide),
+        Operation("`sample`, top-p, float32", jd.sample, top_p, _wide),
+        Operation("`sample`, top-k then top-p, float32", jd.sample, both, _wide),
+        Operation("`sample`, top-p, 50,257 tokens", jd.sample, top_p, lambda x: x[:, :50257]),
+        Operation("`sample_from_probs`, top-p, float32", jd.sample_from_probs, top_p, _probs),
+        Operation("`sample_with_logprobs`, top-p", jd.sample_with_logprobs, top_p),
+        Operation("`top_k`", lambda _, x, __: jd.top_k(x, K)),
+        Operation("`softmax`", _keyless(jd.softmax)),
+        Operation("`filter_logits`, top-k", _keyless(jd.filter_logits), top_k),
+        Operation("`renormalize`, top-p, float32", _keyless(jd.renormalize), top_p, _probs),
+        Operation("`logprobs`", lambda _, x, __: jd.logprobs(x, jnp.zeros(len(x), int)).value),
+        Operation("`entropy`", _keyless(jd.entropy)),
+        Operation("JAX: `categorical`", lambda key, x, _: jax.random.categorical(key, _wide(x))),
+        Operation("JAX: top-p by sorting", recipes.top_p_by_sorting, top_p.top_p),
+        Operation("JAX: top-p by bisection", recipes.top_p_by_bisection, top_p.top_p),
+        Operation(
+            "JAX: `lax.top_k` then top-p",
+            lambda key, x, p: recipes.top_k_then_top_p(key, x, K, p),
+            top_p.top_p,
+        ),
+    ]
+    if "is_stable" in inspect.signature(lax.top_k).parameters:
+        found.append(
+            Operation(
+                "JAX: unstable `lax.top_k` then top-p",
+                lambda key, x, p: recipes.top_k_then_top_p(key, x, K, p, is_stable=False),
+                top_p.top_p,
+            )
+        )
+    return found

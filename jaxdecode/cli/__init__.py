@@ -1,0 +1,26 @@
+"""The `jaxdecode` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from jaxdecode.cli.options import parse
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command. An error is one line on standard error, and exit status 2."""
+    try:
+        options = parse(arguments)
+        from jaxdecode.cli import generate  # Loads Flax, which `--help` can do without.
+
+        generate.run(options)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # Python would fail again as it flushed standard output on the way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, ModuleNotFoundError) as error:
+        print("jaxdecode: error:", " ".join(str(error).split()), file=sys.stderr)
+        return 2
+    return 0

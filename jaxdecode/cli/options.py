@@ -1,0 +1,59 @@
+"""The command line's arguments."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_NEW_TOKENS = 128
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    """The options, or a `ValueError` that names the bad one."""
+    # Abbreviations would stop working as flags are added.
+    parser = _Parser(prog="jaxdecode", description="Decode with JAX.", allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True)
+    generate = commands.add_parser("generate", help="answer prompts", allow_abbrev=False)
+    add = generate.add_argument
+    add("prompts", nargs="+", metavar="PROMPT", help="several prompts run as one batch")
+    add("--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)")
+    add(
+        "--max-new-tokens",
+        type=_within(int, 1, 2**31 - 1),
+        metavar="N",
+        help=f"default: {DEFAULT_NEW_TOKENS}, or as many as the model has room for",
+    )
+    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: %(default)s")
+    add("--raw", action="store_true", help="skip the chat template")
+    add("--json", action="store_true", help="print one JSON object for each prompt")
+
+    add = generate.add_argument_group("sampling").add_argument
+    add("--temperature", type=_within(float, 0), default=0.7, metavar="T", help="0 is greedy (0.7)")
+    add("--top-k", type=int, default=0, metavar="K", help="keep the K best tokens (off)")
+    add("--top-p", type=_within(float, 0, 1), default=1, metavar="P", help="keep this mass (off)")
+    add(
+        "--min-p",
+        type=_within(float, 0, 1),
+        default=0,
+        metavar="P",
+        help="keep tokens at least P times as likely as the best (off)",
+    )
+    add("--seed", type=_within(int, 0, 2**32 - 1), default=0, metavar="S", help="default: 0")
+    return parser.parse_args(arguments)
+
+
+def _within(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        if not (low <= (value := kind(text)) <= high and math.isfinite(value)):
+            bounds = f"finite and at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise argparse.ArgumentTypeError(f"must be {bounds}, got {text}")
+        return value
+
+    convert.__name__ = kind.__name__  # argparse puts this in its message.
+    return convert

@@ -1,0 +1,35 @@
+"""Making a command start fast and run fast."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+
+def keep_compiled_code() -> None:
+    """Turns on JAX's compilation cache, unless the user has set it up already."""
+    if jax.config.jax_compilation_cache_dir is not None:
+        return
+    # A home that cannot be written costs time, and nothing else.
+    with contextlib.suppress(OSError, RuntimeError):
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxdecode"
+        folder.mkdir(parents=True, exist_ok=True)
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def round_up(size: int, most: int) -> int:
+    """A power of two, if there is room, so that runs of similar sizes share compiled code."""
+    return min(max(64, 1 << (size - 1).bit_length()), most)
+
+
+def compile_step(step: Callable[[Any, Any], Any], model: Any, state: Any) -> Callable[[Any], Any]:
+    """`step(model, state)` as a function of the state, which it consumes."""
+    # Flattening a Flax module at every step would cost more than a small model's pass on a GPU.
+    weights, tree = jax.tree.flatten(model)
+    jitted = jax.jit(lambda weights, state: step(tree.unflatten(weights), state), donate_argnums=1)
+    compiled = jitted.lower(weights, state).compile()
+    return lambda state: compiled(weights, state)

@@ -1,0 +1,115 @@
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import pytest
+
+import jaxdecode as jd
+from jaxdecode.cli import main
+from jaxdecode.cli.output import Answer, Printer
+from tests import folders, references
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return folders.write(tmp_path_factory.mktemp("modèle"))
+
+
+@pytest.fixture
+def run(folder, capsys, monkeypatch):
+    monkeypatch.setattr("jaxdecode.cli.runtime.keep_compiled_code", lambda: None)
+
+    def run(*arguments):
+        status = main(["generate", "--model", str(folder), *arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_json_and_text_equal_the_library(run, folder):
+    prompts, flags = ["w1 w2 é", "w3"], ["--max-new-tokens", "9", "--top-k", "5", "--seed", "3"]
+    model, tokenizer = jd.models.load_model(folder), jd.models.load_tokenizer(folder)
+    expected = jd.generate(
+        jax.random.key(3),
+        model,
+        [tokenizer.encode_chat(prompt) for prompt in prompts],
+        jd.SamplingParams(temperature=0.7, top_k=5),
+        max_new_tokens=9,
+        eos=1,
+    )
+    status, out, err = run(*prompts, *flags, "--json")
+    records = [json.loads(line) for line in out.splitlines()]
+    assert status == 0 and "tokens/s" in err
+    for record, prompt, row in zip(records, prompts, expected.tokens.tolist(), strict=True):
+        tokens = [token for token in row if token >= 0]
+        assert record == {
+            "prompt": prompt,
+            "text": tokenizer.decode(tokens),
+            "tokens": tokens,
+            "finish_reason": "eos" if tokens[-1] == 1 else "length",
+            "target_calls": len(tokens) - 1,
+        }
+    text = "\n".join(f">>> {record['prompt']}\n{record['text']}\n" for record in records)
+    assert run(*prompts, *flags)[1] == text
+
+
+def test_the_default_length_shrinks_to_fit(run):
+    status, out, _ = run("w1 " * 64, "--raw", "--json")
+    assert status == 0 and len(json.loads(out)["tokens"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["w1 " * 70], "Prompt 1 is too long"),
+        (["w1", "--max-new-tokens", "62"], "room for 61"),
+        (["w1", "", "--raw"], "Prompt 2 is empty"),
+        (["\udcff"], "not valid UTF-8"),
+        (["w1", "--top-p", "1.5"], "--top-p"),
+        (["w1", "--temperature", "nan"], "--temperature"),
+        (["w1", "--max-new-tokens", "0"], "--max-new-tokens"),
+        (["w1", "--dtype", "int8"], "--dtype"),
+        (["w1", "--model", "/no/such/folder"], "/no/such/folder"),
+        (["w1", "--temp", "1"], "--temp"),
+        ([], "PROMPT"),
+    ],
+)
+def test_an_error_is_one_line(run, arguments, cause):
+    status, out, err = run(*arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert cause in err
+
+
+def test_streaming_holds_back_half_a_character(capsys):
+    printer = Printer(["prompt"], lambda tokens: bytes(tokens).decode(errors="replace"), False)
+    tokens, shown = list("aé".encode()), []
+    for length, reason in [(1, "running"), (2, "running"), (3, "eos")]:
+        printer.update([Answer(tokens[:length], reason, 0)])
+        shown.append(capsys.readouterr().out)
+    assert shown == ["a", "", "é\n"]
+
+
+@pytest.mark.hub
+def test_a_real_model_and_the_cache_of_compiled_code(tmp_path):
+    from huggingface_hub import constants
+
+    case = references.load("greedy")[references.GPT2][0]
+    command = [sys.executable, "-m", "jaxdecode", "generate", "--model", references.GPT2]
+    flags = ["--temperature", "0", "--max-new-tokens", "32"]
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "HF_HOME": constants.HF_HOME}
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+
+    def run(*arguments):
+        done = subprocess.run(
+            [*command, *arguments], env=environment, capture_output=True, check=True
+        )
+        programs = {path.name for path in tmp_path.glob("jaxdecode/*-cache")}
+        return done.stdout.decode(), {
+            name for name in programs if "_init" in name or "lambda" in name
+        }
+
+    text, programs = run(case["prompt"], *flags)
+    assert text == case["text"] + "\n" and len(programs) == 2
+    assert run("Another prompt", "--top-p", "0.5", "--max-new-tokens", "5")[1] == programs

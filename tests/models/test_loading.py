@@ -1,0 +1,111 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import jaxdecode as jd
+from tests import references, toys
+
+TINY = references.load("tiny")
+
+
+def parts(name):
+    return TINY[name]["configs"][0], references.make_tensors(TINY[name]["shapes"])
+
+
+def assert_logits(folder, name, tolerance=2e-4, **options):
+    """Reads all but two tokens beside a shorter prompt, and then decodes those two."""
+    model, tokens = jd.models.load_model(folder, **options), TINY[name]["tokens"]
+
+    @jax.jit
+    def run(model):
+        logits, cache = model.prefill(jnp.array([tokens[:-2], [1] + [-1] * 37]), 3)
+        found = [logits[0]]
+        for token in tokens[-2:]:
+            logits, cache = model.decode(jnp.array([token, 2]), cache)
+            found.append(logits[0])
+        return jnp.stack(found)
+
+    logits = run(model)
+    assert logits.dtype == options.get("dtype", jnp.float32)
+    np.testing.assert_allclose(
+        logits.astype(jnp.float32), TINY[name]["last_logits"], atol=tolerance
+    )
+
+
+@pytest.mark.parametrize("name", sorted(TINY.keys() - {"transformers"}))
+def test_logits_equal_transformers(tmp_path, name):
+    for config in TINY[name]["configs"]:
+        assert_logits(references.write_model(tmp_path, config, parts(name)[1]), name)
+
+
+def test_shards_in_bfloat16(tmp_path):
+    config, tensors = parts("qwen2")
+    (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    where = {name: f"part-{i % 3}.safetensors" for i, name in enumerate(tensors)}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": where}))
+    for shard in set(where.values()):
+        chosen = {n: t.astype(jnp.bfloat16) for n, t in tensors.items() if where[n] == shard}
+        save_file(chosen, tmp_path / shard)
+    assert_logits(tmp_path, "qwen2", tolerance=0.4, dtype=jnp.bfloat16)
+    (tmp_path / "part-1.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match=r"part-1\.safetensors"):
+        jd.models.load_model(tmp_path)
+
+
+def test_older_exports_with_buffers_and_a_copy_of_the_tied_head(tmp_path):
+    config, tensors = parts("gpt2")
+    tensors = {name.removeprefix("transformer."): tensor for name, tensor in tensors.items()}
+    tensors |= {"h.0.attn.bias": np.ones(3, bool), "lm_head.weight": tensors["wte.weight"].copy()}
+    assert_logits(references.write_model(tmp_path, config, tensors), "gpt2")
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("llama", {"model_type": "gemma"}, "gemma"),
+        ("llama", {"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        ("llama", {"rope_scaling": {"type": "dynamic"}}, "dynamic"),
+        ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved"),
+        ("llama", {"hidden_act": "xielu"}, "hidden_act='xielu'"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("llama", {"hidden_size": None}, "hidden_size"),
+        ("llama", {"num_key_value_heads": 3}, "num_key_value_heads"),
+        ("llama", {"intermediate_size": 64}, "gate_proj.weight has shape"),
+        ("llama", {"num_hidden_layers": 3}, "lacks the tensor layers.2"),
+        ("llama", {"attention_bias": False}, "k_proj.bias, which"),
+        ("llama", {"tie_word_embeddings": True}, "lm_head.weight, which"),
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen2", {"layer_types": ["sliding_attention"]}, "sliding_attention"),
+        ("mistral", {"sliding_window": 8}, "sliding_window=8"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+    ],
+)
+def test_what_would_give_wrong_logits_is_named(tmp_path, name, change, message):
+    config, tensors = parts(name)
+    with pytest.raises(ValueError, match=message):
+        jd.models.load_model(references.write_model(tmp_path, config | change, tensors))
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_cut_off_and_missing_files_are_named(tmp_path, name):
+    path = references.write_model(tmp_path, *parts("gpt2")) / name
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(ValueError, match=name):
+        jd.models.load_model(tmp_path)
+    path.unlink()
+    with pytest.raises(FileNotFoundError, match=name):
+        jd.models.load_model(tmp_path)
+
+
+def test_the_context_can_be_filled_but_not_passed():
+    key = jax.random.key(0)
+    model = jd.models.random_model(key, toys.TINY_LLAMA)
+    output = jd.generate(key, model, [[1] * 60, [50]], max_new_tokens=5)
+    np.testing.assert_array_equal(output.lengths, [5, 0])  # Token 50 is past the vocabulary.
+    with pytest.raises(ValueError, match="at most 64 tokens"):
+        jd.generate(key, model, [[1] * 60], max_new_tokens=6)

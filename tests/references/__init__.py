@@ -1,0 +1,28 @@
+"""What Transformers gave, as recorded by `scripts/record_references.py`."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+FOLDER = Path(__file__).parent
+GPT2, SMOLLM = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def load(name):
+    return json.loads((FOLDER / f"{name}.json").read_text())
+
+
+def make_tensors(shapes):
+    rng = np.random.RandomState(0)  # The old generator, whose stream is frozen.
+    return {
+        name: rng.normal(float(len(shape) == 1 and "bias" not in name), 0.3, shape).astype("f4")
+        for name, shape in shapes.items()
+    }
+
+
+def write_model(folder, config, tensors):
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
