@@ -115,7 +115,7 @@ def _judge(filtered: FilteredRow, score: Float32[Array, ""], possible: Flag) -> 
     decided = is_best | rule.surely_under(at_most, limit) | rule.surely_over(at_least, limit)
 
     def count_up() -> tuple[Mass, Mass]:
-        above = tally_blocks(row, weights, row.list_blocks(higher), row.order.level(score) + 1)
+        above = tally_blocks(row, weights, row.order.level(score) + 1)
         return above.mass, above.mass
 
     at_least, at_most = lax.cond(possible & ~decided, count_up, lambda: (at_least, at_most))
@@ -135,7 +135,7 @@ def _race(filtered: FilteredRow, noise: Noise, kept: Kept) -> Int32[Array, ""]:
         )
 
     def over_blocks() -> _Leaders:
-        listed = row.list_blocks(row.order.level(row.top) >= kept.floor)
+        listed = row.list_blocks(kept.floor)
         return row.sweep(listed, visit, leaders, blocks=1)
 
     leaders = _Leaders(per_thread(-jnp.inf, jnp.float32), per_thread(NO_TOKEN, jnp.int32))

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32
 
 from pallas_kernels.contract import Rows, Rule
-from pallas_kernels.mosaic.primitives import Ref, overlap_launch
+from pallas_kernels.mosaic.primitives import Ref
 
 
 def launch(
@@ -24,7 +24,6 @@ def launch(
     leaves, tree = jax.tree.flatten(inputs)
 
     def program(*refs: Ref) -> None:
-        overlap_launch()
         body(lax.axis_index("program"), *tree.unflatten(refs[: len(leaves)]), *refs[len(leaves) :])
 
     kernel = plgpu.kernel(

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Bool, Float32, Int32
 
 _INT32 = np.iinfo(np.int32)
 # After this many steps of a search, halving the levels bounds what is left of it.
@@ -40,12 +40,24 @@ class Order:
         """The level of each stored score."""
         return self.ordinal(scores) >> self._unused_bits
 
+    def reaches(
+        self, scores: Float32[Array, "*shape"], level: Int32[Array, ""]
+    ) -> Bool[Array, "*shape"]:
+        """`self.level(scores) >= level`, as one test of a range of bits."""
+        edge = lax.bitcast_convert_type(self.score(level), jnp.int32)
+        # As unsigned integers, positive floats come first and rise. Negative ones follow and fall.
+        has_negatives = level <= (-1 if self.total else 0)
+        first = jnp.where(has_negatives, 0, edge)
+        last = jnp.where(has_negatives, edge | _INT32.min, _INT32.max)
+        offset = lax.bitcast_convert_type(scores, jnp.int32) - first
+        return offset.astype(jnp.uint32) <= (last - first).astype(jnp.uint32)
+
     def ceiling(self, value: Float32[Array, ""]) -> Int32[Array, ""]:
         """The lowest level whose score is at least `value`."""
         return (self.ordinal(value) + (2**self._unused_bits - 1)) >> self._unused_bits
 
     def score(self, level: Int32[Array, ""]) -> Float32[Array, ""]:
-        """The score at a level. In the total order it is only near, for negative scores."""
+        """The score at a level. In the total order, it is the lowest float32 there."""
         return self.from_ordinal(level << self._unused_bits)
 
     def ordinal(self, scores: Float32[Array, "*shape"]) -> Int32[Array, "*shape"]:

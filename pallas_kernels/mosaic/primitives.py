@@ -1,5 +1,6 @@
 """The few operations that Pallas lacks, in `inline_mgpu`. Each has a plain twin to interpret."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -57,32 +58,58 @@ def gather_runs(
         return_type=plgpu.ShapeDtypeStruct(columns.shape, ref.dtype, layout),
     )
     def emit(_: Any, ref: ir.Value, row: Any, columns: Any) -> Any:
-        base = llvm.ptrtoint(_int(64), utils.memref_ptr(ref))
-        start = _add(base, _mul(arith.extui(_int(64), row.registers.item()), width * size))
+        address = functools.partial(_address, ref, row.registers.item())
 
-        def address(column: ir.Value) -> ir.Value:
-            return _add(start, _mul(arith.extui(_int(64), column), size))
+        def is_inside(column: ir.Value) -> ir.Value:
+            return arith.cmpi(arith.CmpIPredicate.ult, column, _like(column, limit))
 
         def load_run(run: ir.Value) -> ir.Value:
-            [length] = run.type.shape
-            kind, first = ir.VectorType.get((length,), _int(8 * size)), _element(run, 0)
-            # Past the limit, reread the last run: that is cheaper than a branch.
-            at = address(arith.minui(first, _like(first, (limit - 1) // length * length)))
-            if length == 1:
-                loaded = vector.broadcast(kind, _load_global(_int(8 * size), at, size))
-            elif width * size % LOAD_BYTES == 0:
-                loaded = _load_global(kind, at, LOAD_BYTES)
+            [length], first = run.type.shape, _element(run, 0)
+            filled = utils.c(int(fill.view(bits)), ir.VectorType.get((length,), _int(8 * size)))
+            is_aligned = length == 1 or width * size % LOAD_BYTES == 0
+            if is_aligned:
+                loaded = _load_if(is_inside(first), address(first), filled)
             else:
                 last = address(_like(first, limit - 1))
-                loaded = vector.bitcast(kind, _load_unaligned(at, last))
-            deciding = first if limit % length == 0 else run
-            inside = arith.cmpi(arith.CmpIPredicate.ult, deciding, _like(deciding, limit))
-            chosen = arith.select(inside, loaded, _like(loaded, int(fill.view(bits))))
-            return arith.bitcast(ir.VectorType.get((length,), ref.type.element_type), chosen)
+                loaded = _load_unaligned(address(first), last, filled)
+            if not is_aligned or limit % length:
+                loaded = arith.select(is_inside(run), loaded, filled)
+            return arith.bitcast(ir.VectorType.get((length,), ref.type.element_type), loaded)
 
         return _from_runs(columns, [load_run(run) for run in columns.registers.flat], None)
 
     return emit(ref, row, columns)
+
+
+MODE = 128
+
+
+def prefetch(
+    ref: Ref,
+    row: Int32[Array, ""],
+    starts: Int32[Array, " size"],
+    chosen: Bool[Array, " size"],
+    layout: Layout,
+    length: int,
+) -> None:
+    """Starts to bring `ref[row, start : start + length]` into the L2 cache, for chosen starts."""
+    if is_interpreted() or not MODE:
+        return
+    size = length * ref.dtype.itemsize
+
+    @plgpu.inline_mgpu(arg_types=(_REF, _SCALAR, layout, layout))
+    def emit(_: Any, ref: ir.Value, row: Any, starts: Any, chosen: Any) -> None:
+        ptx = "".join(f"@$1 prefetch.global.L2 [$0 + {at}];" for at in range(0, size, MODE))
+        for start, flag in zip(_elements(starts), _elements(chosen), strict=True):
+            address = _address(ref, row.registers.item(), start)
+            if MODE == 1:
+                address = arith.andi(address, _like(address, -16))
+                ptx = f"@$1 cp.async.bulk.prefetch.L2.global [$0], {size};"
+            llvm.inline_asm(
+                ir.Type.parse("!llvm.void"), [address, flag], ptx, "l,b", has_side_effects=True
+            )
+
+    emit(ref, row, starts, chosen)
 
 
 def lookup_runs(
@@ -104,7 +131,8 @@ def lookup_runs(
         def look_up(run: ir.Value) -> ir.Value:
             place = _element(run, 0)
             used = arith.cmpi(arith.CmpIPredicate.ult, place, length.registers.item())
-            found = arith.select(used, memref.load(ref, [_as_index(place)]), _like(place, capacity))
+            entry = memref.load(ref, [_as_index(arith.select(used, place, _like(place, 0)))])
+            found = arith.select(used, entry, _like(place, capacity))
             return vector.broadcast(run.type, found)
 
         return _from_runs(index, [look_up(run) for run in index.registers.flat], True)
@@ -189,26 +217,49 @@ def scatter(ref: Ref, index: Int32[Array, " threads"], values: Shaped[Array, " t
     emit(ref, index, values)
 
 
-def overlap_launch() -> None:
-    """Lets a kernel launch while the one before it runs. It must precede every memory access."""
-    if not is_interpreted():
-        plgpu.griddepcontrol_wait()
-        plgpu.griddepcontrol_launch_dependents()
+def _address(ref: ir.Value, row: ir.Value, column: ir.Value) -> ir.Value:
+    row, column = (arith.extui(_int(64), index) for index in (row, column))
+    offset = _mul(
+        _add(_mul(row, ref.type.shape[1]), column), utils.bytewidth(ref.type.element_type)
+    )
+    return _add(llvm.ptrtoint(_int(64), utils.memref_ptr(ref)), offset)
 
 
-def _load_global(kind: ir.Type, address: ir.Value, alignment: int) -> ir.Value:
-    return llvm.load(kind, llvm.inttoptr(llvm.PointerType.get(1), address), alignment=alignment)
+def _load_if(condition: ir.Value, address: ir.Value, otherwise: ir.Value) -> ir.Value:
+    """An aligned vector from global memory.
 
-
-def _load_unaligned(address: ir.Value, last: ir.Value) -> ir.Value:
-    """16 bytes as four words, cut out of the two aligned runs that hold them.
-
-    No run past the one that holds the address `last` is touched.
+    The load itself is predicated. Given a select after each load, ptxas waits for each in turn.
     """
-    kind, mask = ir.VectorType.get((4,), _int(32)), _like(address, -LOAD_BYTES)
-    first = arith.andi(address, mask)
-    second = arith.minui(_add(first, LOAD_BYTES), arith.andi(last, mask))
-    runs = [_load_global(kind, at, LOAD_BYTES) for at in (first, second)]
+    bits = utils.bitwidth(otherwise.type)
+    word, count = min(bits, 32), max(bits // 32, 1)
+    old = vector.bitcast(ir.VectorType.get((count,), _int(word)), otherwise)
+    registers = ", ".join(f"${i}" for i in range(count))
+    instruction = f"ld.global{'.v4' if count == 4 else ''}.b{word} {{{registers}}}, [${count}];"
+    outputs = ["=h" if word == 16 else "=r"] * count
+    result = llvm.inline_asm(
+        llvm.StructType.get_literal([_int(word)] * count) if count > 1 else _int(word),
+        [address, condition, *(_element(old, i) for i in range(count))],
+        f"@${count + 1} {instruction}",
+        ",".join([*outputs, "l", "b", *map(str, range(count))]),
+    )
+    new = (
+        [llvm.extractvalue(_int(word), result, [i]) for i in range(count)]
+        if count > 1
+        else [result]
+    )
+    return vector.bitcast(otherwise.type, vector.from_elements(old.type, new))
+
+
+def _load_unaligned(address: ir.Value, last: ir.Value, like: ir.Value) -> ir.Value:
+    """16 bytes, cut out of the two aligned runs that hold them. No run past `last`'s is touched."""
+    kind, first = (
+        ir.VectorType.get((4,), _int(32)),
+        arith.andi(address, _like(address, -LOAD_BYTES)),
+    )
+    runs = [
+        _load_if(arith.cmpi(arith.CmpIPredicate.ule, at, last), at, utils.c(0, kind))
+        for at in (first, _add(first, LOAD_BYTES))
+    ]
     words = [_element(run, i) for run in runs for i in range(4)]
     offset = arith.trunci(_int(32), address)
     for skip in (2, 1):
@@ -216,9 +267,8 @@ def _load_unaligned(address: ir.Value, last: ir.Value) -> ir.Value:
         is_set = arith.cmpi(arith.CmpIPredicate.ne, bit, _like(bit, 0))
         words = [arith.select(is_set, b, a) for a, b in zip(words, words[skip:], strict=False)]
     shift = _mul(arith.andi(offset, _like(offset, 2)), 8)
-    return vector.from_elements(
-        kind, [llvm.intr_fshr(words[i + 1], words[i], shift) for i in range(4)]
-    )
+    words = [llvm.intr_fshr(words[i + 1], words[i], shift) for i in range(4)]
+    return vector.bitcast(like.type, vector.from_elements(kind, words))
 
 
 def _prefix_sum(count: ir.Value, warp_counts: ir.Value) -> tuple[ir.Value, ir.Value]:

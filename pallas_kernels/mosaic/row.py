@@ -111,9 +111,13 @@ class Row:
         tokens = block * BLOCK + iota(BLOCK, strided(BLOCK))
         return self._read(tokens, strided(BLOCK)), tokens
 
-    def list_blocks(self, chosen: Bool[Array, " blocks"]) -> Int32[Array, ""]:
-        """Replaces the list of blocks, and returns its length."""
+    def list_blocks(self, level: Int32[Array, ""]) -> Int32[Array, ""]:
+        """Lists the blocks that reach a level, and returns how many they are."""
+        chosen = self.order.reaches(self.top, level)
         layout, scratch = _summary_layout(len(self.top)), self.scratch
+        # One warpgroup has no other way to hide the latency of device memory from a long sweep.
+        whole = chosen & (self.blocks < self.vocab // BLOCK)
+        primitives.prefetch(self.stored, self.source, self.blocks * BLOCK, whole, layout, BLOCK)
         return primitives.append(
             [scratch.blocks], jnp.int32(0), chosen, [self.blocks], layout, scratch.warp_counts
         )

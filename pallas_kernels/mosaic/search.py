@@ -25,6 +25,8 @@ Mass: TypeAlias = Float32[Array, ""]
 
 _SUMMARY_STEPS = 12
 _SPARE_BLOCKS = 12
+# With no more blocks than this in play, their candidates nearly always fit the pool.
+_HOPEFUL_BLOCKS = 128
 
 
 class Weights(NamedTuple):
@@ -119,8 +121,9 @@ def search(
     return _narrow(row.order, span, tally, goal, is_settled), pool
 
 
-def tally_blocks(row: Row, weights: Weights | None, listed: Count, level: Level) -> Tally:
-    """The tokens of the listed blocks at `level` or above."""
+def tally_blocks(row: Row, weights: Weights | None, level: Level) -> Tally:
+    """The tokens at `level` or above, from the blocks that hold any."""
+    listed = row.list_blocks(level)
     return _total(row.sweep(listed, _counter(row.order, weights, level), _no_partials()), weights)
 
 
@@ -130,44 +133,45 @@ def tally_pool(row: Row, weights: Weights | None, pool: Pool, level: Level) -> T
     return _total(partials, weights).plus(pool.above)
 
 
-def collect(row: Row, listed: Count, low: Level, last: Level) -> Count:
-    """Fills the pool with the listed blocks' tokens from `low` to `last`, and counts them."""
+def collect(row: Row, low: Level, last: Level) -> Count:
+    """Fills the pool with the tokens from `low` to `last`, and counts them."""
 
     def visit(size: Count, scores: Array, tokens: Array, layout: Layout) -> Count:
         levels = row.order.level(scores)
         return row.add_to_pool(size, (levels >= low) & (levels <= last), scores, tokens, layout)
 
-    return row.sweep(listed, visit, jnp.int32(0))
+    return row.sweep(row.list_blocks(low), visit, jnp.int32(0))
 
 
 def _fill_pool(row: Row, weights: Weights | None, span: Span, goal: Tally) -> tuple[Span, Pool]:
     """Narrows the span until the pool holds it, or it is one level of many tied tokens."""
-    low = _summary_bound(row, weights, span, goal)
-    listed = row.list_blocks(row.order.level(row.top) >= low)
+    bound = _summary_bound(row, weights, span, goal)
 
-    def overflowed(state: tuple[Span, Count]) -> Flag:
-        span, size = state
-        return (size > POOL) & ((span.low < span.last) | (span.reaching == 0))
+    def overflowed(state: tuple[Span, Count, Count]) -> Flag:
+        span, size, turns = state
+        return (turns == 0) | ((size > POOL) & (span.low < span.last))
 
-    def narrow_and_collect(state: tuple[Span, Count]) -> tuple[Span, Count]:
+    def narrow_and_collect(state: tuple[Span, Count, Count]) -> tuple[Span, Count, Count]:
         span = _narrow(
             row.order,
             state[0],
-            lambda level: tally_blocks(row, weights, listed, level),
+            lambda level: tally_blocks(row, weights, level),
             goal,
             lambda span, _: span.inside <= POOL,
         )
-        size = collect(row, listed, span.low, span.last)
-        return span._replace(reaching=span.above.count + size), size
+        size = collect(row, span.low, span.last)
+        return span._replace(reaching=span.above.count + size), size, state[2] + 1
 
-    # The first turn hopes that everything fits, and so narrows nothing.
-    hopeful = span._replace(low=low, reaching=jnp.int32(0))
-    span, size = lax.while_loop(overflowed, narrow_and_collect, (hopeful, jnp.int32(POOL + 1)))
+    # A hopeful first turn narrows nothing. If it overflows, the second turn knows the true count.
+    hopeful = (bound.reaching <= _HOPEFUL_BLOCKS) | (goal.mass == jnp.inf)
+    span = span._replace(low=bound.low, reaching=jnp.where(hopeful, 0, row.vocab))
+    zero = jnp.int32(0)
+    span, size, _ = lax.while_loop(overflowed, narrow_and_collect, (span, zero, zero))
     return span, Pool(size, span.above)
 
 
-def _summary_bound(row: Row, weights: Weights | None, span: Span, goal: Tally) -> Level:
-    """A level that is not above the threshold, from the summary alone."""
+def _summary_bound(row: Row, weights: Weights | None, span: Span, goal: Tally) -> Span:
+    """From the summary alone, a `low` not above the threshold, and the blocks `reaching` it."""
     levels = row.order.level(row.top)
 
     def at_least(level: Level) -> Tally:
@@ -182,7 +186,7 @@ def _summary_bound(row: Row, weights: Weights | None, span: Span, goal: Tally) -
         return few_blocks | (span.reaching <= _SPARE_BLOCKS) | (step >= _SUMMARY_STEPS)
 
     unknown = span._replace(reaching=jnp.int32(row.vocab + _SPARE_BLOCKS))
-    return _narrow(row.order, unknown, at_least, goal, is_close).low
+    return _narrow(row.order, unknown, at_least, goal, is_close)
 
 
 def _narrow(
@@ -211,7 +215,7 @@ def _narrow(
 
 def _counter(order: Order, weights: Weights | None, level: Level) -> Callable[..., Any]:
     def visit(partials: Tally, scores: Array, _: Array, layout: Layout) -> Tally:
-        chosen = order.level(scores) >= level
+        chosen = order.reaches(scores, level)
         count = partials.count + primitives.thread_sum(chosen.astype(jnp.int32), layout)
         if weights is None:
             return partials._replace(count=count)

@@ -49,9 +49,11 @@ def write_best(row: Row, low: Level, values: Ref, tokens: Ref) -> None:
     def refill() -> Count:
         # Ranking is quadratic, so take just enough of a large tie.
         crowded = span.reaching > k + THREADS
-        levels = row.order.level(row.top)
-        listed = row.list_blocks((levels > span.low) | ((levels == span.low) & ~crowded))
-        size = collect(row, listed, span.low + crowded.astype(jnp.int32), peak)
+        size = lax.cond(
+            ~crowded | (span.low < peak),
+            lambda: collect(row, span.low + crowded.astype(jnp.int32), peak),
+            lambda: jnp.int32(0),
+        )
         return _add_ties(row, size, span.low, k)
 
     size = lax.cond(~pool.is_complete | (pool.size > THREADS), refill, lambda: pool.size)
