@@ -38,9 +38,12 @@ def main() -> None:
             (operation.name, size): pool.submit(timing.compile_timer, operation, copies[0])
             for operation in chosen
             for size, copies in inputs.items()
+            if size % operation.rows_per_request == 0
         }
 
     def cell(name: str, size: int) -> str:
+        if (name, size) not in timers:
+            return "-"
         time = timers[name, size].result()(inputs[size])
         return f"{time:,.1f}" if time < 100 else f"{time:,.0f}"
 

@@ -44,10 +44,14 @@ def main() -> None:
         params = jd.SamplingParams(top_k=50, top_p=0.9)
         return jd.generate(jax.random.key(0), ours, prompts, params, max_new_tokens=_NEW_TOKENS)
 
+    def search(prompts: list[list[int]]) -> Any:
+        return jd.beam_search(ours, prompts, num_beams=4, max_new_tokens=_NEW_TOKENS)
+
     rows = [
         compare("`generate`", batch, sample, do_sample=True, top_k=50, top_p=0.9)
         for batch in (1, 8)
     ]
+    rows += [compare("`beam_search`, 4 beams", batch, search, num_beams=4) for batch in (1, 8)]
     caption = (
         f"New tokens per second, {_MODEL.partition('/')[2]} in float32. {report.hardware()}, "
         f"Transformers {transformers.__version__}, PyTorch {torch.__version__}."

@@ -13,7 +13,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 import jaxdecode as jd
 from benchmarks import recipes
 
-K, TOP_P, MIN_P = 50, 0.9, 0.05
+K, TOP_P, MIN_P, BEAMS = 50, 0.9, 0.05, 4
+# Newer JAX has a much faster top-k on GPUs for callers that do not mind how ties are ordered.
+_FASTEST_TOP_K = (
+    {"is_stable": False} if "is_stable" in inspect.signature(lax.top_k).parameters else {}
+)
 Rows = Float[Array, "batch vocab"]
 
 
@@ -26,12 +30,14 @@ class Operation:
       call: `(key, input, params) -> result`.
       params: traced, so that the compiler cannot fold them in.
       prepare: makes an input from bfloat16 logits, outside the timing.
+      rows_per_request: a batch must be a multiple of this.
     """
 
     name: str
     call: Callable[[PRNGKeyArray, Any, Any], Any]
     params: Any = None
     prepare: Callable[[Rows], Any] = lambda logits: logits
+    rows_per_request: int = 1
 
 
 def _wide(logits: Rows) -> Rows:
@@ -40,6 +46,12 @@ def _wide(logits: Rows) -> Rows:
 
 def _probs(logits: Rows) -> Rows:
     return jax.nn.softmax(_wide(logits))
+
+
+def _beams(logits: Rows) -> tuple[jd.BeamState, Float[Array, "batch beams vocab"]]:
+    """A search of 128 steps that is under way, so that every beam is live."""
+    logits = logits.reshape(-1, BEAMS, logits.shape[-1])
+    return jd.beam_step(jd.beam_init(len(logits), BEAMS, 128), logits[:, ::-1])[0], logits
 
 
 def _keyless(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,7 +63,7 @@ def operations() -> list[Operation]:
     top_p, min_p = jd.SamplingParams(top_p=TOP_P), jd.SamplingParams(min_p=MIN_P)
     top_k, both = jd.SamplingParams(top_k=K), jd.SamplingParams(top_k=K, top_p=TOP_P)
     joint = jd.SamplingParams(top_k=K, top_p=TOP_P, joint=True)
-    found = [
+    return [
         Operation("`jnp.argmax` (one read)", lambda _, x, __: x.argmax(1)),
         Operation("`sample`", jd.sample),
         Operation("`sample`, top-p", jd.sample, top_p),
@@ -70,21 +82,20 @@ def operations() -> list[Operation]:
         Operation("`renormalize`, top-p, float32", _keyless(jd.renormalize), top_p, _probs),
         Operation("`logprobs`", lambda _, x, __: jd.logprobs(x, jnp.zeros(len(x), int)).value),
         Operation("`entropy`", _keyless(jd.entropy)),
+        Operation(
+            "`beam_step`", lambda _, x, p: jd.beam_step(*x, p), jd.BeamParams(eos=2), _beams, BEAMS
+        ),
         Operation("JAX: `categorical`", lambda key, x, _: jax.random.categorical(key, _wide(x))),
         Operation("JAX: top-p by sorting", recipes.top_p_by_sorting, top_p.top_p),
         Operation("JAX: top-p by bisection", recipes.top_p_by_bisection, top_p.top_p),
         Operation(
             "JAX: `lax.top_k` then top-p",
-            lambda key, x, p: recipes.top_k_then_top_p(key, x, K, p),
+            lambda key, x, p: recipes.top_k_then_top_p(key, x, K, p, **_FASTEST_TOP_K),
             top_p.top_p,
         ),
+        Operation(
+            "JAX: log-softmax then `lax.top_k`, for beams",
+            lambda _, x, __: recipes.beam_candidates(x, BEAMS, **_FASTEST_TOP_K),
+            rows_per_request=BEAMS,
+        ),
     ]
-    if "is_stable" in inspect.signature(lax.top_k).parameters:
-        found.append(
-            Operation(
-                "JAX: unstable `lax.top_k` then top-p",
-                lambda key, x, p: recipes.top_k_then_top_p(key, x, K, p, is_stable=False),
-                top_p.top_p,
-            )
-        )
-    return found

@@ -47,6 +47,12 @@ def top_k_then_top_p(
     return tokens[jnp.arange(len(tokens)), place]
 
 
+def beam_candidates(logits: Logits, beams: int, **options: Any) -> tuple[Array, Array]:
+    """The selection in a beam step, with none of its bookkeeping."""
+    logprobs = jax.nn.log_softmax(logits.astype(jnp.float32))
+    return top_k(logprobs.reshape(len(logits) // beams, -1), 2 * beams, **options)
+
+
 def _in_nucleus(descending: Logits, top_p: Array) -> Array:
     probs = jax.nn.softmax(descending)
     return probs.cumsum(1) - probs < top_p

@@ -3,7 +3,13 @@
 import importlib
 from types import ModuleType
 
+from jaxdecode.beam.finalize import Beams, beam_finalize
+from jaxdecode.beam.params import BeamParams
+from jaxdecode.beam.state import BeamState, beam_init
+from jaxdecode.beam.step import BeamInfo, beam_step
+from jaxdecode.beam.tree import gather_tree
 from jaxdecode.loops.adapters import from_linen, from_nnx, from_step
+from jaxdecode.loops.beam_search import beam_search
 from jaxdecode.loops.generate import (
     GenerateInfo,
     GenerateState,
@@ -19,6 +25,10 @@ from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.sampling.ranking import Logprobs, logprobs, top_k
 
 __all__ = [
+    "BeamInfo",
+    "BeamParams",
+    "BeamState",
+    "Beams",
     "FinishReason",
     "GenerateInfo",
     "GenerateState",
@@ -27,11 +37,16 @@ __all__ = [
     "Model",
     "Sample",
     "SamplingParams",
+    "beam_finalize",
+    "beam_init",
+    "beam_search",
+    "beam_step",
     "entropy",
     "filter_logits",
     "from_linen",
     "from_nnx",
     "from_step",
+    "gather_tree",
     "generate",
     "generate_init",
     "generate_step",

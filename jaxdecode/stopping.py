@@ -36,8 +36,16 @@ def budget_per_request(
 
 
 def is_eos(
-    tokens: Int32[Array, "batch *more"], eos: Int32[Array, "batch ids"]
-) -> Bool[Array, "batch *more"]:
-    """Whether each token ends its request."""
-    ids = jnp.expand_dims(eos, tuple(range(1, tokens.ndim)))
+    tokens: Int32[Array, "*batch_and_more"], eos: Int32[Array, "*batch ids"]
+) -> Bool[Array, "*batch_and_more"]:
+    """Whether each token ends its request. `eos` aligns with the leading axes."""
+    ids = jnp.expand_dims(eos, tuple(range(eos.ndim - 1, tokens.ndim)))
     return (tokens >= 0) & (tokens[..., None] == ids).any(-1)
+
+
+def is_past_eos(
+    tokens: Int32[Array, "*batch_and_more steps"], eos: Int32[Array, "*batch ids"]
+) -> Bool[Array, "*batch_and_more steps"]:
+    """Whether an earlier token of the same sequence ended it."""
+    ends = is_eos(tokens, eos).astype(jnp.int32)
+    return ends.cumsum(-1, dtype=jnp.int32) > ends

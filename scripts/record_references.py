@@ -3,6 +3,7 @@
 Run `python -m scripts.record_references` with `torch` and `transformers` installed.
 """
 
+import itertools
 import json
 import tempfile
 from pathlib import Path
@@ -19,7 +20,13 @@ PROMPTS = [
     "In 1969, after years of work by thousands of people, the first crew to land on the Moon",
     "Écris un mot: café ☕",
 ]
+T5_PROMPTS = [
+    "translate English to German: The house by the river is wonderful, but it is too small.",
+    "translate English to French: Thank you.",
+    "summarize:" + " The council met on Monday. It voted to repair the old bridge by May." * 9,
+]
 NEW_TOKENS = 32
+BEAM_TOKENS = 20
 _SMALL = {"vocab_size": 40, "num_hidden_layers": 2, "max_position_embeddings": 64}
 _LLAMA = _SMALL | {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
 TINY = {
@@ -43,16 +50,24 @@ TINY = {
 }
 
 
+def model_class(config: Any) -> Any:
+    """The class that generates with a model of this config."""
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForCausalLM
+
+
 def load(name: str | Path) -> Any:
     """A model in float32."""
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    config = transformers.AutoConfig.from_pretrained(name)
+    return model_class(config).from_pretrained(name, dtype=torch.float32)
 
 
 def record_greedy(name: str) -> list[dict[str, Any]]:
     """Each prompt's tokens, and its greedy continuation when it runs alone."""
     model, tokenizer = load(name), transformers.AutoTokenizer.from_pretrained(name)
     cases = []
-    for prompt in PROMPTS:
+    for prompt in T5_PROMPTS if model.config.is_encoder_decoder else PROMPTS:
         chat = [{"role": "user", "content": prompt}]
         if tokenizer.chat_template:
             inputs = tokenizer.apply_chat_template(
@@ -68,7 +83,7 @@ def record_greedy(name: str) -> list[dict[str, Any]]:
             return_dict_in_generate=True,
         )
         ids = inputs["input_ids"][0].tolist()
-        tokens = result.sequences[0, len(ids) :].tolist()
+        tokens = result.sequences[0, -len(result.logits) :].tolist()
         logprobs = torch.cat(result.logits).log_softmax(1)[range(len(tokens)), tokens]
         cases.append(
             {
@@ -76,7 +91,43 @@ def record_greedy(name: str) -> list[dict[str, Any]]:
                 "ids": ids,
                 "tokens": tokens,
                 "logprobs": rounded(logprobs),
-                "text": tokenizer.decode(tokens, skip_special_tokens=True),
+                "text": tokenizer.decode(
+                    tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+                ),
+            }
+        )
+    return cases
+
+
+def record_beams(name: str, prompts: list[str], eos_lists: list[list[int]]) -> list[dict[str, Any]]:
+    """Beam searches of every width, mode and length penalty, each run alone."""
+    model, tokenizer = load(name), transformers.AutoTokenizer.from_pretrained(name)
+    grid = itertools.product([False, True, "never"], [-1.0, 0.0, 1.0, 2.0])
+    settings = list(itertools.product([2, 3, 5, 8], grid))
+    cases = []
+    for number, (width, (mode, penalty)) in enumerate(settings):
+        inputs = tokenizer(prompts[number % len(prompts)], return_tensors="pt")
+        eos = eos_lists[number // 7 % len(eos_lists) - number % 2]
+        result = model.generate(
+            **inputs,
+            max_new_tokens=BEAM_TOKENS,
+            num_beams=width,
+            num_return_sequences=width,
+            early_stopping=mode,
+            length_penalty=penalty,
+            eos_token_id=eos,
+            output_scores=True,
+            return_dict_in_generate=True,
+        )
+        new = result.sequences[:, -result.beam_indices.shape[1] :]
+        cases.append(
+            {"ids": inputs["input_ids"][0].tolist(), "num_beams": width, "eos": eos}
+            | {"early_stopping": mode, "length_penalty": penalty}
+            | {"scores": rounded(result.sequences_scores)}
+            | {
+                "tokens": [
+                    a[b >= 0].tolist() for a, b in zip(new, result.beam_indices, strict=True)
+                ]
             }
         )
     return cases
@@ -85,7 +136,7 @@ def record_greedy(name: str) -> list[dict[str, Any]]:
 def record_tiny(config: dict[str, Any]) -> dict[str, Any]:
     """The logits of a tiny model whose weights the tests can make again from their shapes."""
     settings = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
-    blank = transformers.AutoModelForCausalLM.from_config(settings)
+    blank = model_class(settings).from_config(settings)
     shapes = {name: list(tensor.shape) for name, tensor in blank.named_parameters()}
     tokens = [7 * i % 40 for i in range(1, 41)]
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
@@ -113,5 +164,10 @@ def save(name: str, cases: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    save("greedy", {name: record_greedy(name) for name in (references.GPT2, references.SMOLLM)})
+    names = (references.GPT2, references.SMOLLM, references.T5, references.FLAN)
+    save("greedy", {name: record_greedy(name) for name in names})
     save("tiny", {name: record_tiny(config) for name, config in TINY.items()})
+    # Besides its own EOS, each model stops at punctuation or a common word.
+    gpt2 = record_beams(references.GPT2, PROMPTS[:3], [[50256], [13], [13, 11, 198]])
+    t5 = record_beams(references.T5, T5_PROMPTS, [[1], [1, 5], [1, 6, 229]])
+    save("beams", {references.GPT2: gpt2, references.T5: t5})

@@ -18,6 +18,8 @@ TINY_LLAMA = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 64,
 }
+TINY_T5 = {"model_type": "t5", "vocab_size": 50, "d_model": 32, "d_kv": 8, "d_ff": 48}
+TINY_T5 |= {"num_layers": 2, "num_heads": 4, "tie_word_embeddings": False}
 
 
 def _trigram_step(table, token, position, previous):

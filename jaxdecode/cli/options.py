@@ -7,6 +7,8 @@ from typing import NoReturn
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_NEW_TOKENS = 128
+_SAMPLING = {"temperature": 0.7, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+_BEAMS = {"length_penalty": 1.0, "early_stopping": "false"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,18 +36,29 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--json", action="store_true", help="print one JSON object for each prompt")
 
     add = generate.add_argument_group("sampling").add_argument
-    add("--temperature", type=_within(float, 0), default=0.7, metavar="T", help="0 is greedy (0.7)")
-    add("--top-k", type=int, default=0, metavar="K", help="keep the K best tokens (off)")
-    add("--top-p", type=_within(float, 0, 1), default=1, metavar="P", help="keep this mass (off)")
-    add(
-        "--min-p",
-        type=_within(float, 0, 1),
-        default=0,
-        metavar="P",
-        help="keep tokens at least P times as likely as the best (off)",
-    )
+    add("--temperature", type=_within(float, 0), metavar="T", help="0 is greedy (default: 0.7)")
+    add("--top-k", type=int, metavar="K", help="keep the K best tokens")
+    add("--top-p", type=_within(float, 0, 1), metavar="P", help="keep the best tokens, to mass P")
+    add("--min-p", type=_within(float, 0, 1), metavar="P", help="keep those within P of the best")
     add("--seed", type=_within(int, 0, 2**32 - 1), default=0, metavar="S", help="default: 0")
-    return parser.parse_args(arguments)
+
+    add = generate.add_argument_group("beam search").add_argument
+    add("--num-beams", type=_within(int, 1, 1024), metavar="K", help="search, and do not sample")
+    add("--length-penalty", type=float, metavar="A", help="more favours length (default: 1)")
+    add("--early-stopping", choices=["false", "true", "never"], help="default: false")
+    return _settle(parser.parse_args(arguments))
+
+
+def _settle(options: argparse.Namespace) -> argparse.Namespace:
+    """Refuses flags that would be ignored, and fills in the defaults."""
+    given = {name: value for name, value in vars(options).items() if value is not None}
+    if options.num_beams and options.temperature == 0:
+        del given["temperature"]
+    for name in _SAMPLING if options.num_beams else _BEAMS:
+        if name in given:
+            relation = "cannot be used with" if options.num_beams else "needs"
+            raise ValueError(f"--{name.replace('_', '-')} {relation} --num-beams.")
+    return argparse.Namespace(**vars(options) | _SAMPLING | _BEAMS | given)
 
 
 def _within(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:

@@ -13,6 +13,7 @@ class Answer:
     tokens: list[int]
     finish_reason: str
     target_calls: int
+    score: float | None = None
 
 
 class Printer:
@@ -33,7 +34,8 @@ class Printer:
                 self._stream(text.rstrip("\ufffd") if running else text + "\n")
             elif not running:
                 record = {"prompt": self._prompts[self._current], "text": text}
-                print(json.dumps(record | dataclasses.asdict(answer)), flush=True)
+                record |= {name: value for name, value in vars(answer).items() if value is not None}
+                print(json.dumps(record), flush=True)
             if running:
                 return
             self._current, self._shown = self._current + 1, 0

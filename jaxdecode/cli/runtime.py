@@ -26,10 +26,15 @@ def round_up(size: int, most: int) -> int:
     return min(max(64, 1 << (size - 1).bit_length()), most)
 
 
-def compile_step(step: Callable[[Any, Any], Any], model: Any, state: Any) -> Callable[[Any], Any]:
-    """`step(model, state)` as a function of the state, which it consumes."""
+def compile_with(
+    function: Callable[[Any, Any], Any], model: Any, example: Any, consume: bool = True
+) -> Callable[[Any], Any]:
+    """`function(model, input)` for inputs like `example`, whose buffers it may consume."""
     # Flattening a Flax module at every step would cost more than a small model's pass on a GPU.
     weights, tree = jax.tree.flatten(model)
-    jitted = jax.jit(lambda weights, state: step(tree.unflatten(weights), state), donate_argnums=1)
-    compiled = jitted.lower(weights, state).compile()
-    return lambda state: compiled(weights, state)
+    jitted = jax.jit(
+        lambda weights, given: function(tree.unflatten(weights), given),
+        donate_argnums=(1,) if consume else (),
+    )
+    compiled = jitted.lower(weights, example).compile()
+    return lambda given: compiled(weights, given)

@@ -16,8 +16,10 @@ class Model(Protocol):
     """Tokens and cache in, logits and cache out.
 
     A model is a pytree, so that its weights are arguments of `jit` and not constants. Its cache
-    is any pytree of arrays, which the loops carry and never look into. An encoder's output
-    belongs there. `from_step`, `from_linen` and `from_nnx` adapt models that exist already.
+    is any pytree of arrays, and an encoder's output belongs there. Beam search reorders each leaf
+    along the one axis that grows with the batch, and leaves alone a leaf that has none.
+
+    `from_step`, `from_linen` and `from_nnx` adapt models that exist already.
     """
 
     def prefill(

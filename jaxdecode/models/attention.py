@@ -1,6 +1,6 @@
-"""Attention over a KV cache in which every row has a length of its own."""
+"""Attention over a KV cache whose slots are filled in order, each row at its own pace."""
 
-from collections.abc import Callable
+import dataclasses
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -11,8 +11,7 @@ from jaxdecode.models.layers import contract
 from jaxdecode.pytrees import pytree
 
 Heads: TypeAlias = Float[Array, "batch heads new size"]
-# A layer's attention, from its scaled queries and its new keys and values. Layers call it in order.
-Attend: TypeAlias = Callable[[Heads, Heads, Heads], Heads]
+Bias: TypeAlias = Float[Array, "#batch heads new slots"]
 
 
 class Memory(NamedTuple):
@@ -22,53 +21,106 @@ class Memory(NamedTuple):
     values: Float[Array, "batch groups slots size"]
 
 
-@pytree
-class KVCache:
-    """Each layer's memory, and how many slots each row has filled."""
+class Context(NamedTuple):
+    """What an encoder gives each layer of its decoder to attend to."""
 
     layers: tuple[Memory, ...]
+    visible: Bool[Array, "batch 1 length"]
+
+
+@pytree
+class KVCache:
+    """What a decoder has read.
+
+    Attributes:
+      layers: each layer's memory.
+      positions: the position in its sequence of the token in each slot.
+      lengths: how many slots each row has filled.
+      context: the encoder's output, if there is an encoder.
+    """
+
+    layers: tuple[Memory, ...]
+    positions: Int32[Array, "batch slots"]
     lengths: Int32[Array, " batch"]
+    context: Context | None
+
+    def next_slots(self, new: int) -> Int32[Array, "batch new"]:
+        """Where the next tokens go."""
+        return self.lengths[:, None] + jnp.arange(new, dtype=jnp.int32)[None]
+
+    def slots(self) -> Int32[Array, "1 1 slots"]:
+        """The index of each slot, laid out as in a mask."""
+        return jnp.arange(self.positions.shape[1], dtype=jnp.int32)[None, None]
+
+    def with_room(self, extra: int) -> "KVCache":
+        """The same, with more empty slots."""
+        padding = ((0, 0), (0, 0), (0, extra), (0, 0))
+        layers = jax.tree.map(lambda leaf: jnp.pad(leaf, padding), self.layers)
+        return dataclasses.replace(
+            self, layers=layers, positions=jnp.pad(self.positions, padding[1:3])
+        )
 
 
-def attend(queries: Heads, memory: Memory, visible: Bool[Array, "#batch new slots"]) -> Heads:
+def attend(
+    queries: Heads,
+    memory: Memory,
+    visible: Bool[Array, "#batch #new slots"],
+    bias: Bias | None = None,
+) -> Heads:
     """Grouped-query attention: neighbouring heads share a group of keys and values."""
-    batch, groups, _, size = memory.keys.shape
+    batch, groups, slots, size = memory.keys.shape
     grouped = queries.reshape(batch, groups, -1, queries.shape[2], size)
     scores = contract("bghnd,bgsd->bghns", grouped, memory.keys).astype(jnp.float32)
+    if bias is not None:
+        scores += bias.astype(jnp.float32).reshape(len(bias), groups, -1, queries.shape[2], slots)
     scores = jnp.where(visible[:, None, None], scores, jnp.finfo(jnp.float32).min)
     weights = jax.nn.softmax(scores).astype(queries.dtype)
     return contract("bghns,bgsd->bghnd", weights, memory.values).reshape(queries.shape)
 
 
-class Filler:
-    """Causal attention over prompts, which keeps each layer's memory with room to grow."""
+class SelfAttention:
+    """One pass of new tokens through a model. Layers call it in order, and it keeps their memory.
 
-    def __init__(self, room: int) -> None:
-        self.room = room
-        self.layers: list[Memory] = []
+    Attributes:
+      positions: the new tokens' positions.
+      context: the encoder's output, if there is an encoder.
+    """
 
-    def __call__(self, queries: Heads, keys: Heads, values: Heads) -> Heads:
-        padding = ((0, 0), (0, 0), (0, self.room), (0, 0))
-        self.layers.append(Memory(jnp.pad(keys, padding), jnp.pad(values, padding)))
-        return attend(queries, Memory(keys, values), jnp.tri(keys.shape[2], dtype=bool)[None])
+    def __init__(
+        self,
+        positions: Int32[Array, "batch new"],
+        visible: Bool[Array, "#batch #new slots"],
+        cache: KVCache | None = None,
+        context: Context | None = None,
+    ) -> None:
+        """Without a cache, the new tokens attend among themselves."""
+        self.positions, self.context = positions, cache.context if cache else context
+        self._visible, self._old, self._layers = visible, cache, list[Memory]()
+        self._slot_positions = positions
+        if cache:
+            self._slot_positions = self._write(cache.positions[:, None], positions[:, None])[:, 0]
 
+    def __call__(
+        self, queries: Heads, keys: Heads, values: Heads, bias: Bias | None = None
+    ) -> Heads:
+        """The next layer's attention. The queries are scaled already."""
+        memory = Memory(keys, values)
+        if self._old:
+            memory = jax.tree.map(self._write, self._old.layers[len(self._layers)], memory)
+        self._layers.append(memory)
+        return attend(queries, memory, self._visible, bias)
 
-class Extender:
-    """Causal attention of new tokens over a cache, which keeps each layer's extended memory."""
+    def offsets(self) -> Int32[Array, "batch new slots"]:
+        """How far each slot's token lies ahead of each new token."""
+        return self._slot_positions[:, None] - self.positions[..., None]
 
-    def __init__(self, cache: KVCache, new: int) -> None:
-        self.slots = cache.lengths[:, None] + jnp.arange(new, dtype=jnp.int32)[None]
-        self.layers: list[Memory] = []
-        self._old = iter(cache.layers)
+    def cache(self, lengths: Int32[Array, " batch"]) -> KVCache:
+        """The cache after the pass, with so many slots in use."""
+        return KVCache(tuple(self._layers), self._slot_positions, lengths, self.context)
 
-    def __call__(self, queries: Heads, keys: Heads, values: Heads) -> Heads:
-        def write(old: Array, new: Array, slots: Array) -> Array:
+    def _write(self, old: Array, new: Array) -> Array:
+        def write_row(old: Array, new: Array, slots: Array) -> Array:
             return old.at[:, slots].set(new, mode="drop", unique_indices=True)
 
-        old, write_rows = next(self._old), jax.vmap(write)
-        memory = Memory(
-            write_rows(old.keys, keys, self.slots), write_rows(old.values, values, self.slots)
-        )
-        self.layers.append(memory)
-        slots = jnp.arange(memory.keys.shape[2], dtype=jnp.int32)
-        return attend(queries, memory, slots[None, None] <= self.slots[..., None])
+        assert self._old is not None
+        return jax.vmap(write_row)(old, new, self._old.next_slots(new.shape[2]))

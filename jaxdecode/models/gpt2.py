@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
-from jaxdecode.models.attention import Attend
+from jaxdecode.models.attention import SelfAttention
 from jaxdecode.models.checkpoint import Weights
 from jaxdecode.models.config import ACTIVATIONS, Config
 from jaxdecode.models.layers import Dense, Norm, merge_heads, split_heads
@@ -29,14 +29,11 @@ class GPT2(nnx.Module):
         self.head = None if tied else Dense(weights("lm_head.weight", vocab, width))
 
     def __call__(
-        self,
-        tokens: Int32[Array, "batch new"],
-        positions: Int32[Array, "batch new"],
-        attend: Attend,
+        self, tokens: Int32[Array, "batch new"], attention: SelfAttention
     ) -> Float[Array, "batch new width"]:
-        x = self.embedding.embed(tokens) + self.positions.embed(positions)
+        x = self.embedding.embed(tokens) + self.positions.embed(attention.positions)
         for block in self.blocks:
-            x = block(x, attend)
+            x = block(x, attention)
         return self.norm(x)
 
 
@@ -58,11 +55,11 @@ class _Block(nnx.Module):
         self.down = dense("mlp.c_proj", inner, width)
 
     def __call__(
-        self, x: Float[Array, "batch new width"], attend: Attend
+        self, x: Float[Array, "batch new width"], attention: SelfAttention
     ) -> Float[Array, "batch new width"]:
         heads = split_heads(self.qkv(self.attention_norm(x)), self.head_size)
         queries, keys, values = jnp.split(heads, 3, axis=1)
-        x += self.output(merge_heads(attend(queries * self.head_size**-0.5, keys, values)))
+        x += self.output(merge_heads(attention(queries * self.head_size**-0.5, keys, values)))
         return x + self.down(ACTIVATIONS[self.activation](self.up(self.mlp_norm(x))))
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Float32, Int32
 
-from jaxdecode.models.attention import Attend, Heads
+from jaxdecode.models.attention import Heads, SelfAttention
 from jaxdecode.models.checkpoint import Weights
 from jaxdecode.models.config import ACTIVATIONS, Config
 from jaxdecode.models.layers import Dense, Norm, merge_heads, split_heads
@@ -31,17 +31,14 @@ class Llama(nnx.Module):
         self.head = None if tied else Dense(weights("lm_head.weight", vocab, width))
 
     def __call__(
-        self,
-        tokens: Int32[Array, "batch new"],
-        positions: Int32[Array, "batch new"],
-        attend: Attend,
+        self, tokens: Int32[Array, "batch new"], attention: SelfAttention
     ) -> Float[Array, "batch new width"]:
         x = self.embedding.embed(tokens)
         frequencies = np.array(self.frequencies, np.float32).reshape(1, 1, 1, -1)
-        angles = positions[:, None, :, None].astype(jnp.float32) * frequencies
+        angles = attention.positions[:, None, :, None].astype(jnp.float32) * frequencies
         turn = jnp.cos(angles), jnp.sin(angles)
         for block in self.blocks:
-            x = block(x, turn, attend)
+            x = block(x, turn, attention)
         return self.norm(x)
 
 
@@ -82,12 +79,15 @@ class _Block(nnx.Module):
         self.down = dense(inner, mlp_bias, {"mlp.down_proj": width})
 
     def __call__(
-        self, x: Float[Array, "batch new width"], turn: tuple[Array, Array], attend: Attend
+        self,
+        x: Float[Array, "batch new width"],
+        turn: tuple[Array, Array],
+        attention: SelfAttention,
     ) -> Float[Array, "batch new width"]:
         heads = split_heads(self.qkv(self.attention_norm(x)), self.head_size)
         queries, keys, values = jnp.split(heads, [self.heads, self.heads + self.groups], axis=1)
         queries = _rotate(queries, *turn) * self.head_size**-0.5
-        x += self.output(merge_heads(attend(queries, _rotate(keys, *turn), values)))
+        x += self.output(merge_heads(attention(queries, _rotate(keys, *turn), values)))
         gate, up = jnp.split(self.gate_and_up(self.mlp_norm(x)), 2, axis=-1)
         return x + self.down(ACTIVATIONS[self.activation](gate) * up)
 

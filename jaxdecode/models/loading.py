@@ -1,6 +1,6 @@
 """Building a model from its config and its weights."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,18 +8,30 @@ from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
 from jaxdecode.models import files
-from jaxdecode.models.causal import CausalLM
 from jaxdecode.models.checkpoint import Checkpoint, Weights, random_weights
 from jaxdecode.models.config import Config
 from jaxdecode.models.gpt2 import GPT2
+from jaxdecode.models.language_model import Decoder, LanguageModel
 from jaxdecode.models.llama import Llama
+from jaxdecode.models.t5 import T5
 
-_KINDS = ("gpt2", "llama", "mistral", "qwen2")
-# Buffers that older exports saved, and that the models compute for themselves.
-_DERIVED = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+_KINDS: dict[str, Callable[[Config, Weights], Decoder]] = {
+    "gpt2": GPT2,
+    "llama": Llama,
+    "mistral": Llama,
+    "qwen2": Llama,
+    "t5": T5,
+}
+# What older exports saved, and the models compute for themselves or never read.
+_DERIVED = (
+    ".attn.bias",
+    ".attn.masked_bias",
+    ".rotary_emb.inv_freq",
+    ".EncDecAttention.relative_attention_bias.weight",
+)
 
 
-def load_model(name: files.Name, *, dtype: DTypeLike = jnp.float32) -> CausalLM:
+def load_model(name: files.Name, *, dtype: DTypeLike = jnp.float32) -> LanguageModel:
     """Loads a pretrained model, which is a `jd.Model` and a Flax NNX module.
 
     Args:
@@ -38,17 +50,19 @@ def load_model(name: files.Name, *, dtype: DTypeLike = jnp.float32) -> CausalLM:
 
 def random_model(
     key: PRNGKeyArray, config: Mapping[str, Any], *, dtype: DTypeLike = jnp.float32
-) -> CausalLM:
+) -> LanguageModel:
     """A model with random weights, for tests and benchmarks. `config` is as in `config.json`."""
     return _build(Config(config), random_weights(key, _check_dtype(dtype)))
 
 
-def _build(config: Config, weights: Weights) -> CausalLM:
+def _build(config: Config, weights: Weights) -> LanguageModel:
     kind = config.get("model_type")
     if kind not in _KINDS:
-        raise ValueError(f"model_type={kind!r} is not supported. jaxdecode handles: {_KINDS}.")
+        raise ValueError(
+            f"model_type={kind!r} is not supported. jaxdecode handles: {list(_KINDS)}."
+        )
     config.choice("quantization_config", None)
-    return CausalLM(GPT2(config, weights) if kind == "gpt2" else Llama(config, weights))
+    return LanguageModel(_KINDS[kind](config, weights))
 
 
 def _check_dtype(dtype: DTypeLike) -> jnp.dtype:

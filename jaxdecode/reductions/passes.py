@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Float, Int32, Shaped
+from jaxtyping import Array, Float, Float32, Int32, Shaped
 
 from jaxdecode.reductions import backends
 from jaxdecode.reductions.backends import Implementation
@@ -39,6 +39,17 @@ def top_k(
     if len(scores) == 0 or k == 0:
         return scores[:, :k], jnp.zeros((len(scores), k), jnp.int32)
     return _run("top_k", implementation, (scores,), k=k, vocab=vocab)
+
+
+def best(
+    batch: Rows, k: int, implementation: Implementation | None
+) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
+    """The log-probabilities of each row's k most likely tokens, and the tokens, with no filter.
+
+    Ties go to the lowest token. Past a row's last possible token they are -inf and -1. A row with
+    a NaN has NaN and -1.
+    """
+    return _run("best", implementation, (batch,), k=k)
 
 
 def _run(

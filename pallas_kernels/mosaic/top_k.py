@@ -3,15 +3,18 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float, Float32, Int32
 
+from pallas_kernels.contract import Rows
 from pallas_kernels.mosaic import primitives
+from pallas_kernels.mosaic.filters import FilteredRow
 from pallas_kernels.mosaic.launch import launch
 from pallas_kernels.mosaic.order import Order
-from pallas_kernels.mosaic.primitives import THREADS, Layout, Ref, strided
-from pallas_kernels.mosaic.row import NO_TOKEN, Row, Scratch, load_summary, per_thread
-from pallas_kernels.mosaic.search import Count, Flag, Level, Pool, Tally, collect, search
-from pallas_kernels.mosaic.summary import block_maxima, padding, widen
+from pallas_kernels.mosaic.primitives import THREADS, Ref, strided
+from pallas_kernels.mosaic.ranking import rank_best
+from pallas_kernels.mosaic.row import Row, Scratch, iota, load_summary, per_thread
+from pallas_kernels.mosaic.search import Count
+from pallas_kernels.mosaic.summary import block_maxima, padding, summarise, widen
 
 
 def top_k(
@@ -30,7 +33,12 @@ def top_k(
             top=load_summary(top, index),
             scratch=Scratch(*scratch),
         )
-        write_best(row, jnp.int32(row.order.bottom), values.at[index], tokens.at[index])
+
+        def write(ranks: Array, scores: Array, ids: Array) -> None:
+            primitives.scatter(values.at[index], ranks, scores.astype(values.dtype))
+            primitives.scatter(tokens.at[index], ranks, ids)
+
+        rank_best(row, jnp.int32(row.order.bottom), k, write)
 
     shape = (len(scores), k)
     outputs = (jax.ShapeDtypeStruct(shape, scores.dtype), jax.ShapeDtypeStruct(shape, jnp.int32))
@@ -39,52 +47,34 @@ def top_k(
     return values, tokens
 
 
-def write_best(row: Row, low: Level, values: Ref, tokens: Ref) -> None:
-    """Fills `values` and `tokens` with the row's best, in order. Ties go to the lowest token."""
-    [k] = values.shape
-    goal = Tally(jnp.int32(k), jnp.float32(jnp.inf))
-    peak = row.order.level(row.top).max()
-    span, pool = search(row, None, low, peak, goal, Pool.unfilled())
+def best(batch: Rows, *, k: int) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
+    """The log-probabilities of each row's k most likely tokens, and the tokens.
 
-    def refill() -> Count:
-        # Ranking is quadratic, so take just enough of a large tie.
-        crowded = span.reaching > k + THREADS
-        size = lax.cond(
-            ~crowded | (span.low < peak),
-            lambda: collect(row, span.low + crowded.astype(jnp.int32), peak),
-            lambda: jnp.int32(0),
+    Past a row's last possible token they are -inf and -1. A row with a NaN has NaN and -1.
+    """
+
+    def best(
+        index: Count, batch: Rows, top: Ref, total: Ref, values: Ref, tokens: Ref, *scratch: Ref
+    ) -> None:
+        filtered = FilteredRow.open(batch, index, (top, total), scratch)
+        row, rule = filtered.row, filtered.rule
+
+        def write(ranks: Array, scores: Array, ids: Array) -> None:
+            logprobs = rule.log_weight(scores, filtered.peak) - jnp.log(filtered.mass)
+            primitives.scatter(values.at[index], ranks, logprobs)
+            primitives.scatter(tokens.at[index], ranks, ids)
+
+        lowest = row.order.ceiling(jnp.float32(rule.lowest))
+        found = lax.cond(
+            filtered.is_valid, lambda: rank_best(row, lowest, k, write), lambda: jnp.int32(0)
         )
-        return _add_ties(row, size, span.low, k)
+        missing = per_thread(jnp.where(filtered.mass > 0, -jnp.inf, jnp.nan), jnp.float32)
+        for start in range(0, k, THREADS):
+            places = found + start + iota(THREADS, strided(THREADS))
+            primitives.scatter(values.at[index], places, missing)
+            primitives.scatter(tokens.at[index], places, per_thread(-1, jnp.int32))
 
-    size = lax.cond(~pool.is_complete | (pool.size > THREADS), refill, lambda: pool.size)
-
-    def place(_: None, scores: Array, ids: Array, layout: Layout) -> None:
-        levels = row.order.level(scores)
-
-        def count_ahead(other: Count, rank: Array) -> Array:
-            level, token = row.order.level(row.scratch.scores[other]), row.scratch.tokens[other]
-            return rank + ((levels < level) | ((levels == level) & (ids > token))).astype(jnp.int32)
-
-        rank = lax.fori_loop(jnp.int32(0), size, count_ahead, per_thread(0, jnp.int32))
-        primitives.scatter(values, rank, scores.astype(values.dtype))
-        primitives.scatter(tokens, rank, ids)
-
-    row.scan_pool(size, place, None)
-
-
-def _add_ties(row: Row, size: Count, level: Level, k: int) -> Count:
-    """Adds the tokens at `level` to the pool, a block at a time from the first, until it has k."""
-    holds_level = row.order.level(row.top) >= level
-
-    def too_few(state: tuple[Count, Count]) -> Flag:
-        return (state[0] < k) & (state[1] < len(row.top))
-
-    def add_next(state: tuple[Count, Count]) -> tuple[Count, Count]:
-        size, start = state
-        block = jnp.where(holds_level & (row.blocks >= start), row.blocks, NO_TOKEN).min()
-        block = jnp.minimum(block, len(row.top))
-        scores, tokens = row.read_block(block)
-        tied = row.order.level(scores) == level
-        return row.add_to_pool(size, tied, scores, tokens, strided(THREADS)), block + 1
-
-    return lax.while_loop(too_few, add_next, (size, jnp.int32(0)))[0]
+    outputs = tuple(jax.ShapeDtypeStruct((batch.count, k), t) for t in (jnp.float32, jnp.int32))
+    inputs = (batch, *summarise(batch))
+    values, tokens = launch(best, batch.count, inputs, outputs, Scratch.types(batch.vocab))
+    return values, tokens

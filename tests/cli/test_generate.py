@@ -55,6 +55,16 @@ def test_json_and_text_equal_the_library(run, folder):
     assert run(*prompts, *flags)[1] == text
 
 
+def test_beams_equal_the_library(run, folder):
+    model, params = jd.models.load_model(folder), jd.BeamParams(eos=1, length_penalty=-0.5)
+    expected = jd.beam_search(model, [[7, 8]], params, num_beams=3, max_new_tokens=6)
+    flags = ["--num-beams", "3", "--length-penalty", "-0.5", "--temperature", "0"]
+    record = json.loads(run("w1 w2", "--raw", "--json", "--max-new-tokens", "6", *flags)[1])
+    assert record["tokens"] == expected.tokens[0, 0, : expected.lengths[0, 0]].tolist()
+    assert record["score"] == pytest.approx(float(expected.scores[0, 0]), abs=1e-4)
+    assert record["target_calls"] == expected.steps[0] - 1
+
+
 def test_the_default_length_shrinks_to_fit(run):
     status, out, _ = run("w1 " * 64, "--raw", "--json")
     assert status == 0 and len(json.loads(out)["tokens"]) == 1
@@ -73,6 +83,8 @@ def test_the_default_length_shrinks_to_fit(run):
         (["w1", "--dtype", "int8"], "--dtype"),
         (["w1", "--model", "/no/such/folder"], "/no/such/folder"),
         (["w1", "--temp", "1"], "--temp"),
+        (["w1", "--num-beams", "2", "--top-k", "5"], "--top-k cannot be used with --num-beams"),
+        (["w1", "--early-stopping", "never"], "--early-stopping needs --num-beams"),
         ([], "PROMPT"),
     ],
 )

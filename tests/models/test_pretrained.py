@@ -1,5 +1,7 @@
 """Real models against Transformers."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -10,7 +12,9 @@ from tests import references
 pytestmark = pytest.mark.hub
 
 
-@pytest.mark.parametrize("name", [references.GPT2, references.SMOLLM])
+@pytest.mark.parametrize(
+    "name", [references.GPT2, references.SMOLLM, references.T5, references.FLAN]
+)
 def test_greedy_output_equals_transformers(name):
     model, tokenizer = jd.models.load_model(name), jd.models.load_tokenizer(name)
     encode = tokenizer.encode_chat if tokenizer.chat_template else tokenizer.encode
@@ -30,3 +34,22 @@ def test_greedy_output_equals_transformers(name):
             assert output.tokens[i, :length].tolist() == case["tokens"]
             np.testing.assert_allclose(output.logprobs[i, :length], case["logprobs"], atol=1e-3)
             assert tokenizer.decode(output.tokens[i]) == case["text"]
+
+
+@pytest.mark.parametrize("name", [references.GPT2, references.T5])
+def test_beams_equal_transformers(name):
+    """Transformers ran each case alone. Here those of one width are a batch of mixed settings."""
+    model, recorded = jd.models.load_model(name), references.load("beams")[name]
+    for width, cases in itertools.groupby(recorded, lambda case: case["num_beams"]):
+        cases = list(cases)
+        params = jd.BeamParams(
+            eos=[[*case["eos"], -1, -1][:3] for case in cases],
+            length_penalty=[case["length_penalty"] for case in cases],
+            early_stopping=[case["early_stopping"] for case in cases],
+        )
+        prompts = [case["ids"] for case in cases]
+        beams = jd.beam_search(model, prompts, params, num_beams=width, max_new_tokens=20)
+        for case, tokens, scores in zip(cases, np.asarray(beams.tokens), beams.scores, strict=True):
+            assert [row[row >= 0].tolist() for row in tokens] == case["tokens"]
+            # A negative length penalty gives scores in the hundreds, hence the relative part.
+            np.testing.assert_allclose(scores, case["scores"], rtol=5e-5, atol=5e-5)

@@ -43,6 +43,7 @@ def pretend_gpu(monkeypatch):
         ("draw", draw),
         ("draw", lambda x, **options: jd.sample_from_probs(KEY, x, rows=[0, 0], **options)),
         ("cut", lambda x, **options: jd.softmax(x, ALL, **options)),
+        ("best", lambda x, **options: jd.beam_step(jd.beam_init(1, 3, 2), x[None], **options)),
         ("top_k", lambda x, **options: jd.top_k(x, min(50, x.shape[1]), **options)),
     ],
 )

@@ -1,7 +1,8 @@
 """The passes over the vocabulary in plain JAX: the specification, and the back end off Hopper."""
 
+from jaxdecode.reductions.xla.best import best
 from jaxdecode.reductions.xla.cut import cut
 from jaxdecode.reductions.xla.draw import draw
 from jaxdecode.reductions.xla.top_k import top_k
 
-__all__ = ["cut", "draw", "top_k"]
+__all__ = ["best", "cut", "draw", "top_k"]

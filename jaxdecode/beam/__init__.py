@@ -1,0 +1,1 @@
+"""Beam search steps: arrays in, arrays out, no model."""

@@ -1,0 +1,85 @@
+"""The state of a beam search.
+
+A step writes one column of history and copies no sequence. History is never rewritten, so a
+hypothesis needs only its last token and a pointer into it.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float32, Int32
+
+from jaxdecode.arguments import check_count
+from jaxdecode.pytrees import pytree
+
+
+class Links(NamedTuple):
+    """Tokens, each with its log-probability and the beam that it extends."""
+
+    tokens: Int32[Array, "*shape"]
+    logprobs: Float32[Array, "*shape"]
+    parents: Int32[Array, "*shape"]
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "Links":
+        """No tokens."""
+        zeros = jnp.zeros(shape, jnp.int32)
+        return cls(zeros - 1, zeros.astype(jnp.float32), zeros)
+
+
+class Hypotheses(NamedTuple):
+    """Sequences that end in `last`, best first. An empty place has score -inf and length 0."""
+
+    scores: Float32[Array, "*batch beams"]
+    lengths: Int32[Array, "*batch beams"]
+    last: Links
+
+
+@pytree
+class BeamState:
+    """A beam search under way. Read its sequences with `beam_finalize`.
+
+    Attributes:
+      scores: each live beam's sum of log-probabilities, and -inf for a dead one.
+      steps: how many steps each request has taken.
+      done: whether a request has ended. It then no longer changes.
+    """
+
+    scores: Float32[Array, "batch beams"]
+    steps: Int32[Array, " batch"]
+    done: Bool[Array, " batch"]
+    _history: Links  # [batch, max_new_tokens, beams]
+    _pool: Hypotheses | None
+
+
+def beam_init(batch: int, num_beams: int, max_new_tokens: int, *, pool: bool = True) -> BeamState:
+    """A search in which each request has one live beam, at index 0. All arguments are static.
+
+    Args:
+      batch: the number of requests.
+      num_beams: the width. It may exceed the vocabulary.
+      max_new_tokens: the most steps.
+      pool: whether a beam that ends moves to a pool of the `num_beams` best hypotheses and frees
+        its place, as in Transformers. If not, it stays among the beams and repeats its EOS at no
+        cost, and a request is done once all of its beams have ended.
+    """
+    shape = check_count("batch", batch, 1), check_count("num_beams", num_beams, 1)
+    steps = check_count("max_new_tokens", max_new_tokens, 1)
+    nothing = jnp.full(shape, -jnp.inf, jnp.float32)
+    return BeamState(
+        scores=nothing.at[:, 0].set(0),
+        steps=jnp.zeros(batch, jnp.int32),
+        done=jnp.zeros(batch, bool),
+        _history=Links.empty((batch, steps, num_beams)),
+        _pool=Hypotheses(nothing, jnp.zeros(shape, jnp.int32), Links.empty(shape))
+        if pool
+        else None,
+    )
+
+
+def check_state(state: BeamState) -> tuple[int, int, int]:
+    """The batch size, `max_new_tokens` and the width."""
+    if not isinstance(state, BeamState):
+        raise TypeError(f"state must come from jd.beam_init, got {type(state).__name__}.")
+    batch, steps, beams = state._history.tokens.shape
+    return batch, steps, beams

@@ -1,0 +1,163 @@
+"""One step of beam search.
+
+Stages 1 and 2, which are passes over the vocabulary, give each beam's best tokens. Stage 3 merges
+them. It is written for one request, and mapped over the batch.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Float32, Int32
+
+from jaxdecode import reductions
+from jaxdecode.arguments import as_float32, check_leading, check_scores, jitted
+from jaxdecode.beam.params import NEVER, WHEN_FULL, BeamParams, Settings
+from jaxdecode.beam.ranking import join, keep_best
+from jaxdecode.beam.state import BeamState, Hypotheses, Links, check_state
+from jaxdecode.pytrees import pytree
+from jaxdecode.reductions import Implementation
+from jaxdecode.sampling.batch import flatten
+from jaxdecode.stopping import is_eos
+
+
+@pytree
+class BeamInfo:
+    """The beams after a step. A dead beam, or one of a request that was done, has token -1.
+
+    Attributes:
+      tokens: each beam's new token, to feed to the model.
+      parents: the beam that it extends, to reorder the cache by. With no token, its own index.
+      logprobs: the token's log-probability, or 0.
+      done: whether each request has ended.
+    """
+
+    tokens: Int32[Array, "batch beams"]
+    parents: Int32[Array, "batch beams"]
+    logprobs: Float32[Array, "batch beams"]
+    done: Bool[Array, " batch"]
+
+
+class _Candidates(NamedTuple):
+    totals: Float32[Array, " candidates"]
+    links: Links
+
+
+@jitted("vocab_size", "implementation")
+def beam_step(
+    state: BeamState,
+    logits: Float[Array, "batch beams vocab"],
+    params: BeamParams | None = None,
+    *,
+    bias: Float[Array, "... vocab"] | None = None,
+    vocab_size: int | None = None,
+    implementation: Implementation | None = None,
+) -> tuple[BeamState, BeamInfo]:
+    """Extends each request's beams by a token. With the pool, this is Transformers' beam search.
+
+    An EOS ends a hypothesis only if it ranks among the step's `num_beams` best candidates. At a
+    request's last step, all of those end. Ties go to the lowest parent, then the lowest token.
+
+    Args:
+      state: from `beam_init` or the step before.
+      logits: each beam's logits. Those of a dead or ended beam are ignored. A NaN in any other
+        ends its request with no hypothesis.
+      params: the settings.
+      bias: added to the logits before the softmax: `[vocab]`, `[batch, vocab]` or like `logits`.
+      vocab_size: columns from here on are padding. Static.
+      implementation: forces a back end. Static.
+
+    Example:
+      >>> logits = jnp.log(jnp.array([[[0.5, 0.2, 0.3]] * 2]))
+      >>> state, info = jd.beam_step(jd.beam_init(1, 2, 8), logits, jd.BeamParams(eos=0))
+      >>> print(info.tokens, info.parents, info.done)
+      [[2 1]] [[0 0]] [False]
+    """
+    batch, max_new_tokens, beams = check_state(state)
+    settings = Settings.of(params, batch, max_new_tokens)
+    vocab = check_scores("logits", logits, vocab_size)
+    if logits.shape[:-1] != (batch, beams):
+        raise ValueError(f"logits must have shape [{batch}, {beams}, vocab], got {logits.shape}.")
+    if bias is not None:
+        logits = logits.astype(jnp.float32) + _align_bias(bias, logits.shape)
+
+    # One beam could supply every survivor, with all of its EOS tokens ahead of them.
+    count = min(beams + (0 if state._pool is None else settings.eos.shape[1]), vocab)
+    best = reductions.best(flatten(logits, None, vocab)[0], count, implementation)
+    return jax.vmap(_merge)(state, settings, *(part.reshape(batch, beams, count) for part in best))
+
+
+def _align_bias(bias: Float[Array, "..."], shape: tuple[int, ...]) -> Float32[Array, "..."]:
+    bias = as_float32("bias", bias)
+    if bias.shape[-1:] != shape[-1:]:
+        raise ValueError(f"bias must end in the logits' width, {shape[-1]}, got {bias.shape}.")
+    check_leading("bias, less its last axis,", bias.shape[:-1], shape[:-1])
+    return jnp.expand_dims(bias, tuple(range(bias.ndim - 1, 2)))
+
+
+def _merge(
+    state: BeamState,
+    settings: Settings,
+    logprobs: Float32[Array, "beams count"],
+    tokens: Int32[Array, "beams count"],
+) -> tuple[BeamState, BeamInfo]:
+    beams, length = len(tokens), state.steps + 1
+    parents, places = jnp.indices(tokens.shape, jnp.int32)
+    if state._pool is None:
+        last = state._history.tokens[state.steps - 1]
+        ended = (is_eos(last, settings.eos) & (state.steps > 0))[:, None]
+        logprobs = jnp.where(ended, jnp.where(places == 0, 0.0, -jnp.inf), logprobs)
+        tokens = jnp.where(ended, last[:, None], tokens)
+    is_live = state.scores[:, None] > -jnp.inf
+    failed = (is_live & jnp.isnan(logprobs)).any() | ~settings.is_valid
+    totals = jnp.where(is_live & ~failed, state.scores[:, None] + logprobs, -jnp.inf)
+    keys = totals + settings.diversity_rate * parents.astype(jnp.float32)
+    keys = jnp.where(totals > -jnp.inf, keys, -jnp.inf).ravel()
+    candidates = jax.tree.map(jnp.ravel, _Candidates(totals, Links(tokens, logprobs, parents)))
+
+    is_last = length >= settings.budget
+    if state._pool is None:
+        pool, live = None, keep_best(keys, beams, candidates)
+        done = (is_eos(live.links.tokens, settings.eos) | (live.totals == -jnp.inf)).all()
+    else:
+        ends = is_eos(candidates.links.tokens, settings.eos)
+        going_on = candidates._replace(totals=jnp.where(ends, -jnp.inf, candidates.totals))
+        live = keep_best(jnp.where(ends, -jnp.inf, keys), beams, going_on)
+        leading, leader_ends = keep_best(keys, beams, (candidates, ends))
+        scores = jnp.where(
+            leader_ends | is_last, settings.normalise(leading.totals, length), -jnp.inf
+        )
+        old = state._pool._replace(scores=jnp.where(failed, -jnp.inf, state._pool.scores))
+        merged = join(old, Hypotheses(scores, jnp.full(beams, length), leading.links))
+        pool = keep_best(merged.scores, beams, merged)
+        done = _is_settled(pool.scores[-1], live.totals.max(), length, settings)
+
+    def unless_done(new: Array, old: Array) -> Array:
+        return jnp.where(state.done, old, new)
+
+    no_link = Links.empty((beams,))._replace(parents=jnp.arange(beams, dtype=jnp.int32))
+    is_dead = state.done | (live.totals == -jnp.inf)
+    links = jax.tree.map(lambda none, link: jnp.where(is_dead, none, link), no_link, live.links)
+    column = jnp.where(state.done, len(state._history.tokens), state.steps)
+    state = BeamState(
+        scores=unless_done(live.totals, state.scores),
+        steps=unless_done(length, state.steps),
+        done=state.done | done | is_last,
+        _history=jax.tree.map(
+            lambda h, new: h.at[column].set(new, mode="drop"), state._history, links
+        ),
+        _pool=jax.tree.map(unless_done, pool, state._pool),
+    )
+    return state, BeamInfo(links.tokens, links.parents, links.logprobs, state.done)
+
+
+def _is_settled(
+    worst: Float32[Array, ""],
+    best_live: Float32[Array, ""],
+    length: Int32[Array, ""],
+    settings: Settings,
+) -> Bool[Array, ""]:
+    """Whether to stop, given the worst score in the pool and the best live beam's total."""
+    longer_helps = (settings.early_stopping == NEVER) & (settings.length_penalty > 0)
+    hope = settings.normalise(best_live, jnp.where(longer_helps, settings.budget, length))
+    return (hope <= worst) | ((settings.early_stopping == WHEN_FULL) & (worst > -jnp.inf))

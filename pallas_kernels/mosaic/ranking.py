@@ -1,0 +1,70 @@
+"""A row's k best tokens, in order."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float32, Int32
+
+from pallas_kernels.mosaic.primitives import THREADS, Layout, strided
+from pallas_kernels.mosaic.row import NO_TOKEN, Row, per_thread
+from pallas_kernels.mosaic.search import Count, Flag, Level, Pool, Tally, collect, search
+
+# Takes (ranks, scores, tokens). A rank of k or more is to be dropped.
+Write = Callable[
+    [Int32[Array, " threads"], Float32[Array, " threads"], Int32[Array, " threads"]], None
+]
+
+
+def rank_best(row: Row, low: Level, k: int, write: Write) -> Count:
+    """Writes the k best tokens from level `low` up, and returns a count below k if they are fewer.
+
+    Ties go to the lowest token.
+    """
+    goal = Tally(jnp.int32(k), jnp.float32(jnp.inf))
+    peak = row.order.level(row.top).max()
+    span, pool = search(row, None, low, peak, goal, Pool.unfilled())
+
+    def refill() -> Count:
+        # Ranking is quadratic, so take just enough of a large tie.
+        crowded = span.reaching > k + THREADS
+        size = lax.cond(
+            ~crowded | (span.low < peak),
+            lambda: collect(row, span.low + crowded.astype(jnp.int32), peak),
+            lambda: jnp.int32(0),
+        )
+        return lax.cond(crowded, lambda: _add_ties(row, size, span.low, k), lambda: size)
+
+    size = lax.cond(~pool.is_complete | (pool.size > THREADS), refill, lambda: pool.size)
+
+    def place(_: None, scores: Array, tokens: Array, layout: Layout) -> None:
+        levels = row.order.level(scores)
+
+        def count_ahead(other: Count, rank: Array) -> Array:
+            level, token = row.order.level(row.scratch.scores[other]), row.scratch.tokens[other]
+            is_ahead = (levels < level) | ((levels == level) & (tokens > token))
+            return rank + is_ahead.astype(jnp.int32)
+
+        rank = lax.fori_loop(jnp.int32(0), size, count_ahead, per_thread(0, jnp.int32))
+        write(jnp.where(tokens < row.vocab, rank, k), scores, tokens)
+
+    row.scan_pool(size, place, None)
+    return size
+
+
+def _add_ties(row: Row, size: Count, level: Level, k: int) -> Count:
+    """Adds the tokens at `level` to the pool, a block at a time from the first, until it has k."""
+    holds_level = row.order.level(row.top) >= level
+
+    def too_few(state: tuple[Count, Count]) -> Flag:
+        return (state[0] < k) & (state[1] < len(row.top))
+
+    def add_next(state: tuple[Count, Count]) -> tuple[Count, Count]:
+        size, start = state
+        block = jnp.where(holds_level & (row.blocks >= start), row.blocks, NO_TOKEN).min()
+        block = jnp.minimum(block, len(row.top))
+        scores, tokens = row.read_block(block)
+        tied = row.order.level(scores) == level
+        return row.add_to_pool(size, tied, scores, tokens, strided(THREADS)), block + 1
+
+    return lax.while_loop(too_few, add_next, (size, jnp.int32(0)))[0]
