@@ -83,7 +83,11 @@ def operations() -> list[Operation]:
         Operation("`logprobs`", lambda _, x, __: jd.logprobs(x, jnp.zeros(len(x), int)).value),
         Operation("`entropy`", _keyless(jd.entropy)),
         Operation(
-            "`beam_step`", lambda _, x, p: jd.beam_step(*x, p), jd.BeamParams(eos=2), _beams, BEAMS
+            "`beam_step`",
+            lambda _, x, p: jd.beam_step(x[0], x[1], p),
+            jd.BeamParams(eos=2),
+            _beams,
+            BEAMS,
         ),
         Operation("JAX: `categorical`", lambda key, x, _: jax.random.categorical(key, _wide(x))),
         Operation("JAX: top-p by sorting", recipes.top_p_by_sorting, top_p.top_p),

@@ -22,11 +22,12 @@ def compile_timer(operation: Operation, example: Array) -> Callable[[list[Array]
     def loop(inputs: list[Any], params: Any) -> UInt32[Array, " 2"]:
         def turn(_: int, words: UInt32[Array, " 2"]) -> UInt32[Array, " 2"]:
             for one in inputs:
-                # The barriers keep XLA from hoisting work out of the loop, or dropping results.
+                # The barriers keep XLA from hoisting work, or computing only part of a result.
                 one, traced, words = lax.optimization_barrier((one, params, words))
                 result = operation.call(jax.random.wrap_key_data(words), one, traced)
-                last = jax.tree.leaves(lax.optimization_barrier(result))[-1]
-                words += last.ravel()[0].astype(jnp.uint32) + 1
+                # XLA drops an array that is not used at all, even from a barrier.
+                for leaf in jax.tree.leaves(lax.optimization_barrier(result)):
+                    words += leaf.ravel()[0].astype(jnp.uint32) + 1
             return words
 
         return lax.fori_loop(0, turns, turn, jnp.arange(2, dtype=jnp.uint32))

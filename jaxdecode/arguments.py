@@ -121,7 +121,7 @@ def as_keys(key: Any, batch: tuple[int, ...]) -> PRNGKeyArray:
         raise TypeError(f"{advice}, got {type(key).__name__}.")
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         try:
-            key = jax.random.wrap_key_data(key)
+            key = jax.random.wrap_key_data(jnp.asarray(key))
         except TypeError as error:
             raise TypeError(f"{advice}, got {key.dtype} of shape {key.shape}.") from error
     check_leading("key", key.shape, batch)

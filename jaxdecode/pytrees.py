@@ -16,7 +16,8 @@ def static(**options: Any) -> Any:
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def pytree(cls: Class) -> Class:
     """Makes `cls` a frozen dataclass and a pytree."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+    jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+    return cls
 
 
 def checked_pytree(cls: Class) -> Class:

@@ -36,8 +36,10 @@ def sample(model: Model, job: Job, options: argparse.Namespace) -> Iterator[list
         top_p=options.top_p,
         min_p=options.min_p,
     )
-    key, limits = jax.random.key(options.seed), {"eos": job.eos, "budget": job.budget}
-    state, _ = generate_init(key, model, job.prompts, params, max_new_tokens=job.room, **limits)
+    key = jax.random.key(options.seed)
+    state, _ = generate_init(
+        key, model, job.prompts, params, max_new_tokens=job.room, eos=job.eos, budget=job.budget
+    )
     step = runtime.compile_with(generate_step, model, state)
     yield _answers(state.output)
     while not state.done.all():

@@ -33,7 +33,7 @@ def compile_with(
     # Flattening a Flax module at every step would cost more than a small model's pass on a GPU.
     weights, tree = jax.tree.flatten(model)
     jitted = jax.jit(
-        lambda weights, given: function(tree.unflatten(weights), given),
+        lambda weights, given: function(jax.tree.unflatten(tree, weights), given),
         donate_argnums=(1,) if consume else (),
     )
     compiled = jitted.lower(weights, example).compile()

@@ -6,7 +6,7 @@ need no mask, and every leaf of the cache has the batch as its first axis, whate
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -138,7 +138,7 @@ def from_nnx(module: Any, *, positions: str | None = None, **arguments: Any) -> 
         raise ValueError("module has no nnx.MultiHeadAttention. Use jd.from_step for other caches.")
     module = set_up(nnx.clone(module), 1)
     module.eval()
-    graph, first_cache, weights = nnx.split(module, nnx.Cache, ...)
+    graph, first_cache, weights = cast(Any, nnx.split(module, nnx.Cache, ...))
 
     def init_cache(weights: Weights, max_length: int) -> Cache:
         fresh = nnx.merge(graph, first_cache, weights, copy=True)

@@ -34,11 +34,11 @@ def branch(
     requests = jnp.arange(len(prompts), dtype=jnp.int32)[:, None]
 
     def take(cache: Cache, rows: Beamwise) -> Cache:
-        leaves = zip(jax.tree.leaves(cache), axes, strict=True)
-        return tree.unflatten(
+        taken = [
             leaf if axis is None else jnp.take(leaf, rows.ravel(), axis, mode="clip")
-            for leaf, axis in leaves
-        )
+            for leaf, axis in zip(jax.tree.leaves(cache), axes, strict=True)
+        ]
+        return jax.tree.unflatten(tree, taken)
 
     def advance(tokens: Beamwise, parents: Beamwise, cache: Cache) -> tuple[Array, Cache]:
         logits, cache = decode(model, tokens.ravel(), take(cache, requests * beams + parents))

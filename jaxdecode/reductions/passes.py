@@ -28,7 +28,8 @@ def draw(batch: Rows, keys: Keys, implementation: Implementation | None) -> Int3
 def cut(batch: Rows, implementation: Implementation | None) -> Cut:
     """Which tokens of each row the filters keep, and their mass."""
     if batch.count == 0:
-        return Cut(*jnp.zeros((3, 0), jnp.float32), only=jnp.zeros(0, jnp.int32))
+        empty = jnp.zeros(0, jnp.float32)
+        return Cut(empty, empty, empty, jnp.zeros(0, jnp.int32))
     return Cut(*_run("cut", implementation, (batch,)))
 
 

@@ -24,7 +24,11 @@ def launch(
     leaves, tree = jax.tree.flatten(inputs)
 
     def program(*refs: Ref) -> None:
-        body(lax.axis_index("program"), *tree.unflatten(refs[: len(leaves)]), *refs[len(leaves) :])
+        body(
+            lax.axis_index("program"),
+            *jax.tree.unflatten(tree, refs[: len(leaves)]),
+            *refs[len(leaves) :],
+        )
 
     kernel = plgpu.kernel(
         program,

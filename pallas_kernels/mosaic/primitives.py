@@ -40,7 +40,7 @@ def gather_runs(
     columns: Int32[Array, "*shape"],
     layout: Layout,
     limit: int,
-    fill: np.generic,
+    fill: np.floating,
 ) -> Float[Array, "*shape"]:
     """`ref[row, columns]` from global memory, with `fill` from column `limit` on.
 
@@ -79,37 +79,6 @@ def gather_runs(
         return _from_runs(columns, [load_run(run) for run in columns.registers.flat], None)
 
     return emit(ref, row, columns)
-
-
-MODE = 128
-
-
-def prefetch(
-    ref: Ref,
-    row: Int32[Array, ""],
-    starts: Int32[Array, " size"],
-    chosen: Bool[Array, " size"],
-    layout: Layout,
-    length: int,
-) -> None:
-    """Starts to bring `ref[row, start : start + length]` into the L2 cache, for chosen starts."""
-    if is_interpreted() or not MODE:
-        return
-    size = length * ref.dtype.itemsize
-
-    @plgpu.inline_mgpu(arg_types=(_REF, _SCALAR, layout, layout))
-    def emit(_: Any, ref: ir.Value, row: Any, starts: Any, chosen: Any) -> None:
-        ptx = "".join(f"@$1 prefetch.global.L2 [$0 + {at}];" for at in range(0, size, MODE))
-        for start, flag in zip(_elements(starts), _elements(chosen), strict=True):
-            address = _address(ref, row.registers.item(), start)
-            if MODE == 1:
-                address = arith.andi(address, _like(address, -16))
-                ptx = f"@$1 cp.async.bulk.prefetch.L2.global [$0], {size};"
-            llvm.inline_asm(
-                ir.Type.parse("!llvm.void"), [address, flag], ptx, "l,b", has_side_effects=True
-            )
-
-    emit(ref, row, starts, chosen)
 
 
 def lookup_runs(

@@ -22,7 +22,7 @@ Carry = TypeVar("Carry")
 Visit = Callable[[Carry, Float32[Array, " size"], Int32[Array, " size"], Layout], Carry]
 
 POOL = 4096
-SWEEP_BLOCKS = 64
+SWEEP_BLOCKS = 32
 NO_TOKEN = 2**31 - 1
 _MAX_VOCAB = 2**21
 _MAX_K = 1024
@@ -93,7 +93,7 @@ class Row:
     stored: Ref
     source: Int32[Array, ""]
     vocab: int
-    fill: np.generic
+    fill: np.floating
     convert: Callable[[Float[Array, " size"]], Float32[Array, " size"]]
     order: Order
     top: Float32[Array, " blocks"]
@@ -115,9 +115,6 @@ class Row:
         """Lists the blocks that reach a level, and returns how many they are."""
         chosen = self.order.reaches(self.top, level)
         layout, scratch = _summary_layout(len(self.top)), self.scratch
-        # One warpgroup has no other way to hide the latency of device memory from a long sweep.
-        whole = chosen & (self.blocks < self.vocab // BLOCK)
-        primitives.prefetch(self.stored, self.source, self.blocks * BLOCK, whole, layout, BLOCK)
         return primitives.append(
             [scratch.blocks], jnp.int32(0), chosen, [self.blocks], layout, scratch.warp_counts
         )

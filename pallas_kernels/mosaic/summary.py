@@ -26,7 +26,7 @@ def count_blocks(vocab: int) -> int:
     return pl.cdiv(vocab, BLOCK * THREADS) * THREADS
 
 
-def padding(dtype: Any, dead: float | None) -> np.generic:
+def padding(dtype: Any, dead: float | None) -> np.floating:
     """What stands in for scores past the vocabulary. `None` is the bottom of the total order."""
     dtype = np.dtype(dtype)
     return np.array(-1, f"i{dtype.itemsize}").view(dtype)[()] if dead is None else dtype.type(dead)

@@ -114,7 +114,7 @@ def _judge(
     is_best = score == group.peak
     decided = is_best | rule.surely_under(at_most, limit) | rule.surely_over(at_least, limit)
 
-    def count_up(rows: Int32[Array, " some"]) -> tuple[Float32[Array, "some 1"], ...]:
+    def count_up(rows: Int32[Array, " some"]) -> tuple[Array, Array]:
         some = group[rows]
         scores = some.read_all()
         above = row_sum(jnp.where(scores > score[rows], some.rule.weight(scores, some.peak), 0.0))
