@@ -47,4 +47,7 @@ def take(
 
 def first_best(values: Float[Array, "rows columns"]) -> Int32[Array, "rows 1"]:
     """The lowest column among each row's maxima."""
-    return lax.argmax(values, 1, jnp.int32)[:, None]
+    # On a CPU, `argmax` would compute its input one element at a time.
+    columns = lax.broadcasted_iota(jnp.int32, values.shape, 1)
+    is_best = values == values.max(1, keepdims=True)
+    return jnp.where(is_best, columns, values.shape[1] - 1).min(1, keepdims=True)
