@@ -10,6 +10,8 @@ from jaxdecode.beam.step import BeamInfo, beam_step
 from jaxdecode.beam.tree import gather_tree
 from jaxdecode.loops.adapters import from_linen, from_nnx, from_step
 from jaxdecode.loops.beam_search import beam_search
+from jaxdecode.loops.costs import measure_step_costs
+from jaxdecode.loops.drafters import Draft, Drafter, DraftRequest, ModelDrafter, PromptLookup
 from jaxdecode.loops.generate import (
     GenerateInfo,
     GenerateState,
@@ -18,29 +20,51 @@ from jaxdecode.loops.generate import (
     generate_step,
 )
 from jaxdecode.loops.generation import FinishReason, Generation
-from jaxdecode.loops.model import Model
+from jaxdecode.loops.model import Model, SpeculativeModel
+from jaxdecode.loops.speculate import (
+    Speculation,
+    SpeculativeState,
+    speculative_generate,
+    speculative_init,
+    speculative_step,
+)
 from jaxdecode.sampling.distribution import entropy, filter_logits, renormalize, softmax
 from jaxdecode.sampling.draw import Sample, sample, sample_from_probs, sample_with_logprobs
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.sampling.ranking import Logprobs, logprobs, top_k
+from jaxdecode.speculative.chain import verify_chain, verify_chain_from_probs, verify_ids
+from jaxdecode.speculative.policies import TablePolicy, ThroughputPolicy, draft_length
+from jaxdecode.speculative.verdict import Verdict
 
 __all__ = [
     "BeamInfo",
     "BeamParams",
     "BeamState",
     "Beams",
+    "Draft",
+    "DraftRequest",
+    "Drafter",
     "FinishReason",
     "GenerateInfo",
     "GenerateState",
     "Generation",
     "Logprobs",
     "Model",
+    "ModelDrafter",
+    "PromptLookup",
     "Sample",
     "SamplingParams",
+    "Speculation",
+    "SpeculativeModel",
+    "SpeculativeState",
+    "TablePolicy",
+    "ThroughputPolicy",
+    "Verdict",
     "beam_finalize",
     "beam_init",
     "beam_search",
     "beam_step",
+    "draft_length",
     "entropy",
     "filter_logits",
     "from_linen",
@@ -51,12 +75,19 @@ __all__ = [
     "generate_init",
     "generate_step",
     "logprobs",
+    "measure_step_costs",
     "renormalize",
     "sample",
     "sample_from_probs",
     "sample_with_logprobs",
     "softmax",
+    "speculative_generate",
+    "speculative_init",
+    "speculative_step",
     "top_k",
+    "verify_chain",
+    "verify_chain_from_probs",
+    "verify_ids",
 ]
 
 

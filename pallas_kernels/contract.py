@@ -53,10 +53,21 @@ class Rows(Protocol):
     def rule(self, settings: dict[str, Array]) -> Rule: ...
 
 
+class Residuals(Protocol):
+    """A pytree of what defines each request's residuals. Every leaf is `[requests, positions]`."""
+
+    need: Any
+
+    def weights(
+        self, target: tuple[Rule, Array], draft: tuple[Rule, Array] | None, tokens: Ints
+    ) -> Floats: ...
+
+
 class Noise(Protocol):
     """One row's Gumbel noise."""
 
     rounds: ClassVar[int]
+    residual_attempt: ClassVar[int]
 
     def for_blocks(self, attempt: Ints, blocks: Ints) -> Floats: ...
     def for_tokens(self, attempt: Ints, tokens: Ints) -> Floats: ...

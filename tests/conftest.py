@@ -2,6 +2,7 @@ import contextlib
 
 import hypothesis
 import jax
+import numpy as np
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -9,6 +10,7 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 
+from jaxdecode.reductions import noise  # noqa: E402
 from tests.backends import HAS_KERNELS, ON_HOPPER, Backend  # noqa: E402
 
 hypothesis.settings.register_profile(
@@ -46,3 +48,14 @@ def backend(request):
 def compiled(request):
     """Each back end that runs at full speed here, for tests too large to interpret."""
     return Backend(request.param, interpreted=False)
+
+
+@pytest.fixture(params=[0, 2**32 - 1])
+def stuck_bits(request, monkeypatch):
+    """Makes every random word the smallest, and then the largest."""
+
+    def stuck(high, low, uniform=noise.uniform):
+        return uniform(*((word & np.uint32(0)) | np.uint32(request.param) for word in (high, low)))
+
+    monkeypatch.setattr(noise, "uniform", stuck)
+    return request.param

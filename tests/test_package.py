@@ -18,7 +18,7 @@ SOURCES = sorted(
 )
 # From the bottom up. A module may import its own layer and those before it.
 LAYERS = ["pallas_kernels", "pytrees", "arguments", "stopping", "reductions", "sampling"]
-LAYERS += ["beam", "loops", "models", "__init__", "cli", "__main__"]
+LAYERS += ["beam", "speculative", "loops", "models", "__init__", "cli", "__main__"]
 
 
 def module_name(path):

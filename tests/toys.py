@@ -22,17 +22,24 @@ TINY_T5 = {"model_type": "t5", "vocab_size": 50, "d_model": 32, "d_kv": 8, "d_ff
 TINY_T5 |= {"num_layers": 2, "num_heads": 4, "tie_word_embeddings": False}
 
 
-def _trigram_step(table, token, position, previous):
-    return table[previous, token], token
+def _trigram_step(table, token, position, history):
+    return table[history[position], token], history.at[position + 1].set(token)
 
 
 def _trigram_cache(table, max_length):
-    return jnp.int32(0)
+    return jnp.zeros(max_length + 1, jnp.int32)
+
+
+def _indexed_by_position(cache, count):
+    return cache
 
 
 def trigram(table):
     """A model whose logits are `table[the token before, the token]`, so that it needs its cache."""
-    return jd.from_step(_trigram_step, jnp.asarray(table, jnp.float32), init_cache=_trigram_cache)
+    table = jnp.asarray(table, jnp.float32)
+    return jd.from_step(
+        _trigram_step, table, init_cache=_trigram_cache, rewind=_indexed_by_position
+    )
 
 
 def random_table(vocab, seed=0, spread=1.5):
@@ -41,19 +48,10 @@ def random_table(vocab, seed=0, spread=1.5):
 
 def sequence_probabilities(table, prompt, length, **setting):
     """The probability of every continuation, in the order of `sequence_numbers`."""
-    found = []
-    for tokens in itertools.product(range(len(table)), repeat=length):
-        history = [0, *prompt, *tokens][-length - 2 :]
-        steps = zip(history, history[1:], history[2:], strict=False)
-        found.append(
-            np.prod(
-                [
-                    oracle.probabilities(oracle.float64(table[a, b]), **setting)[c]
-                    for a, b, c in steps
-                ]
-            )
-        )
-    return np.array(found)
+    probs = np.apply_along_axis(oracle.probabilities, 2, oracle.float64(table), **setting)
+    sequences = itertools.product(range(len(table)), repeat=length)
+    history = np.array([[0, *prompt][-2:] + list(tokens) for tokens in sequences])
+    return probs[history[:, :-2], history[:, 1:-1], history[:, 2:]].prod(1)
 
 
 def sequence_numbers(tokens, vocab):

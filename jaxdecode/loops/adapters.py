@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
-from jaxdecode.loops.model import Cache, Model
+from jaxdecode.loops.model import Cache, SpeculativeModel
 from jaxdecode.pytrees import pytree, static
 from jaxdecode.reductions import vary_like
 
@@ -22,6 +22,7 @@ Logits: TypeAlias = Float[Array, " vocab"]
 Step: TypeAlias = Callable[
     [Weights, Int32[Array, ""], Int32[Array, ""], Cache], tuple[Logits, Cache]
 ]
+Rewind: TypeAlias = Callable[[Cache, Int32[Array, ""]], Cache]
 
 
 @pytree
@@ -31,6 +32,7 @@ class _Rowwise:
     weights: Weights
     step: Step = static()
     init_cache: Callable[[Weights, int], Cache] | None = static()
+    rewind: Rewind | None = static()
 
     def prefill(
         self, prompts: Int32[Array, "batch length"], max_new_tokens: int
@@ -54,13 +56,28 @@ class _Rowwise:
         logits, own = jax.vmap(self.step, (None, 0, 0, 0))(self.weights, tokens, positions, own)
         return logits, (positions + 1, own)
 
+    def extend(
+        self, tokens: Int32[Array, "batch new"], cache: Cache
+    ) -> tuple[Float[Array, "batch new vocab"], Cache]:
+        cache, logits = lax.scan(lambda old, new: self.decode(new, old)[::-1], cache, tokens.T)
+        return logits.swapaxes(0, 1), cache
+
+    def drop(self, cache: Cache, counts: Int32[Array, " batch"]) -> Cache:
+        positions, own = cache
+        if own is not None and self.rewind is None:
+            raise ValueError(
+                "Speculation must drop tokens from the cache: give from_step `rewind=`."
+            )
+        return positions - counts, jax.vmap(self.rewind)(own, counts) if self.rewind else own
+
 
 def from_step(
     step: Step,
     weights: Weights = None,
     *,
     init_cache: Callable[[Weights, int], Cache] | None = None,
-) -> Model:
+    rewind: Rewind | None = None,
+) -> SpeculativeModel:
     """A `Model` from a function that advances one sequence by one token.
 
     Build it once and reuse it: a new function means a new compilation.
@@ -70,6 +87,8 @@ def from_step(
         `position`.
       weights: any pytree.
       init_cache: `(weights, max_length) -> cache`, for one sequence. By default it is `None`.
+      rewind: `(cache, count) -> cache`, which forgets the last tokens. Only speculation needs it.
+        A cache that is indexed by `position` can return itself.
 
     Example:
       >>> bigrams = 100 * jnp.eye(3)[::-1]
@@ -77,12 +96,12 @@ def from_step(
       >>> jd.generate(jax.random.key(0), model, [[0]], max_new_tokens=3).tokens
       Array([[2, 0, 2]], dtype=int32)
     """
-    return _Rowwise(weights, step, init_cache)
+    return _Rowwise(weights, step, init_cache, rewind)
 
 
 def from_linen(
     module: Any, variables: Any, *, positions: str | None = None, **arguments: Any
-) -> Model:
+) -> SpeculativeModel:
     """A `Model` from a `flax.linen` module whose attention has `decode=True`.
 
     Args:
@@ -108,10 +127,10 @@ def from_linen(
         return logits[0, 0], changed["cache"]
 
     weights = {name: tree for name, tree in variables.items() if name != "cache"}
-    return from_step(step, weights, init_cache=init_cache)
+    return from_step(step, weights, init_cache=init_cache, rewind=_rewind_flax)
 
 
-def from_nnx(module: Any, *, positions: str | None = None, **arguments: Any) -> Model:
+def from_nnx(module: Any, *, positions: str | None = None, **arguments: Any) -> SpeculativeModel:
     """A `Model` from a Flax NNX module built on `nnx.MultiHeadAttention`.
 
     It takes a copy of the module, in evaluation and decoding mode, and sets up its caches.
@@ -149,7 +168,21 @@ def from_nnx(module: Any, *, positions: str | None = None, **arguments: Any) -> 
         logits = merged(token[None, None], **_keywords(arguments, positions, position[None, None]))
         return logits[0, 0], nnx.state(merged, nnx.Cache)
 
-    return from_step(step, weights, init_cache=init_cache)
+    return from_step(step, weights, init_cache=init_cache, rewind=_rewind_flax)
+
+
+def _rewind_flax(cache: Cache, count: Int32[Array, ""]) -> Cache:
+    """Flax's attention masks its keys and values by an index, so moving that back is enough."""
+
+    def rewind(path: Any, leaf: Array) -> Array:
+        name = jax.tree_util.keystr(path)
+        if "cache_index" in name:
+            return leaf - count.astype(leaf.dtype)
+        if "cached_key" in name or "cached_value" in name:
+            return leaf
+        raise ValueError(f"Speculation cannot drop tokens from cache{name}. Use jd.from_step.")
+
+    return jax.tree.map_with_path(rewind, cache)
 
 
 def _keywords(

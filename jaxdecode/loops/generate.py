@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import jitted
+from jaxdecode.arguments import check_scores, jitted
 from jaxdecode.loops import generation
 from jaxdecode.loops.generation import Generation
 from jaxdecode.loops.model import Cache, Model, check_model, decode, prefill
@@ -39,7 +39,7 @@ class GenerateState:
 
 @pytree
 class GenerateInfo:
-    """What one step added.
+    """What one step added. A speculative step has a further axis, of tokens and their values.
 
     Attributes:
       tokens: each row's new token, or -1 if it had stopped.
@@ -47,8 +47,8 @@ class GenerateInfo:
       done: whether the row has now stopped.
     """
 
-    tokens: Int32[Array, " batch"]
-    logprobs: Float32[Array, " batch"]
+    tokens: Int32[Array, "batch *new"]
+    logprobs: Float32[Array, "batch *new"]
     done: Bool[Array, " batch"]
 
 
@@ -121,7 +121,7 @@ def generate_init(
     check_model(model)
     options = max_new_tokens, filtered_logprobs, vocab_size, implementation
     request = Request.of(key, params, eos, budget, *options)
-    return _init(model, as_prompts(prompts), request)
+    return start(model, as_prompts(prompts), request, max_new_tokens)
 
 
 @jitted()
@@ -130,25 +130,24 @@ def generate_step(model: Model, state: GenerateState) -> tuple[GenerateState, Ge
 
     Wrap it as `jax.jit(jd.generate_step, donate_argnames="state")` to update the cache in place.
     """
-    output = state.output
-    newest = jnp.take_along_axis(output.tokens, output.lengths[:, None] - 1, axis=1)[:, 0]
-    return _draw(output, *decode(model, newest, state.cache), state._request)
+    logits, cache = decode(model, generation.newest(state.output), state.cache)
+    return _draw(state.output, logits, cache, state._request)
 
 
-@jitted()
-def _init(
-    model: Model, prompts: Int32[Array, "batch length"], request: Request
+@jitted("room")
+def start(
+    model: Model, prompts: Int32[Array, "batch length"], request: Request, room: int
 ) -> tuple[GenerateState, GenerateInfo]:
-    request = request.per_row(len(prompts))
+    """Reads the prompts into a cache with room for so many new tokens, and draws the first."""
+    logits, cache = prefill(model, pad_on_the_right(prompts), room)
+    request = request.per_row(len(prompts), check_scores("logits", logits, request.vocab_size))
     output = generation.start(prompts, request.budget, request.max_new_tokens)
-    return _draw(
-        output, *prefill(model, pad_on_the_right(prompts), request.max_new_tokens), request
-    )
+    return _draw(output, logits, cache, request)
 
 
 @jitted()
 def _generate(model: Model, prompts: Int32[Array, "batch length"], request: Request) -> Generation:
-    state, _ = _init(model, prompts, request)
+    state, _ = start(model, prompts, request, request.max_new_tokens)
     return lax.while_loop(
         lambda state: ~state.done.all(),
         lambda state: generate_step(model, state)[0],
@@ -170,6 +169,6 @@ def _draw(
     logprobs = drawn.logprob if request.filtered_logprobs else drawn.raw_logprob
     logprobs = jnp.where(output.done, 0.0, logprobs)
     output = generation.append(
-        output, tokens[:, None], logprobs[:, None], request.eos, request.budget
+        output, tokens[:, None], logprobs[:, None], request.eos, request.budget, tokens < 0
     )
     return GenerateState(output, cache, request), GenerateInfo(tokens, logprobs, output.done)

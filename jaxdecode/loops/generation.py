@@ -58,22 +58,31 @@ def start(
     )
 
 
+def newest(output: Generation) -> Int32[Array, " batch"]:
+    """Each row's last token, or -1."""
+    return jnp.take_along_axis(output.tokens, output.lengths[:, None] - 1, axis=1)[:, 0]
+
+
 def append(
     output: Generation,
     tokens: Int32[Array, "batch new"],
     logprobs: Float32[Array, "batch new"],
     eos: Int32[Array, "batch ids"],
     budget: Int32[Array, " batch"],
+    ends: Bool[Array, " batch"],
 ) -> Generation:
-    """Adds what one pass of the model gave each running row, padded with -1."""
+    """Adds what one pass of the model gave each running row, padded with -1.
+
+    A row that `ends` with neither an EOS nor its budget spent has met invalid logits.
+    """
     used = (tokens >= 0) & ~output.done[:, None]
     rows, offsets = jnp.indices(tokens.shape, jnp.int32)
     places = jnp.where(used, output.lengths[:, None] + offsets, output.tokens.shape[1])
     lengths = output.lengths + used.sum(1, dtype=jnp.int32)
     reason = _first_reason(
-        (FinishReason.INVALID, ~used[:, 0]),
         (FinishReason.EOS, is_eos(tokens, eos).any(1)),
         (FinishReason.LENGTH, lengths >= budget),
+        (FinishReason.INVALID, ends),
     )
     return Generation(
         tokens=output.tokens.at[rows, places].set(tokens, mode="drop"),

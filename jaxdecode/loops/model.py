@@ -39,6 +39,23 @@ class Model(Protocol):
         ...
 
 
+class SpeculativeModel(Model, Protocol):
+    """A `Model` that can read several tokens in one pass, and then forget some.
+
+    The room that `prefill` is asked for covers the tokens that are read and dropped again.
+    """
+
+    def extend(
+        self, tokens: Int32[Array, "batch new"], cache: Cache
+    ) -> tuple[Float[Array, "batch new vocab"], Cache]:
+        """What `decode` would give for each token in turn. Only a target needs it."""
+        ...
+
+    def drop(self, cache: Cache, counts: Int32[Array, " batch"]) -> Cache:
+        """Forgets each row's last tokens, so that rows come to differ in length."""
+        ...
+
+
 def check_model(model: Any, *methods: str, name: str = "model") -> None:
     """Requires a pytree with the contract's methods, and with any further ones."""
     for method in ("prefill", "decode", *methods):
@@ -59,7 +76,7 @@ def prefill(
 ) -> tuple[Float[Array, "batch vocab"], Cache]:
     """`model.prefill`, checked."""
     logits, cache = model.prefill(prompts, max_new_tokens)
-    _check_logits("prefill", logits, len(prompts))
+    _check_logits("prefill", logits, prompts.shape[:1])
     return logits, cache
 
 
@@ -68,7 +85,7 @@ def decode(
 ) -> tuple[Float[Array, "batch vocab"], Cache]:
     """`model.decode`, checked. A row that has no token is fed token 0."""
     logits, new_cache = model.decode(jnp.maximum(tokens, 0), cache)
-    _check_logits("decode", logits, len(tokens))
+    _check_logits("decode", logits, tokens.shape)
     chex.assert_trees_all_equal_shapes_and_dtypes(
         jax.tree.map(jnp.asarray, cache),
         jax.tree.map(jnp.asarray, new_cache),
@@ -79,10 +96,19 @@ def decode(
     return logits, new_cache
 
 
-def _check_logits(method: str, logits: Float[Array, "..."], batch: int) -> None:
+def extend(
+    model: SpeculativeModel, tokens: Int32[Array, "batch new"], cache: Cache
+) -> tuple[Float[Array, "batch new vocab"], Cache]:
+    """`model.extend`, checked. Padding is fed as token 0."""
+    logits, cache = model.extend(jnp.maximum(tokens, 0), cache)
+    _check_logits("extend", logits, tokens.shape)
+    return logits, cache
+
+
+def _check_logits(method: str, logits: Float[Array, "..."], batch: tuple[int, ...]) -> None:
     check_scores(f"The logits from model.{method}", logits, None)
-    if logits.shape[:-1] != (batch,):
+    if logits.shape[:-1] != batch:
         raise ValueError(
-            f"model.{method} must return logits of shape [{batch}, vocab], for the next token "
-            f"only, got {logits.shape}."
+            f"model.{method} must return logits of shape [{', '.join(map(str, batch))}, vocab], "
+            f"got {logits.shape}."
         )

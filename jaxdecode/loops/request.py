@@ -42,14 +42,15 @@ class Request:
         settings = params_or_default(params), as_eos(eos), as_budget(budget)
         return cls(key, *settings, max_new_tokens, *options)
 
-    def per_row(self, batch: int) -> "Request":
-        """The same, with a key, EOS ids and a budget for each row."""
+    def per_row(self, batch: int, vocab_size: int) -> "Request":
+        """The same, with a key, EOS ids and a budget for each row, and a known vocabulary."""
         key = as_keys(self.key, (batch,))
         if key.ndim == 0:
             key = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch, dtype=jnp.int32))
         return dataclasses.replace(
             self,
             key=key,
+            vocab_size=vocab_size,
             eos=eos_per_request(self.eos, batch),
             budget=budget_per_request(self.budget, batch, self.max_new_tokens),
         )

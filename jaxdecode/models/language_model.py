@@ -1,5 +1,6 @@
 """The model contract, for any Transformer."""
 
+import dataclasses
 from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
@@ -46,8 +47,9 @@ class _BeamCache(NamedTuple):
 class LanguageModel(nnx.Module):
     """A decoder with a KV cache, and perhaps an encoder for its prompts. It is a `jd.Model`."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, vocabulary: str | None = None) -> None:
         self._decoder = decoder
+        self._vocabulary = vocabulary  # A digest of the tokenizer, to check a drafter against.
 
     @property
     def max_length(self) -> int:
@@ -83,11 +85,19 @@ class LanguageModel(nnx.Module):
         self, tokens: Int32[Array, " batch"], cache: KVCache
     ) -> tuple[Float[Array, "batch vocab"], KVCache]:
         """See `jd.Model`."""
-        slots = cache.next_slots(1)
-        logits, cache = self._extend(
-            tokens[:, None], slots, cache.slots() <= slots[..., None], cache
-        )
+        logits, cache = self.extend(tokens[:, None], cache)
         return logits[:, 0], cache
+
+    def extend(
+        self, tokens: Int32[Array, "batch new"], cache: KVCache
+    ) -> tuple[Float[Array, "batch new vocab"], KVCache]:
+        """See `jd.SpeculativeModel`."""
+        slots = cache.next_slots(tokens.shape[1])
+        return self._extend(tokens, slots, cache.slots() <= slots[..., None], cache)
+
+    def drop(self, cache: KVCache, counts: Int32[Array, " batch"]) -> KVCache:
+        """See `jd.SpeculativeModel`."""
+        return dataclasses.replace(cache, lengths=cache.lengths - counts)
 
     def _branch(self, cache: KVCache, beams: int, max_new_tokens: int) -> _BeamCache | None:
         """The cache of each request's beams, or `None` where it is faster to reorder copies."""

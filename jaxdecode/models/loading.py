@@ -14,6 +14,7 @@ from jaxdecode.models.gpt2 import GPT2
 from jaxdecode.models.language_model import Decoder, LanguageModel
 from jaxdecode.models.llama import Llama
 from jaxdecode.models.t5 import T5
+from jaxdecode.models.tokenizer import vocabulary_digest
 
 _KINDS: dict[str, Callable[[Config, Weights], Decoder]] = {
     "gpt2": GPT2,
@@ -43,26 +44,26 @@ def load_model(name: files.Name, *, dtype: DTypeLike = jnp.float32) -> LanguageM
       ValueError: for an architecture, a setting or a tensor that is not supported.
     """
     checkpoint = Checkpoint(name, _check_dtype(dtype))
-    model = _build(Config(files.read_settings(files.require(name, "config.json"))), checkpoint)
+    decoder = _build(Config(files.read_settings(files.require(name, "config.json"))), checkpoint)
     checkpoint.check_all_used(lambda tensor: tensor.endswith(_DERIVED))
-    return model
+    return LanguageModel(decoder, vocabulary_digest(name))
 
 
 def random_model(
     key: PRNGKeyArray, config: Mapping[str, Any], *, dtype: DTypeLike = jnp.float32
 ) -> LanguageModel:
     """A model with random weights, for tests and benchmarks. `config` is as in `config.json`."""
-    return _build(Config(config), random_weights(key, _check_dtype(dtype)))
+    return LanguageModel(_build(Config(config), random_weights(key, _check_dtype(dtype))))
 
 
-def _build(config: Config, weights: Weights) -> LanguageModel:
+def _build(config: Config, weights: Weights) -> Decoder:
     kind = config.get("model_type")
     if kind not in _KINDS:
         raise ValueError(
             f"model_type={kind!r} is not supported. jaxdecode handles: {list(_KINDS)}."
         )
     config.choice("quantization_config", None)
-    return LanguageModel(_KINDS[kind](config, weights))
+    return _KINDS[kind](config, weights)
 
 
 def _check_dtype(dtype: DTypeLike) -> jnp.dtype:

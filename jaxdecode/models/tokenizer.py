@@ -1,6 +1,7 @@
 """Text to tokens and back."""
 
 import dataclasses
+import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -68,6 +69,18 @@ def load_tokenizer(name: files.Name) -> Tokenizer:
         eos = tokenizer.encode(special["eos_token"], add_special_tokens=False).ids[-1]
     ids = () if eos is None else tuple(np.atleast_1d(eos).tolist())
     return Tokenizer(ids, _chat_template(name, config), special, tokenizer)
+
+
+def vocabulary_digest(name: files.Name) -> str | None:
+    """Equal for models whose ids mean the same, added tokens aside. `None` with no tokenizer."""
+    vocab = files.read_settings(files.find(name, "tokenizer.json")).get("model", {}).get("vocab")
+    if vocab is None:
+        return None
+    # A Unigram vocabulary is a list of pieces with their scores.
+    pieces = (
+        sorted(vocab, key=vocab.__getitem__) if isinstance(vocab, dict) else [p for p, _ in vocab]
+    )
+    return hashlib.sha256(json.dumps(pieces).encode()).hexdigest()
 
 
 def _open(path: Path) -> Any:

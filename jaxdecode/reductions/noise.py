@@ -28,14 +28,18 @@ ROUNDS = 8
 _FIRST_STREAM = 0x6A640000
 
 
-def gumbel(high: Words, low: Words) -> Float32[Array, "..."]:
-    """Finite Gumbel noise from 64 random bits.
+def uniform(high: Words, low: Words) -> Float32[Array, "..."]:
+    """A number strictly between 0 and 1, from 64 random bits."""
+    scaled = (high.astype(jnp.float32) + (low.astype(jnp.float32) + 0.5) * 2.0**-32) * 2.0**-32
+    return jnp.minimum(scaled, 1 - 2.0**-24)
+
+
+def gumbel(u: Float32[Array, "..."]) -> Float32[Array, "..."]:
+    """Finite Gumbel noise from a uniform.
 
     Large noise comes from a uniform near 0, where floats are dense. Taken from near 1, as is
     usual, it stops at 16.6 in float32 and rare tokens win too seldom.
     """
-    uniform = (high.astype(jnp.float32) + (low.astype(jnp.float32) + 0.5) * 2.0**-32) * 2.0**-32
-    u = jnp.minimum(uniform, 1 - 2.0**-24)
     # -log1p(-u), which kernels lack.
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
     return -jnp.log(jnp.where(u < 1 / 16, series, -jnp.log(1 - u)))
@@ -48,22 +52,29 @@ class Noise:
     threefry: Threefry
     key: Pair
     rounds: ClassVar[int] = ROUNDS
+    # The draw from a residual counts as an attempt that no other draw reaches, so a caller may
+    # draft and verify with one key.
+    residual_attempt: ClassVar[int] = ROUNDS + 1
 
     def for_blocks(self, attempt: Index, blocks: Index) -> Float32[Array, "..."]:
         """Noise for the choice of a block."""
-        return self._stream(2 * attempt, blocks)
+        return gumbel(self._stream(2 * attempt, blocks))
 
     def for_tokens(self, attempt: Index, tokens: Index) -> Float32[Array, "..."]:
         """Noise for the choice of a token within the chosen block."""
-        return self._stream(2 * attempt + 1, tokens)
+        return gumbel(self._stream(2 * attempt + 1, tokens))
 
     def for_race(self, tokens: Index) -> Float32[Array, "..."]:
         """Noise for the last race."""
-        return self._stream(jnp.int32(2 * ROUNDS), tokens)
+        return gumbel(self._stream(jnp.int32(2 * ROUNDS), tokens))
+
+    def for_acceptance(self, positions: Index) -> Float32[Array, "..."]:
+        """Uniforms to accept drafts by."""
+        return self._stream(jnp.int32(2 * ROUNDS + 1), positions)
 
     def _stream(self, stream: Index, index: Index) -> Float32[Array, "..."]:
         counter = (stream + _FIRST_STREAM).astype(jnp.uint32), index.astype(jnp.uint32)
-        return gumbel(*self.threefry(self.key, counter))
+        return uniform(*self.threefry(self.key, counter))
 
 
 @pytree

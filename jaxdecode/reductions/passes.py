@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Float32, Int32, Shaped
 from jaxdecode.reductions import backends
 from jaxdecode.reductions.backends import Implementation
 from jaxdecode.reductions.noise import Keys
+from jaxdecode.reductions.residuals import Residuals
 from jaxdecode.reductions.rows import Cut, Rows
 
 
@@ -51,6 +52,21 @@ def best(
     a NaN has NaN and -1.
     """
     return _run("best", implementation, (batch,), k=k)
+
+
+def residual(
+    target: Rows,
+    draft: Rows | None,
+    residuals: Residuals,
+    keys: Keys,
+    implementation: Implementation | None,
+) -> tuple[Int32[Array, " requests"], Int32[Array, " requests"]]:
+    """Each request's chosen position, and a token from its residual, or -1 if that is invalid.
+
+    `target` has a row for each position of each request. `draft` lacks the last position, and has
+    the same dtype and vocabulary.
+    """
+    return _run("residual", implementation, (target, draft, residuals, keys))
 
 
 def _run(

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from jaxtyping import Array, Float, Float32, Int32, Shaped
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Float32, Int32, Shaped
 
 from jaxdecode.pytrees import pytree, static
 from jaxdecode.reductions.rule import Rule
@@ -63,3 +64,18 @@ class Cut(NamedTuple):
     floor: Float32[Array, "*rows"]
     mass: Float32[Array, "*rows"]
     only: Int32[Array, "*rows"]
+
+    def keeps(
+        self, scores: Float32[Array, "..."], tokens: Int32[Array, "..."]
+    ) -> Bool[Array, "..."]:
+        """Whether the filters keep these tokens, which have these scores."""
+        allowed = (self.only < 0) | (tokens == self.only)
+        return allowed & (scores >= jnp.where(self.peak >= self.floor, self.floor, jnp.nan))
+
+    def probabilities(
+        self, rule: Rule, stored: Float[Array, "..."], tokens: Int32[Array, "..."]
+    ) -> Float32[Array, "..."]:
+        """The probabilities of these tokens, with no gradient. On an invalid row they are 0."""
+        scores = rule.read(stored)
+        weights = rule.weight(scores, self.peak)
+        return jnp.where(self.keeps(scores, tokens), weights * (1 / self.mass), 0.0)

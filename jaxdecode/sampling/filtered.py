@@ -48,9 +48,8 @@ class Filtered:
         self, stored: Float[Array, "rows some"], tokens: Int32[Array, "rows some"]
     ) -> Bool[Array, "rows some"]:
         """Whether the filters keep these tokens, which have these scores."""
-        kept = self.is_valid & (self.rule.read(stored) >= self.cut.floor)
-        kept &= (tokens >= 0) & (tokens < self.batch.vocab)
-        return kept & ((self.cut.only < 0) | (tokens == self.cut.only))
+        is_token = (tokens >= 0) & (tokens < self.batch.vocab)
+        return is_token & self.cut.keeps(self.rule.read(stored), tokens)
 
     def log_weights(
         self, stored: Float[Array, "rows some"], kept: Bool[Array, "rows some"]

@@ -7,7 +7,8 @@ per row selects from that summary, and rereads only the blocks that it must.
 from pallas_kernels.mosaic.cut import cut
 from pallas_kernels.mosaic.draw import draw
 from pallas_kernels.mosaic.primitives import is_interpreted
+from pallas_kernels.mosaic.residual import residual
 from pallas_kernels.mosaic.row import size_obstacle
 from pallas_kernels.mosaic.top_k import best, top_k
 
-__all__ = ["best", "cut", "draw", "is_interpreted", "size_obstacle", "top_k"]
+__all__ = ["best", "cut", "draw", "is_interpreted", "residual", "size_obstacle", "top_k"]

@@ -9,12 +9,11 @@ from jaxtyping import Array, Bool, Float32, Int32
 
 from pallas_kernels.contract import Keys, Noise, Rows
 from pallas_kernels.mosaic.filters import FilteredRow, Kept, scratch_types
-from pallas_kernels.mosaic.launch import launch, split_index
+from pallas_kernels.mosaic.launch import launch, noise_of
 from pallas_kernels.mosaic.primitives import Layout, Ref
 from pallas_kernels.mosaic.row import NO_TOKEN, first_best, per_thread
 from pallas_kernels.mosaic.search import Count, Flag, Mass, tally_blocks
 from pallas_kernels.mosaic.summary import summarise
-from pallas_kernels.threefry import threefry
 
 
 class _Proposal(NamedTuple):
@@ -39,8 +38,7 @@ def draw(batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
     def draw(
         index: Count, batch: Rows, keys: Keys, top: Ref, total: Ref, tokens: Ref, *scratch: Ref
     ) -> None:
-        key, place = split_index(index, batch.count // keys.words.shape[0])
-        noise = keys.noise(threefry, (keys.words[key, 0], keys.words[key, 1]), place)
+        noise = noise_of(keys, batch.count, index)
         filtered = FilteredRow.open(batch, index, (top, total), scratch)
 
         def at_random() -> Int32[Array, ""]:

@@ -9,8 +9,9 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32
 
-from pallas_kernels.contract import Rows, Rule
+from pallas_kernels.contract import Keys, Noise, Rows, Rule
 from pallas_kernels.mosaic.primitives import Ref
+from pallas_kernels.threefry import threefry
 
 
 def launch(
@@ -57,6 +58,12 @@ def entry(batch: Rows, ref: Ref, row: Int32[Array, ""]) -> Array:
 def rule_of(batch: Rows, row: Int32[Array, ""]) -> Rule:
     """The rule of this row."""
     return batch.rule({name: entry(batch, ref, row) for name, ref in batch.settings.items()})
+
+
+def noise_of(keys: Keys, count: int, row: Int32[Array, ""]) -> Noise:
+    """The noise of this row, out of `count`."""
+    key, place = split_index(row, count // keys.words.shape[0])
+    return keys.noise(threefry, (keys.words[key, 0], keys.words[key, 1]), place)
 
 
 def source_of(batch: Rows, row: Int32[Array, ""]) -> tuple[Int32[Array, ""], Array]:

@@ -71,6 +71,11 @@ def load_summary(ref: Ref, row: Int32[Array, ""]) -> Float32[Array, " blocks"]:
     return plgpu.load(ref.at[row], layout=_summary_layout(ref.shape[1]), optimized=False)
 
 
+def block_indices(blocks: int) -> Int32[Array, " blocks"]:
+    """The index of each element that `load_summary` gives."""
+    return iota(blocks, _summary_layout(blocks))
+
+
 def _summary_layout(blocks: int) -> Layout:
     return strided(blocks, math.gcd(blocks // THREADS, 4))
 
@@ -102,7 +107,7 @@ class Row:
     @property
     def blocks(self) -> Int32[Array, " blocks"]:
         """The index of each block."""
-        return iota(len(self.top), _summary_layout(len(self.top)))
+        return block_indices(len(self.top))
 
     def read_block(
         self, block: Int32[Array, ""]

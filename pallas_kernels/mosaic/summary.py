@@ -18,7 +18,7 @@ from pallas_kernels.mosaic.order import Order
 from pallas_kernels.mosaic.primitives import LOAD_BYTES, THREADS, Layout, Ref
 
 BLOCK = 128
-_TILE_BLOCKS = 32
+TILE_BLOCKS = 32
 
 
 def count_blocks(vocab: int) -> int:
@@ -51,7 +51,7 @@ def summarise(batch: Rows) -> tuple[Float32[Array, "rows blocks"], ...]:
         scores = rule.read(read(batch.scores, source, rule.dead))
         top = scores.max(axis=1)
         wide = lax.broadcast_in_dim(top, scores.shape, (0,))
-        wide = plgpu.layout_cast(wide, _tile_layout(batch.scores.dtype))
+        wide = plgpu.layout_cast(wide, tile_layout(batch.scores.dtype))
         return top, rule.weight(scores, wide).sum(axis=1)
 
     return _stream(summary, batch, batch.scores.shape[0] if shared else batch.count, batch.vocab, 2)
@@ -79,11 +79,18 @@ def widen(stored: Float[Array, "*shape"]) -> Float32[Array, "*shape"]:
     return lax.bitcast_convert_type(high, jnp.float32)
 
 
-def _tile_layout(dtype: Any) -> Layout:
+def tile_layout(dtype: Any) -> Layout:
     """Each block sits in four neighbouring lanes, which take turns to load 16 bytes of it."""
     run = LOAD_BYTES // np.dtype(dtype).itemsize
     tiling = plgpu.Tiling(((32, 4 * run), (8, 4 * run), (run,)))
     return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+
+
+def tile_tokens(tile: Int32[Array, ""], dtype: Any) -> Int32[Array, "blocks size"]:
+    """The tokens of one tile of a row."""
+    shape, layout = (TILE_BLOCKS, BLOCK), tile_layout(dtype)
+    block, lane = (plgpu.broadcasted_iota(jnp.int32, shape, i, layout=layout) for i in (0, 1))
+    return (tile * TILE_BLOCKS + block) * BLOCK + lane
 
 
 def _stream(
@@ -91,22 +98,19 @@ def _stream(
 ) -> tuple[Float32[Array, "rows blocks"], ...]:
     """Runs `reduce(operand, row, read)` on every tile, where `read` loads that tile of a row."""
     blocks = count_blocks(vocab)
-    tiles = blocks // _TILE_BLOCKS
+    tiles = blocks // TILE_BLOCKS
 
     def body(program: Int32[Array, ""], operand: Any, *outputs: Ref) -> None:
         row, tile = split_index(program, tiles)
 
         def read(ref: Ref, source: Int32[Array, ""], dead: float | None) -> Array:
-            layout, shape = _tile_layout(ref.dtype), (_TILE_BLOCKS, BLOCK)
-            block, lane = (
-                plgpu.broadcasted_iota(jnp.int32, shape, i, layout=layout) for i in (0, 1)
+            tokens, layout = tile_tokens(tile, ref.dtype), tile_layout(ref.dtype)
+            return primitives.gather_runs(
+                ref, source, tokens, layout, vocab, padding(ref.dtype, dead)
             )
-            columns = (tile * _TILE_BLOCKS + block) * BLOCK + lane
-            fill = padding(ref.dtype, dead)
-            return primitives.gather_runs(ref, source, columns, layout, vocab, fill)
 
         for ref, values in zip(outputs, reduce(operand, row, read), strict=True):
-            ref[row, pl.ds(tile * _TILE_BLOCKS, _TILE_BLOCKS)] = values
+            ref[row, pl.ds(tile * TILE_BLOCKS, TILE_BLOCKS)] = values
 
     body.__name__ = reduce.__name__
     output = jax.ShapeDtypeStruct((rows, blocks), jnp.float32)

@@ -119,7 +119,7 @@ def test_a_real_model_and_the_cache_of_compiled_code(tmp_path):
         )
         programs = {path.name for path in tmp_path.glob("jaxdecode/*-cache")}
         return done.stdout.decode(), {
-            name for name in programs if "_init" in name or "lambda" in name
+            name for name in programs if "jit_start" in name or "lambda" in name
         }
 
     text, programs = run(case["prompt"], *flags)

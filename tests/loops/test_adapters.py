@@ -58,7 +58,13 @@ class NNXModel(nnx.Module):
 
 
 def assert_matches_full_pass(model, full_pass):
-    output = jd.generate(KEY, model, PROMPTS, max_new_tokens=8)
+    assert_scores(jd.generate(KEY, model, PROMPTS, max_new_tokens=8), full_pass)
+    output = jd.speculative_generate(KEY, model, jd.PromptLookup(), PROMPTS, max_new_tokens=8)
+    assert (output.drafted > output.accepted).any()
+    assert_scores(output, full_pass)
+
+
+def assert_scores(output, full_pass):
     for prompt, tokens, logprobs in zip(PROMPTS, output.tokens, output.logprobs, strict=True):
         whole = np.array([*prompt, *tokens, *[0] * (5 - len(prompt))])[None]
         expected = jax.nn.log_softmax(full_pass(whole, np.arange(13)[None])[0, len(prompt) - 1 :])

@@ -54,6 +54,20 @@ def test_kernels_lower_for_cuda(kernel, step, vocab, dtype):
     assert "stablehlo.pad" not in text
 
 
+@pytest.mark.skipif(not HAS_KERNELS, reason="the kernels need JAX 0.11.2")
+@pytest.mark.parametrize(("vocab", "dtype"), [(131072, jnp.bfloat16), (50257, jnp.float32)])
+def test_verification_lowers_for_cuda_and_writes_out_no_distribution(vocab, dtype):
+    def verify(logits, **options):
+        return jd.verify_chain(KEY, jnp.zeros((2, 3), int), logits[:, 1:], logits, ALL, **options)
+
+    traced = jax.jit(lambda x: verify(x, implementation="mosaic")).trace(
+        jnp.zeros((2, 4, vocab), dtype)
+    )
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "jaxdecode_residual" in text
+    assert not re.search(rf"stablehlo.exponential.*x{vocab}x", text)
+
+
 def test_the_default_is_the_kernel_on_hopper_and_xla_elsewhere(pretend_gpu):
     pretend_gpu(9.0)
     logits = jnp.zeros((2, 77))

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import jaxdecode as jd
-from jaxdecode.reductions import noise
 from tests import oracle, rows
 
 KEY = jax.random.key(0)
@@ -115,13 +114,8 @@ def test_bfloat16_logits_keep_their_tail(compiled):
     assert abs(share - expected) < 4 * (expected / draws) ** 0.5
 
 
-@pytest.mark.parametrize("bits", [0, 2**32 - 1])
-def test_extreme_random_bits_never_give_a_masked_token(backend, monkeypatch, bits):
-    def stuck(high, low, gumbel=noise.gumbel):
-        return gumbel(*((word & np.uint32(0)) | np.uint32(bits) for word in (high, low)))
-
-    monkeypatch.setattr(noise, "gumbel", stuck)
-    vocab = 333 + bits % 2  # A shape of its own, so that the patched program is not reused.
+def test_extreme_random_bits_never_give_a_masked_token(backend, stuck_bits):
+    vocab = 333 + stuck_bits % 2  # A shape of its own, so that the patched program is not reused.
     logits = jnp.full((4, vocab), -INF).at[:, 200].set(-3).at[:, 260].set(-4)
     assert set(backend.sample(KEY, logits, FOUR_FILTERS).tolist()) <= {200, 260}
 

@@ -3,6 +3,7 @@
 from jaxdecode.reductions.xla.best import best
 from jaxdecode.reductions.xla.cut import cut
 from jaxdecode.reductions.xla.draw import draw
+from jaxdecode.reductions.xla.residual import residual
 from jaxdecode.reductions.xla.top_k import top_k
 
-__all__ = ["best", "cut", "draw", "top_k"]
+__all__ = ["best", "cut", "draw", "residual", "top_k"]

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.random import threefry2x32_p
 from jaxtyping import Array, Bool, Float32, Int32
 
-from jaxdecode.reductions.noise import ROUNDS, Keys, Noise, Pair
+from jaxdecode.reductions.noise import ROUNDS, Keys, Noise
 from jaxdecode.reductions.rows import Rows
 from jaxdecode.reductions.sharding import vary_like
 from jaxdecode.reductions.xla.blocks import BLOCK, first_best, take
 from jaxdecode.reductions.xla.control import group_size, update_rows
+from jaxdecode.reductions.xla.entries import noise_of
 from jaxdecode.reductions.xla.summary import Group, map_groups, row_sum
 from jaxdecode.reductions.xla.threshold import Kept, map_kept
 
@@ -30,9 +30,7 @@ def draw(batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
     """A token from each row's filtered distribution, or -1 from an invalid row."""
 
     def select(group: Group) -> Int32[Array, " rows"]:
-        words = batch.entry(keys.words, group.index)
-        place = group.index[:, None] % (batch.count // len(keys.words))
-        noise = keys.noise(_threefry, (words[:, :1], words[:, 1:]), place)
+        noise = noise_of(keys, batch.count, group.index)
         token = jnp.where(group.rule.is_greedy, group.best_token(), _draw(group, noise))
         return jnp.where(group.is_valid, token, -1)[:, 0]
 
@@ -48,7 +46,7 @@ def _draw(group: Group, noise: Noise) -> Int32[Array, "rows 1"]:
 
     def settle(some: Group, rows: Int32[Array, " some"], kept: Kept) -> Int32[Array, "some 1"]:
         race = some.rule.log_weight(kept.scores, some.peak)
-        race += _noise_of(noise, rows).for_race(kept.tokens)
+        race += _rows_of(noise, rows).for_race(kept.tokens)
         winner = take(kept.tokens, first_best(jnp.where(kept.scores >= kept.floor, race, -jnp.inf)))
         stands = ~last.rejected[rows] & (last.score[rows] >= kept.floor)
         return jnp.where(stands, last.token[rows], winner)
@@ -127,11 +125,5 @@ def _judge(
     return accepted, ~possible | rule.surely_over(at_least, limit)
 
 
-def _noise_of(noise: Noise, rows: Int32[Array, " some"]) -> Noise:
+def _rows_of(noise: Noise, rows: Int32[Array, " some"]) -> Noise:
     return Noise(noise.threefry, (noise.key[0][rows], noise.key[1][rows]))
-
-
-def _threefry(key: Pair, counter: Pair) -> Pair:
-    # JAX's own, since XLA's CPU compiler can take hours over the rounds written out.
-    high, low = threefry2x32_p.bind(*vary_like(jnp.broadcast_arrays(*key, *counter), key))
-    return high, low

@@ -7,12 +7,13 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Float32, Int32, Shaped
+from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from jaxdecode.reductions.rows import Rows
 from jaxdecode.reductions.rule import Rule
 from jaxdecode.reductions.xla.blocks import as_blocks, first_best, read_blocks, take
 from jaxdecode.reductions.xla.control import update_rows
+from jaxdecode.reductions.xla.entries import rule_of, source_of
 
 Tree = TypeVar("Tree")
 
@@ -45,7 +46,7 @@ class Group:
     @property
     def rule(self) -> Rule:
         """The rows' rule, over columns."""
-        return _rule(self.batch, self.index)
+        return rule_of(self.batch, self.index)
 
     @property
     def is_valid(self) -> Bool[Array, "rows 1"]:
@@ -64,14 +65,14 @@ class Group:
 
     def read_all(self) -> Float32[Array, "rows vocab"]:
         """The rows' scores."""
-        stored = self.batch.scores[_source(self.batch, self.index)]
+        stored = self.batch.scores[source_of(self.batch, self.index)]
         return self.rule.read(stored[:, : self.batch.vocab])
 
     def read(
         self, blocks: Int32[Array, "rows chosen"]
     ) -> tuple[Float32[Array, "rows pool"], Int32[Array, "rows pool"]]:
         """The scores and tokens of the chosen blocks. Token -1 is padding, with a dead score."""
-        source = _source(self.batch, self.index)
+        source = source_of(self.batch, self.index)
         stored, tokens = read_blocks(self.batch.scores, source, blocks, self.batch.vocab)
         return jnp.where(tokens >= 0, self.rule.read(stored), self.rule.dead), tokens
 
@@ -90,19 +91,19 @@ def map_groups(select: Callable[[Group], Tree], batch: Rows) -> Tree:
     """Summarises the batch, and runs `select`, a second stage, on all of its rows."""
     everything = jnp.arange(batch.count, dtype=jnp.int32)
     if batch.source is None:
-        summary = _summarise(batch.scores, _rule(batch, everything))
+        summary = _summarise(batch.scores, rule_of(batch, everything))
         return select(_group(batch, everything, *summary))
 
     # The summary depends on the temperature alone, so rows that agree on it can share theirs.
     temperature = batch.settings.get("temperature")
     shared = None
     if temperature is None or len(temperature) == 1:
-        shared = _summarise(batch.scores, _rule(batch, everything[:1]))
+        shared = _summarise(batch.scores, rule_of(batch, everything[:1]))
 
     def run(index: Int32[Array, " rows"]) -> Tree:
-        source = _source(batch, index)
+        source = source_of(batch, index)
         if shared is None:
-            top, total = _summarise(batch.scores[source], _rule(batch, index))
+            top, total = _summarise(batch.scores[source], rule_of(batch, index))
         else:
             top, total = shared[0][source], shared[1][source]
         return select(_group(batch, index, top, total))
@@ -133,21 +134,8 @@ def _group(
 ) -> Group:
     peak = top.max(1, keepdims=True)
     # XLA's CPU maximum can drop a NaN. A sum cannot.
-    valid = _rule(batch, index).is_valid(peak) & ~jnp.isnan(total.sum(1, keepdims=True))
+    valid = rule_of(batch, index).is_valid(peak) & ~jnp.isnan(total.sum(1, keepdims=True))
     if batch.source is not None:
         source = batch.entry(batch.source, index)[:, None]
         valid &= (source >= 0) & (source < len(batch.scores))
     return Group(batch, index, top, total, jnp.where(valid, peak, jnp.nan))
-
-
-def _source(batch: Rows, index: Int32[Array, " rows"]) -> Int32[Array, " rows"]:
-    if batch.source is None:
-        return index
-    return jnp.clip(batch.entry(batch.source, index), 0, len(batch.scores) - 1)
-
-
-def _rule(batch: Rows, index: Int32[Array, " rows"]) -> Rule:
-    def column(values: Shaped[Array, " entries"]) -> Shaped[Array, "rows 1"]:
-        return batch.entry(values, index)[:, None]
-
-    return batch.rule(jax.tree.map(column, batch.settings))

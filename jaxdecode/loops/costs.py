@@ -1,0 +1,56 @@
+"""Measuring what a speculative step costs."""
+
+import timeit
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int32
+
+from jaxdecode.arguments import check_count
+from jaxdecode.loops.drafters import Drafter
+from jaxdecode.loops.model import SpeculativeModel
+from jaxdecode.loops.prompts import Prompts
+from jaxdecode.loops.speculate import SpeculativeState, advance, speculative_init
+from jaxdecode.sampling.params import SamplingParams
+
+_STEPS, _RUNS = 4, 3
+
+
+def measure_step_costs(
+    model: SpeculativeModel,
+    drafter: Drafter,
+    prompts: Prompts,
+    params: SamplingParams | None = None,
+    *,
+    max_drafts: int = 4,
+) -> Float[np.ndarray, " max_drafts+1"]:
+    """The seconds that a step takes with 0, 1, ... drafts, for a `ThroughputPolicy`.
+
+    It compiles and times real steps, so it cannot run under `jit`. Give it prompts of the number
+    and length that you will run.
+    """
+    room = 1 + _STEPS * (check_count("max_drafts", max_drafts, 1) + 1)
+    state, _ = speculative_init(
+        jax.random.key(0), model, drafter, prompts, params, max_new_tokens=room, drafts=max_drafts
+    )
+    program = jax.jit(_take_steps).lower(model, drafter, state, jnp.int32(0)).compile()
+
+    def seconds(length: int) -> float:
+        def run() -> Any:
+            return jax.block_until_ready(program(model, drafter, state, jnp.int32(length)))
+
+        return min(timeit.repeat(run, number=1, repeat=_RUNS)) / _STEPS
+
+    return np.array([seconds(length) for length in range(max_drafts + 1)])
+
+
+def _take_steps(
+    model: SpeculativeModel, drafter: Drafter, state: SpeculativeState, length: Int32[Array, ""]
+) -> SpeculativeState:
+    def step(_: int, state: SpeculativeState) -> SpeculativeState:
+        return advance(model, drafter, state, length, always_verify=True)
+
+    return lax.fori_loop(0, _STEPS, step, state)

@@ -1,0 +1,1 @@
+"""Speculative decoding steps: arrays in, arrays out, no model."""

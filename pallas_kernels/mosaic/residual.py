@@ -1,0 +1,110 @@
+"""The last position whose residual is large enough, and a token from that residual.
+
+Stage 1 sums the residual by block, for the positions that are not ruled out. Neither distribution
+is ever written out.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float32, Int32
+
+from pallas_kernels.contract import Keys, Residuals, Rows, Rule
+from pallas_kernels.mosaic import primitives
+from pallas_kernels.mosaic.launch import launch, noise_of, rule_of, source_of, split_index
+from pallas_kernels.mosaic.primitives import Layout, Ref, strided
+from pallas_kernels.mosaic.row import block_indices, first_best, iota, load_summary
+from pallas_kernels.mosaic.search import Count, Flag
+from pallas_kernels.mosaic.summary import (
+    BLOCK,
+    TILE_BLOCKS,
+    count_blocks,
+    padding,
+    tile_layout,
+    tile_tokens,
+)
+
+Operands = tuple[Rows, Rows | None, Residuals]
+
+
+def residual(
+    target: Rows, draft: Rows | None, residuals: Residuals, keys: Keys
+) -> tuple[Int32[Array, " requests"], Int32[Array, " requests"]]:
+    """Each request's chosen position, and its token there, or -1 if the target is invalid."""
+    requests, positions = residuals.need.shape
+
+    def residual(
+        request: Count, operands: Operands, keys: Keys, masses: Ref, chosen: Ref, drawn: Ref
+    ) -> None:
+        need = operands[2].need
+
+        def falls_short(position: Count) -> Flag:
+            def total() -> Float32[Array, ""]:
+                return load_summary(masses, request * positions + position).sum()
+
+            wanted = need[request, position]
+            must_count = (wanted >= 0) & (wanted < jnp.inf)
+            return (position > 0) & (lax.cond(must_count, total, lambda: jnp.float32(0)) <= wanted)
+
+        position = lax.while_loop(falls_short, lambda at: at - 1, jnp.int32(positions - 1))
+        noise = noise_of(keys, requests, request)
+        attempt = jnp.int32(noise.residual_attempt)
+        mass = load_summary(masses, request * positions + position)
+        blocks = block_indices(len(mass))
+        block = first_best(jnp.log(mass) + noise.for_blocks(attempt, blocks), blocks)
+        tokens = block * BLOCK + iota(BLOCK, strided(BLOCK))
+        weights = _weights(operands, request, position, tokens, strided(BLOCK))
+        token = first_best(jnp.log(weights) + noise.for_tokens(attempt, tokens), tokens)
+        chosen[request], drawn[request] = position, jnp.where(mass.sum() > 0, token, -1)
+
+    operands = (target, draft, residuals)
+    output = jax.ShapeDtypeStruct((requests,), jnp.int32)
+    position, token = launch(residual, requests, (operands, keys, _masses(operands)), (output,) * 2)
+    return position, token
+
+
+def _masses(operands: Operands) -> Float32[Array, "rows blocks"]:
+    """Each block's residual. The rows of positions that are ruled out are left unwritten."""
+    target, _, residuals = operands
+    (requests, positions), dtype = residuals.need.shape, target.scores.dtype
+    blocks = count_blocks(target.vocab)
+    tiles = blocks // TILE_BLOCKS
+
+    def residual_masses(program: Count, operands: Operands, masses: Ref) -> None:
+        request, tile = split_index(program, tiles)
+
+        @pl.loop(jnp.int32(0), jnp.int32(positions))
+        def _(position: Count) -> None:
+            @pl.when(operands[2].need[request, position] < jnp.inf)
+            def _() -> None:
+                tokens = tile_tokens(tile, dtype)
+                weights = _weights(operands, request, position, tokens, tile_layout(dtype))
+                place = pl.ds(tile * TILE_BLOCKS, TILE_BLOCKS)
+                masses[request * positions + position, place] = weights.sum(axis=1)
+
+    output = jax.ShapeDtypeStruct((requests * positions, blocks), jnp.float32)
+    return launch(residual_masses, requests * tiles, (operands,), (output,))[0]
+
+
+def _weights(
+    operands: Operands,
+    request: Count,
+    position: Count,
+    tokens: Int32[Array, "*shape"],
+    layout: Layout,
+) -> Float32[Array, "*shape"]:
+    """The residual of some tokens at one position."""
+    target, draft, residuals = operands
+    positions = residuals.need.shape[1]
+
+    def read(batch: Rows, each: int) -> tuple[Rule, Array]:
+        row = request * each + jnp.minimum(position, each - 1)
+        rule, (source, _) = rule_of(batch, row), source_of(batch, row)
+        fill = padding(batch.scores.dtype, rule.dead)
+        return rule, primitives.gather_runs(batch.scores, source, tokens, layout, batch.vocab, fill)
+
+    here = jax.tree.map(lambda ref: ref[request, position], residuals)
+    return here.weights(
+        read(target, positions), read(draft, positions - 1) if draft else None, tokens
+    )
