@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 import jaxdecode as jd
 from benchmarks import recipes
 
-K, TOP_P, MIN_P, BEAMS = 50, 0.9, 0.05, 4
+K, TOP_P, MIN_P, BEAMS, DRAFTS = 50, 0.9, 0.05, 4, 4
 # Newer JAX has a much faster top-k on GPUs for callers that do not mind how ties are ordered.
 _FASTEST_TOP_K = (
     {"is_stable": False} if "is_stable" in inspect.signature(lax.top_k).parameters else {}
@@ -54,6 +54,18 @@ def _beams(logits: Rows) -> tuple[jd.BeamState, Float[Array, "batch beams vocab"
     return jd.beam_step(jd.beam_init(len(logits), BEAMS, 128), logits[:, ::-1])[0], logits
 
 
+def _chains(logits: Rows) -> tuple[Array, Array, Array]:
+    """A request for each row: drafts, their logits, which are the target's with noise, and its."""
+    keys = jax.random.split(jax.random.key(0))
+    target = jnp.stack([jnp.roll(logits, shift, 0) for shift in range(DRAFTS + 1)], 1)
+    draft = target[:, :-1] + 0.7 * jax.random.normal(keys[0], target[:, :-1].shape, logits.dtype)
+    return jax.random.categorical(keys[1], _wide(draft)), draft, target
+
+
+def _verify(method: Any) -> Callable[..., Any]:
+    return lambda key, x, params: jd.verify_chain(key, x[0], x[1], x[2], params, method=method)
+
+
 def _keyless(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda _, *arguments: function(*arguments)
 
@@ -89,6 +101,9 @@ def operations() -> list[Operation]:
             _beams,
             BEAMS,
         ),
+        Operation("`verify_chain`, token", _verify("token"), None, _chains),
+        Operation("`verify_chain`, block", _verify("block"), None, _chains),
+        Operation("`verify_chain`, block, top-k then top-p", _verify("block"), both, _chains),
         Operation("JAX: `categorical`", lambda key, x, _: jax.random.categorical(key, _wide(x))),
         Operation("JAX: top-p by sorting", recipes.top_p_by_sorting, top_p.top_p),
         Operation("JAX: top-p by bisection", recipes.top_p_by_bisection, top_p.top_p),

@@ -11,6 +11,7 @@ from jaxdecode import models
 from jaxdecode.cli import methods, runtime
 from jaxdecode.cli.options import DEFAULT_NEW_TOKENS
 from jaxdecode.cli.output import Answer, Printer
+from jaxdecode.loops.drafters import Drafter, ModelDrafter, PromptLookup
 
 
 def run(options: argparse.Namespace) -> None:
@@ -21,9 +22,19 @@ def run(options: argparse.Namespace) -> None:
     is_plain = options.raw or tokenizer.chat_template is None
     encode = tokenizer.encode if is_plain else tokenizer.encode_chat
     prompts = [encode(prompt) for prompt in options.prompts]
-    job = _plan(prompts, tokenizer.eos, options, model.max_length)
+    drafter: Drafter | None = PromptLookup() if options.prompt_lookup else None
+    max_length = model.max_length
+    if options.draft_model:
+        draft_model = models.load_model(options.draft_model, dtype=options.dtype)
+        drafter, max_length = ModelDrafter(draft_model), min(max_length, draft_model.max_length)
+    job = _plan(
+        prompts, tokenizer.eos, options, max_length - (methods.DRAFTS + 1 if drafter else 0)
+    )
 
-    progress = (methods.search if options.num_beams else methods.sample)(model, job, options)
+    if drafter:
+        progress = methods.speculate(model, drafter, job, options)
+    else:
+        progress = (methods.search if options.num_beams else methods.sample)(model, job, options)
     printer = Printer(options.prompts, tokenizer.decode, options.json)
     printer.update(answers := next(progress))
     started, first = time.perf_counter(), _count(answers)
@@ -46,8 +57,8 @@ def _plan(
             raise ValueError(f"Prompt {number} is empty.")
         if len(tokens) > max_length:
             raise ValueError(
-                f"Prompt {number} is too long: it has {len(tokens)} tokens, and {options.model} "
-                f"reads at most {max_length}."
+                f"Prompt {number} is too long: it has {len(tokens)} tokens, and there is "
+                f"room for {max_length}."
             )
     longest = max(map(len, prompts))
     most = max_length - longest + 1
@@ -55,7 +66,7 @@ def _plan(
     if budget > most:
         raise ValueError(
             f"A prompt of {longest} tokens is too long for --max-new-tokens {budget}: "
-            f"{options.model} reads at most {max_length}, which leaves room for {most}."
+            f"there is room for {most} new tokens."
         )
     room = runtime.round_up(budget, most)
     width = runtime.round_up(longest, max_length - room + 1)

@@ -2,7 +2,8 @@
 
 import argparse
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,10 +12,14 @@ from jaxdecode.beam.params import BeamParams
 from jaxdecode.cli import runtime
 from jaxdecode.cli.output import Answer
 from jaxdecode.loops.beam_search import beam_search
+from jaxdecode.loops.drafters import Drafter
 from jaxdecode.loops.generate import generate_init, generate_step
 from jaxdecode.loops.generation import FinishReason, Generation
-from jaxdecode.loops.model import Model
+from jaxdecode.loops.model import Model, SpeculativeModel
+from jaxdecode.loops.speculate import SpeculativeState, speculative_init, speculative_step
 from jaxdecode.sampling.params import SamplingParams
+
+DRAFTS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,22 +34,22 @@ class Job:
 
 def sample(model: Model, job: Job, options: argparse.Namespace) -> Iterator[list[Answer]]:
     """Draws a token at a time."""
-    # All four are always compiled in, so that any flags share one program.
-    params = SamplingParams(
-        temperature=options.temperature,
-        top_k=options.top_k,
-        top_p=options.top_p,
-        min_p=options.min_p,
+    state, _ = generate_init(model=model, **_sampling(job, options))
+    return _stream(runtime.compile_with(generate_step, model, state), state)
+
+
+def speculate(
+    model: SpeculativeModel, drafter: Drafter, job: Job, options: argparse.Namespace
+) -> Iterator[list[Answer]]:
+    """Draws a token, and any accepted drafts, at a time."""
+    state, _ = speculative_init(
+        model=model, drafter=drafter, drafts=DRAFTS, **_sampling(job, options)
     )
-    key = jax.random.key(options.seed)
-    state, _ = generate_init(
-        key, model, job.prompts, params, max_new_tokens=job.room, eos=job.eos, budget=job.budget
-    )
-    step = runtime.compile_with(generate_step, model, state)
-    yield _answers(state.output)
-    while not state.done.all():
-        state, _ = step(state)
-        yield _answers(state.output)
+
+    def step(both: tuple[SpeculativeModel, Drafter], state: SpeculativeState) -> object:
+        return speculative_step(both[0], both[1], state)
+
+    return _stream(runtime.compile_with(step, (model, drafter), state), state)
 
 
 def search(model: Model, job: Job, options: argparse.Namespace) -> Iterator[list[Answer]]:
@@ -69,6 +74,26 @@ def search(model: Model, job: Job, options: argparse.Namespace) -> Iterator[list
         reason = "invalid" if not tokens else "eos" if tokens[-1] in job.eos else "length"
         answers.append(Answer(tokens, reason, int(steps) - 1, float(score) if tokens else None))
     yield answers
+
+
+def _sampling(job: Job, options: argparse.Namespace) -> dict[str, Any]:
+    # All four are always compiled in, so that any flags share one program.
+    settings = {name: vars(options)[name] for name in ("temperature", "top_k", "top_p", "min_p")}
+    return {
+        "key": jax.random.key(options.seed),
+        "prompts": job.prompts,
+        "params": SamplingParams(**settings),
+        "max_new_tokens": job.room,
+        "eos": job.eos,
+        "budget": job.budget,
+    }
+
+
+def _stream(step: Callable[[Any], Any], state: Any) -> Iterator[list[Answer]]:
+    yield _answers(state.output)
+    while not state.done.all():
+        state, _ = step(state)
+        yield _answers(state.output)
 
 
 def _answers(output: Generation) -> list[Answer]:

@@ -42,8 +42,12 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--min-p", type=_within(float, 0, 1), metavar="P", help="keep those within P of the best")
     add("--seed", type=_within(int, 0, 2**32 - 1), default=0, metavar="S", help="default: 0")
 
-    add = generate.add_argument_group("beam search").add_argument
+    add = generate.add_argument_group("method").add_mutually_exclusive_group().add_argument
+    add("--draft-model", metavar="NAME", help="speculate with a model of the same tokenizer")
+    add("--prompt-lookup", action="store_true", help="speculate with repeats of the text so far")
     add("--num-beams", type=_within(int, 1, 1024), metavar="K", help="search, and do not sample")
+
+    add = generate.add_argument_group("beam search").add_argument
     add("--length-penalty", type=float, metavar="A", help="more favours length (default: 1)")
     add("--early-stopping", choices=["false", "true", "never"], help="default: false")
     return _settle(parser.parse_args(arguments))

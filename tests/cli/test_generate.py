@@ -65,6 +65,25 @@ def test_beams_equal_the_library(run, folder):
     assert record["target_calls"] == expected.steps[0] - 1
 
 
+def test_speculation_gives_the_greedy_answer_in_fewer_passes(run, folder):
+    def answer(*flags):
+        return json.loads(
+            run("w1 w2", "--json", "--temperature", "0", "--max-new-tokens", "30", *flags)[1]
+        )
+
+    plain = answer()
+    for flags in (["--prompt-lookup"], ["--draft-model", str(folder)]):
+        fast = answer(*flags)
+        assert fast["tokens"] == plain["tokens"] and fast["target_calls"] < plain["target_calls"]
+
+
+def test_a_draft_model_with_another_tokenizer_is_refused(run, tmp_path):
+    path = folders.write(tmp_path) / "tokenizer.json"
+    path.write_text(path.read_text().replace('"w7"', '"other"'))
+    status, _, err = run("w1", "--draft-model", str(tmp_path))
+    assert status == 2 and "different tokenizers" in err
+
+
 def test_the_default_length_shrinks_to_fit(run):
     status, out, _ = run("w1 " * 64, "--raw", "--json")
     assert status == 0 and len(json.loads(out)["tokens"]) == 1
@@ -85,6 +104,7 @@ def test_the_default_length_shrinks_to_fit(run):
         (["w1", "--temp", "1"], "--temp"),
         (["w1", "--num-beams", "2", "--top-k", "5"], "--top-k cannot be used with --num-beams"),
         (["w1", "--early-stopping", "never"], "--early-stopping needs --num-beams"),
+        (["w1", "--prompt-lookup", "--num-beams", "2"], "not allowed with"),
         ([], "PROMPT"),
     ],
 )

@@ -53,3 +53,16 @@ def test_beams_equal_transformers(name):
             assert [row[row >= 0].tolist() for row in tokens] == case["tokens"]
             # A negative length penalty gives scores in the hundreds, hence the relative part.
             np.testing.assert_allclose(scores, case["scores"], rtol=5e-5, atol=5e-5)
+
+
+def test_speculation_equals_plain_greedy_decoding():
+    name = references.SMOLLM_LARGER
+    model, tokenizer = jd.models.load_model(name), jd.models.load_tokenizer(name)
+    texts = ["Hi", "Repeat this, word for word: the old bridge will be repaired by the end of May."]
+    given = [tokenizer.encode_chat(text) for text in texts], jd.SamplingParams(temperature=0)
+    key, options = jax.random.key(0), {"max_new_tokens": 16, "eos": tokenizer.eos}
+    plain = jd.generate(key, model, *given, **options)
+    for drafter in (jd.ModelDrafter(jd.models.load_model(references.SMOLLM)), jd.PromptLookup()):
+        output = jd.speculative_generate(key, model, drafter, *given, **options)
+        np.testing.assert_array_equal(output.tokens, plain.tokens)
+        assert output.target_calls.sum() < plain.target_calls.sum()

@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 
 FOLDER = Path(__file__).parent
 GPT2, SMOLLM = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 T5, FLAN = "google-t5/t5-small", "google/flan-t5-small"
 
 

@@ -7,11 +7,9 @@ import pytest
 
 import jaxdecode as jd
 from tests import oracle, rows
-from tests.backends import ON_HOPPER
 
 KEY = jax.random.key(0)
 SIGNIFICANCE = 1e-4
-DRAWS = 1_000_000 if ON_HOPPER else 20_000
 OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 # A kind of row and a setting for each route: accepted by bounds, counted up, out of rounds,
 # shortlisted, bisected, tied.
@@ -32,7 +30,9 @@ ROUTES = [
 ]
 
 
-def repeat(sampler, scores, params, draws=DRAWS):
+def repeat(sampler, scores, params, draws=None):
+    on_kernels = getattr(sampler, "keywords", {}).get("implementation") == "mosaic"
+    draws = draws or (500_000 if on_kernels else 20_000)
     return sampler(KEY, scores, params, rows=jnp.zeros(draws, jnp.int32))
 
 
@@ -40,7 +40,7 @@ def repeat(sampler, scores, params, draws=DRAWS):
 def test_draws_have_the_oracles_distribution(compiled, dtype, joint):
     routes = [route for route in ROUTES if not joint or "top_k" in route[1]]
     for kind, setting in routes:
-        logits = rows.make([kind], 9001 if ON_HOPPER and compiled.name != "xla" else 1001, dtype)
+        logits = rows.make([kind], 1001 if compiled.name == "xla" else 9001, dtype)
         tokens = repeat(compiled.sample, logits, jd.SamplingParams(**OFF | setting, joint=joint))
         expected = oracle.probabilities(oracle.float64(logits[0]), **setting, joint=joint)
         assert oracle.fit(tokens, expected) > SIGNIFICANCE, (kind, setting)

@@ -10,7 +10,9 @@ from jaxtyping import Array, Float, Int32, Shaped
 BLOCK = 128
 
 
-def as_blocks(values: Shaped[Array, "rows columns"], fill: Any) -> Shaped[Array, "rows blocks size"]:
+def as_blocks(
+    values: Shaped[Array, "rows columns"], fill: Any
+) -> Shaped[Array, "rows blocks size"]:
     """Splits rows into blocks, filling up the last one. A short row is one short block."""
     size = min(BLOCK, values.shape[1])
     padded = jnp.pad(values, ((0, 0), (0, -values.shape[1] % size)), constant_values=fill)
