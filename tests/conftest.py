@@ -59,3 +59,10 @@ def stuck_bits(request, monkeypatch):
 
     monkeypatch.setattr(noise, "uniform", stuck)
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def compile_quickly(request):
+    """On a CPU most tests spend their time in LLVM, and only the heavy ones earn that back."""
+    is_heavy = any(request.node.get_closest_marker(name) for name in ("heavy", "hub"))
+    jax.config.update("jax_disable_most_optimizations", not (is_heavy or ON_HOPPER))

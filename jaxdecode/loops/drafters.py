@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray
 
 from jaxdecode.arguments import check_count
-from jaxdecode.loops.model import Cache, SpeculativeModel, check_model, decode, prefill
+from jaxdecode.loops.model import Cache, SpeculativeModel, decode, prefill
 from jaxdecode.pytrees import pytree, static
 from jaxdecode.reductions import Implementation, vary_like
 from jaxdecode.sampling.draw import sample
@@ -87,7 +87,6 @@ class ModelDrafter:
 
     def init(self, prompts: Int32[Array, "batch length"], max_new_tokens: int) -> _Reading:
         """See `Drafter`."""
-        check_model(self.model, "drop", name="The draft model")
         _, cache = prefill(self.model, prompts, max_new_tokens)
         tokens = jnp.full((len(prompts), max_new_tokens), -1, jnp.int32)
         return _Reading(cache, tokens, jnp.zeros(len(prompts), jnp.int32))

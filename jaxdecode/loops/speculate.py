@@ -213,6 +213,7 @@ def _check(
             f"got {type(drafter).__name__}."
         )
     if isinstance(drafter, ModelDrafter):
+        check_model(drafter.model, "drop", name="The draft model")
         digests = {getattr(each, "_vocabulary", None) for each in (model, drafter.model)}
         if len(digests - {None}) > 1:
             raise ValueError(

@@ -1,11 +1,18 @@
 """Beam search over Python lists, from its rules."""
 
+import itertools
+
 import numpy as np
 from scipy.special import log_softmax
 
 
-def search(logits_after, width, steps, *, pool=True, eos=(), penalty=1.0, mode=0, diversity=0.0):
-    """The hypotheses as (score, tokens), best first. `logits_after` takes a list of tokens."""
+def search(
+    logits_after, width, steps, *, pool=True, eos=(), penalty=1.0, mode=0, diversity=0.0, gaps=None
+):
+    """The hypotheses as (score, tokens), best first. `logits_after` takes a list of tokens.
+
+    `gaps` collects how far apart neighbouring candidates ranked.
+    """
     live, ended = [(0.0, [])], []
 
     def is_over(tokens):
@@ -23,7 +30,10 @@ def search(logits_after, width, steps, *, pool=True, eos=(), penalty=1.0, mode=0
                 logprobs = log_softmax(np.asarray(logits_after(tokens), np.float64))
                 options = [(total + p, [*tokens, t]) for t, p in enumerate(logprobs) if p > -np.inf]
             candidates += [(option[0] + diversity * parent, option) for option in options]
-        ranked = [option for _, option in sorted(candidates, key=lambda pair: -pair[0])]
+        candidates.sort(key=lambda pair: -pair[0])
+        ranked = [option for _, option in candidates]
+        if gaps is not None:
+            gaps.extend(-np.diff([key for key, _ in candidates[: width + 10]]))
         if not pool:
             live = ranked[:width]
             continue
@@ -39,7 +49,10 @@ def search(logits_after, width, steps, *, pool=True, eos=(), penalty=1.0, mode=0
             break
     if not pool:
         ended = [(score(total, len(tokens)), tokens) for total, tokens in live]
-    return sorted(ended, key=lambda pair: -pair[0])
+    ended.sort(key=lambda pair: -pair[0])
+    if gaps is not None:
+        gaps.extend(5 * (a - b) / (1e-9 - b) for (a, _), (b, _) in itertools.pairwise(ended))
+    return ended
 
 
 def assert_beams(beams, request, expected):

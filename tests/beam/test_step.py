@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import jaxdecode as jd
@@ -79,12 +79,16 @@ def test_requests_with_mixed_settings_match_the_oracle(backend, width, vocab, po
         names = {"eos": "eos", "length_penalty": "penalty", "early_stopping": "mode"}
         names |= {"diversity_rate": "diversity", "budget": "steps"}
         params = jd.BeamParams(**{a: [each[b] for each in requests] for a, b in names.items()})
-        logits_after = random_logits(vocab, seed, dtype)
+        logits_after, gaps = random_logits(vocab, seed, dtype), []
+        searches = [
+            oracle.search(lambda s, i=i: logits_after(i, s), width, pool=pool, gaps=gaps, **each)
+            for i, each in enumerate(requests)
+        ]
+        assume(not any(0 < gap < 3e-6 for gap in gaps))  # Else float32 rounding decides.
         state, _ = run(backend, logits_after, jd.beam_init(3, width, 6, pool=pool), params, 6)
         beams = jd.beam_finalize(state, params)
         assert state.done.all()
-        for i, each in enumerate(requests):
-            expected = oracle.search(lambda s, i=i: logits_after(i, s), width, pool=pool, **each)
+        for i, (each, expected) in enumerate(zip(requests, searches, strict=True)):
             oracle.assert_beams(beams, i, expected)
             lengths = np.maximum(np.asarray(beams.lengths[i]), 1.0)
             scores = np.asarray(beams.logprobs[i]).sum(1) / lengths ** each["penalty"]
@@ -97,6 +101,7 @@ def test_requests_with_mixed_settings_match_the_oracle(backend, width, vocab, po
 
 @pytest.mark.parametrize(("vocab", "dtype"), [(50257, jnp.bfloat16), (131072, jnp.float32)])
 @pytest.mark.parametrize("width", [4, 128])
+@pytest.mark.heavy
 def test_every_kind_of_row_at_real_sizes(compiled, vocab, dtype, width):
     logits = rows.make(list(rows.KINDS), vocab, dtype)
     state = jd.beam_init(len(logits), width, 2)

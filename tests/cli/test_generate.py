@@ -68,7 +68,7 @@ def test_beams_equal_the_library(run, folder):
 def test_speculation_gives_the_greedy_answer_in_fewer_passes(run, folder):
     def answer(*flags):
         return json.loads(
-            run("w1 w2", "--json", "--temperature", "0", "--max-new-tokens", "30", *flags)[1]
+            run("w6", "--json", "--temperature", "0", "--max-new-tokens", "30", *flags)[1]
         )
 
     plain = answer()

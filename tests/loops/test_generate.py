@@ -18,6 +18,7 @@ COUNTER = toys.trigram(
 
 
 @pytest.mark.parametrize("setting", [{}, {"temperature": 1.3, "top_k": 3, "top_p": 0.85}])
+@pytest.mark.heavy
 def test_whole_sequences_have_the_models_distribution(compiled, setting):
     table, prompts = toys.random_table(4), np.tile([[3, 1, 2], [1, -1, -1]], (15000, 1))
     params = jd.SamplingParams(**setting)

@@ -67,11 +67,13 @@ def fits(backend, drafter, policies, settings, **options):
 
 @pytest.mark.parametrize("method", ["token", "block"])
 @pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.heavy
 def test_whole_sequences_have_the_targets_distribution(compiled, drafter, method):
     settings = [{}, {"temperature": 1.4, "top_k": 2, "top_p": 0.8}]
     assert min(fits(compiled, DRAFTERS[drafter], range(3), settings, method=method)) > 1e-4
 
 
+@pytest.mark.heavy
 def test_the_lossy_rule_fails_that_test():
     assert (
         max(fits(jd, DRAFTERS["model"], [0], [{}], method="lossy_threshold", threshold=0.5)) < 1e-9

@@ -52,6 +52,7 @@ def test_softmax_matches_the_oracle(backend, vocab, dtype, joint):
     ("vocab", "dtype", "joint"),
     [(50257, jnp.float32, False), (131072, jnp.bfloat16, False), (40001, jnp.float16, True)],
 )
+@pytest.mark.heavy
 def test_filter_logits_keeps_the_oracles_set(compiled, vocab, dtype, joint):
     @settings(max_examples=25)
     @given(BATCHES, st.integers(0, 1000))

@@ -37,6 +37,7 @@ def repeat(sampler, scores, params, draws=None):
 
 
 @pytest.mark.parametrize(("dtype", "joint"), [(jnp.float32, False), (jnp.bfloat16, True)])
+@pytest.mark.heavy
 def test_draws_have_the_oracles_distribution(compiled, dtype, joint):
     routes = [route for route in ROUTES if not joint or "top_k" in route[1]]
     for kind, setting in routes:
@@ -47,6 +48,7 @@ def test_draws_have_the_oracles_distribution(compiled, dtype, joint):
 
 
 @pytest.mark.parametrize("setting", [{}, {"top_p": 0.9}, {"temperature": 0.6, "min_p": 0.02}])
+@pytest.mark.heavy
 def test_draws_from_probabilities(compiled, setting):
     logits = oracle.float64(rows.make(["peaked"], 3000))
     probs = jnp.asarray(3 * oracle.probabilities(logits[0]), jnp.float32)[None]

@@ -9,7 +9,7 @@ from tests import oracle, rows
 
 
 def reference_top_k(logits, k):
-    """On the CPU, whose order of NaNs and zeros is documented."""
+    """On the CPU, since on a GPU its order of -0 and +0 depends on the shape."""
     with jax.default_device(jax.devices("cpu")[0]):
         return lax.top_k(jnp.asarray(np.asarray(logits).astype(np.float32)), k)
 
@@ -33,6 +33,7 @@ def test_top_k_equals_lax(backend, vocab, k, dtype):
     ("vocab", "k", "dtype"),
     [(131072, 50, jnp.bfloat16), (50257, 1, jnp.float16), (50257, 1000, jnp.float32)],
 )
+@pytest.mark.heavy
 def test_top_k_equals_lax_at_real_sizes(compiled, vocab, k, dtype):
     assert_top_k(compiled, rows.make(list(rows.KINDS) * 2, vocab, dtype), k)
 

@@ -58,6 +58,7 @@ def test_one_key_can_draft_and_verify(compiled, method):
 
 
 @METHODS
+@pytest.mark.heavy
 def test_filters_apply_to_both_sides(compiled, method):
     draws, rng = DRAWS // 4, np.random.default_rng(0)
     target = oracle.float64(rows.make(["peaked"], 300))[0]

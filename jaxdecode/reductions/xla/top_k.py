@@ -26,6 +26,22 @@ def _mirror_negatives(bits: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
     return bits ^ ((bits >> 31) & _INT32.max)
 
 
+def _ordered_top_k(
+    values: Float32[Array, "rows columns"], k: int
+) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
+    """`lax.top_k` in the order of `to_ordinal`. Given floats, a GPU may tie -0 with +0."""
+
+    def by_value() -> tuple[Array, Array]:  # Many times faster on a CPU.
+        best, places = lax.top_k(values, k)
+        return best, places
+
+    def by_ordinal() -> tuple[Array, Array]:
+        best, places = lax.top_k(to_ordinal(values), k)
+        return from_ordinal(best), places
+
+    return lax.platform_dependent(cpu=by_value, default=by_ordinal)
+
+
 def best_of_blocks(
     tops: Float32[Array, "rows blocks"],
     read: Callable[
@@ -34,10 +50,10 @@ def best_of_blocks(
     k: int,
 ) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
     """The k best scores and their tokens, from the blocks' maxima and a way to read blocks."""
-    _, blocks = lax.top_k(tops, min(k, tops.shape[1]))
+    _, blocks = _ordered_top_k(tops, min(k, tops.shape[1]))
     # In the order of the vocabulary, so that a tie goes to the lowest token.
     pool, tokens = read(jnp.sort(blocks))
-    values, places = lax.top_k(pool, k)
+    values, places = _ordered_top_k(pool, k)
     # Without the barrier, a later slice of the values makes XLA sort the whole pool.
     return lax.optimization_barrier(values), take(tokens, places)
 
@@ -48,7 +64,7 @@ def top_k(
     """What `lax.top_k` gives for the first `vocab` columns."""
     if 2 * k * BLOCK > vocab:  # The best blocks would be most of the row.
         # In float32, because XLA's CPU top-k is 40 times slower on 16-bit floats.
-        values, tokens = lax.top_k(scores[:, :vocab].astype(jnp.float32), k)
+        values, tokens = _ordered_top_k(scores[:, :vocab].astype(jnp.float32), k)
         return values.astype(scores.dtype), tokens
 
     def read(
