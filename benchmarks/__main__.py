@@ -41,10 +41,15 @@ def main() -> None:
             if size % operation.rows_per_request == 0
         }
 
+    sweeps = [
+        {(name, size): timer.result()(inputs[size]) for (name, size), timer in timers.items()}
+        for _ in range(timing.SWEEPS)
+    ]
+
     def cell(name: str, size: int) -> str:
         if (name, size) not in timers:
             return "-"
-        time = timers[name, size].result()(inputs[size])
+        time = min(sweep[name, size] for sweep in sweeps)
         return f"{time:,.1f}" if time < 100 else f"{time:,.0f}"
 
     cells = [[each.name, *(cell(each.name, size) for size in inputs)] for each in chosen]

@@ -12,7 +12,8 @@ from jaxtyping import Array, UInt32
 from benchmarks.operations import Operation
 
 COPIES = 4
-_RUNS = 15
+# 15 runs in all. Sweeps of the whole table keep a busy moment from falling on one call alone.
+SWEEPS, _RUNS = 3, 5
 
 
 def compile_timer(operation: Operation, example: Array) -> Callable[[list[Array]], float]:
