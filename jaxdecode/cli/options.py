@@ -37,7 +37,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
     add = generate.add_argument_group("sampling").add_argument
     add("--temperature", type=_within(float, 0), metavar="T", help="0 is greedy (default: 0.7)")
-    add("--top-k", type=int, metavar="K", help="keep the K best tokens")
+    add("--top-k", type=_within(int, -1, 2**31 - 1), metavar="K", help="keep the K best tokens")
     add("--top-p", type=_within(float, 0, 1), metavar="P", help="keep the best tokens, to mass P")
     add("--min-p", type=_within(float, 0, 1), metavar="P", help="keep those within P of the best")
     add("--seed", type=_within(int, 0, 2**32 - 1), default=0, metavar="S", help="default: 0")

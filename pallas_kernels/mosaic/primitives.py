@@ -22,6 +22,8 @@ LOAD_BYTES = 16
 _WARP = 32
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 _REF = plgpu.RefType()
+# Newer JAX refuses a kernel that might write to an input, unless it is told otherwise.
+_INPUT = plgpu.RefType(**dict[str, Any](write=False)) if hasattr(_REF, "write") else _REF
 
 
 def is_interpreted() -> bool:
@@ -54,7 +56,7 @@ def gather_runs(
     bits = np.dtype(f"i{size}")
 
     @plgpu.inline_mgpu(
-        arg_types=(_REF, _SCALAR, layout),
+        arg_types=(_INPUT, _SCALAR, layout),
         return_type=plgpu.ShapeDtypeStruct(columns.shape, ref.dtype, layout),
     )
     def emit(_: Any, ref: ir.Value, row: Any, columns: Any) -> Any:
