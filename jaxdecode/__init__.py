@@ -22,12 +22,11 @@ from jaxdecode.loops.generate import (
 from jaxdecode.loops.generation import FinishReason, Generation
 from jaxdecode.loops.model import Model, SpeculativeModel
 from jaxdecode.loops.speculate import (
-    Speculation,
-    SpeculativeState,
     speculative_generate,
     speculative_init,
     speculative_step,
 )
+from jaxdecode.loops.speculation import Speculation, SpeculativeState
 from jaxdecode.sampling.distribution import entropy, filter_logits, renormalize, softmax
 from jaxdecode.sampling.draw import Sample, sample, sample_from_probs, sample_with_logprobs
 from jaxdecode.sampling.params import SamplingParams

@@ -30,7 +30,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(params=["xla", "mosaic"])
-def backend(request):
+def backend(request, capfd):
     """Each back end in turn. Without a Hopper GPU, the kernels are interpreted."""
     interpreted = request.param == "mosaic" and not ON_HOPPER
     if request.param == "mosaic" and not HAS_KERNELS:
@@ -42,6 +42,7 @@ def backend(request):
             params = plgpu.InterpretGPUParams(detect_races=True)
             stack.enter_context(plgpu.force_gpu_interpret_mode(params))
         yield Backend(request.param, interpreted)
+    assert "RACE DETECTED" not in capfd.readouterr().out  # The interpreter only prints it.
 
 
 @pytest.fixture(params=["xla", pytest.param("mosaic", marks=pytest.mark.gpu)])

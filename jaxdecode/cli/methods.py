@@ -16,7 +16,8 @@ from jaxdecode.loops.drafters import Drafter
 from jaxdecode.loops.generate import generate_init, generate_step
 from jaxdecode.loops.generation import FinishReason, Generation
 from jaxdecode.loops.model import Model, SpeculativeModel
-from jaxdecode.loops.speculate import SpeculativeState, speculative_init, speculative_step
+from jaxdecode.loops.speculate import speculative_init, speculative_step
+from jaxdecode.loops.speculation import SpeculativeState
 from jaxdecode.sampling.params import SamplingParams
 
 DRAFTS = 4

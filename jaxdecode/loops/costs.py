@@ -13,7 +13,8 @@ from jaxdecode.arguments import check_count
 from jaxdecode.loops.drafters import Drafter
 from jaxdecode.loops.model import SpeculativeModel
 from jaxdecode.loops.prompts import Prompts
-from jaxdecode.loops.speculate import SpeculativeState, advance, speculative_init
+from jaxdecode.loops.speculate import speculative_init
+from jaxdecode.loops.speculation import SpeculativeState, advance
 from jaxdecode.sampling.params import SamplingParams
 
 _STEPS, _RUNS = 4, 3
