@@ -153,6 +153,6 @@ def _verify(
 
 
 def _when(condition: Bool[Array, ""], update: Callable[[Tree], Tree], state: Tree) -> Tree:
-    """A loop of one turn or none, since XLA would copy the cache in and out of a `cond`."""
+    """A loop of one turn or none, since XLA may copy the cache in and out of a `cond`."""
     turns = condition.astype(jnp.int32)
     return lax.fori_loop(jnp.int32(0), turns, lambda _, old: update(old), vary_like(state, state))
