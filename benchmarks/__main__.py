@@ -38,7 +38,7 @@ def main() -> None:
             (operation.name, size): pool.submit(timing.compile_timer, operation, copies[0])
             for operation in chosen
             for size, copies in inputs.items()
-            if size % operation.rows_per_request == 0
+            if size % operation.rows_per_request == 0 and size <= operation.most_rows
         }
 
     sweeps = [

@@ -2,11 +2,13 @@
 
 import dataclasses
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -14,6 +16,7 @@ import jaxdecode as jd
 from benchmarks import recipes
 
 K, TOP_P, MIN_P, BEAMS, DRAFTS = 50, 0.9, 0.05, 4, 4
+NODES, HEADS = 64, 4
 # Newer JAX has a much faster top-k on GPUs for callers that do not mind how ties are ordered.
 _FASTEST_TOP_K = (
     {"is_stable": False} if "is_stable" in inspect.signature(lax.top_k).parameters else {}
@@ -31,6 +34,7 @@ class Operation:
       params: traced, so that the compiler cannot fold them in.
       prepare: makes an input from bfloat16 logits, outside the timing.
       rows_per_request: a batch must be a multiple of this.
+      most_rows: the largest batch to time.
     """
 
     name: str
@@ -38,6 +42,7 @@ class Operation:
     params: Any = None
     prepare: Callable[[Rows], Any] = lambda logits: logits
     rows_per_request: int = 1
+    most_rows: float = math.inf
 
 
 def _wide(logits: Rows) -> Rows:
@@ -64,6 +69,29 @@ def _chains(logits: Rows) -> tuple[Array, Array, Array]:
 
 def _verify(method: Any) -> Callable[..., Any]:
     return lambda key, x, params: jd.verify_chain(key, x[0], x[1], x[2], params, method=method)
+
+
+def _tree() -> jd.Tree:
+    accuracies = np.outer(0.6 * 0.7 ** np.arange(HEADS), np.arange(1, 11) ** -1.5)
+    return jd.Tree.from_accuracies(accuracies, NODES)
+
+
+def _trees(logits: Rows) -> tuple[Array, Array, Array]:
+    """A request for each row: drafts, the logits after each node, and the heads' logits."""
+    rows = (np.arange(len(logits))[:, None] + np.arange(NODES + HEADS)) % len(logits)
+    target, heads = jnp.split(logits[rows], [NODES], axis=1)
+    return target.argmax(2)[:, _tree().parents], target, heads
+
+
+def _medusa_step(key: PRNGKeyArray, x: tuple[Array, Array, Array], tree: jd.Tree) -> Any:
+    verdict = jd.verify_tree(key, x[0], None, x[1], tree, eos=2)
+    # Heads run on the accepted node, so their logits cannot be read before the verdict.
+    heads, verdict = lax.optimization_barrier((x[2], verdict))
+    return (
+        verdict,
+        jd.scatter_drafts(jd.head_top_k(heads, tree.width), tree),
+        jd.pack_paths(verdict),
+    )
 
 
 def _keyless(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -104,6 +132,13 @@ def operations() -> list[Operation]:
         Operation("`verify_chain`, token", _verify("token"), None, _chains),
         Operation("`verify_chain`, block", _verify("block"), None, _chains),
         Operation("`verify_chain`, block, top-k then top-p", _verify("block"), both, _chains),
+        Operation("Medusa step", _medusa_step, _tree(), _trees, most_rows=16),
+        Operation(
+            "`jnp.argmax` of the Medusa step's logits",
+            lambda _, x, __: x.argmax(2),
+            prepare=lambda x: jnp.concatenate(_trees(x)[1:], 1),
+            most_rows=16,
+        ),
         Operation("JAX: `categorical`", lambda key, x, _: jax.random.categorical(key, _wide(x))),
         Operation("JAX: top-p by sorting", recipes.top_p_by_sorting, top_p.top_p),
         Operation("JAX: top-p by bisection", recipes.top_p_by_bisection, top_p.top_p),

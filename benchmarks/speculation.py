@@ -15,7 +15,7 @@ import jaxdecode as jd
 from benchmarks import report
 
 _TARGET, _DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-_NEW_TOKENS, _WIDTH = 64, 128
+_NEW_TOKENS = 64
 _PROMPTS = {
     "chat": [
         "Explain how a rainbow forms.",
@@ -40,6 +40,32 @@ _PROMPTS = {
 }
 
 
+def pad(prompts: list[list[int]]) -> np.ndarray:
+    """Prompts at one width, so that they share a program."""
+    width = max(map(len, prompts))
+    return np.array([ids + [-1] * (width - len(ids)) for ids in prompts])
+
+
+def decode(
+    batches: list[np.ndarray], new_tokens: int, eos: Any, loop: Any, *models: Any
+) -> tuple[np.ndarray, int, float]:
+    """The greedy tokens, the target's passes and the seconds, less the prompts' own."""
+
+    def timed(prompts: np.ndarray, budget: int) -> tuple[Any, float]:
+        given = jax.random.key(0), *models, prompts, jd.SamplingParams(temperature=0)
+        started = time.perf_counter()
+        output = loop(*given, max_new_tokens=new_tokens, eos=eos, budget=budget)
+        return jax.block_until_ready(output), time.perf_counter() - started
+
+    timed(batches[0], 1)  # Compiles.
+    outputs, seconds = zip(*(timed(batch, new_tokens) for batch in batches), strict=True)
+    return (
+        np.concatenate([output.tokens for output in outputs]),
+        sum(int(output.target_calls.sum()) for output in outputs),
+        sum(seconds) - len(batches) * timed(batches[0], 1)[1],
+    )
+
+
 def main() -> None:
     """Runs each prompt alone, and then the four of a kind as one batch."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speculation", description=__doc__)
@@ -51,31 +77,14 @@ def main() -> None:
         "Prompt lookup": jd.PromptLookup(),
     }
 
-    def run(batches: list[np.ndarray], loop: Any, *drafter: Any) -> tuple[np.ndarray, int, float]:
-        """The tokens, the target's passes and the seconds, less the prompts' own."""
-
-        def timed(prompts: np.ndarray, budget: int) -> tuple[Any, float]:
-            given = jax.random.key(0), model, *drafter, prompts, jd.SamplingParams(temperature=0)
-            started = time.perf_counter()
-            output = loop(*given, max_new_tokens=_NEW_TOKENS, eos=tokenizer.eos, budget=budget)
-            return jax.block_until_ready(output), time.perf_counter() - started
-
-        timed(batches[0], 1)  # Compiles.
-        outputs, seconds = zip(*(timed(batch, _NEW_TOKENS) for batch in batches), strict=True)
-        return (
-            np.concatenate([output.tokens for output in outputs]),
-            sum(int(output.target_calls.sum()) for output in outputs),
-            sum(seconds) - len(batches) * timed(batches[0], 1)[1],
-        )
-
     rows = []
     for kind, texts in _PROMPTS.items():
-        encoded = [tokenizer.encode_chat(text) for text in texts]
-        prompts = np.array([ids + [-1] * (_WIDTH - len(ids)) for ids in encoded])
+        prompts = pad([tokenizer.encode_chat(text) for text in texts])
         for batches in (list(prompts[:, None]), [prompts]):
-            expected, plain_calls, plain_seconds = run(batches, jd.generate)
+            job = batches, _NEW_TOKENS, tokenizer.eos
+            expected, plain_calls, plain_seconds = decode(*job, jd.generate, model)
             for name, drafter in drafters.items():
-                tokens, calls, seconds = run(batches, jd.speculative_generate, drafter)
+                tokens, calls, seconds = decode(*job, jd.speculative_generate, model, drafter)
                 np.testing.assert_array_equal(tokens, expected)
                 gains = f"{plain_calls / calls:.2f}", f"{plain_seconds / seconds:.2f}x"
                 rows.append([f"{name}, {kind}", str(len(batches[0])), *gains])

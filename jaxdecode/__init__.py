@@ -11,7 +11,7 @@ from jaxdecode.beam.tree import gather_tree
 from jaxdecode.loops.adapters import from_linen, from_nnx, from_step
 from jaxdecode.loops.beam_search import beam_search
 from jaxdecode.loops.costs import measure_step_costs
-from jaxdecode.loops.drafters import Draft, Drafter, DraftRequest, ModelDrafter, PromptLookup
+from jaxdecode.loops.drafters import Draft, Drafter, DraftRequest, MedusaDrafter, PromptLookup
 from jaxdecode.loops.generate import (
     GenerateInfo,
     GenerateState,
@@ -20,7 +20,8 @@ from jaxdecode.loops.generate import (
     generate_step,
 )
 from jaxdecode.loops.generation import FinishReason, Generation
-from jaxdecode.loops.model import Model, SpeculativeModel
+from jaxdecode.loops.model import Model, SpeculativeModel, TreeModel
+from jaxdecode.loops.model_drafter import ModelDrafter
 from jaxdecode.loops.speculate import (
     speculative_generate,
     speculative_init,
@@ -31,8 +32,12 @@ from jaxdecode.sampling.distribution import entropy, filter_logits, renormalize,
 from jaxdecode.sampling.draw import Sample, sample, sample_from_probs, sample_with_logprobs
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.sampling.ranking import Logprobs, logprobs, top_k
+from jaxdecode.speculative.branches import verify_tree
+from jaxdecode.speculative.candidates import head_top_k, sample_distinct, scatter_drafts
 from jaxdecode.speculative.chain import verify_chain, verify_chain_from_probs, verify_ids
+from jaxdecode.speculative.paths import PackedPaths, TreeVerdict, accept_paths, pack_paths
 from jaxdecode.speculative.policies import TablePolicy, ThroughputPolicy, draft_length
+from jaxdecode.speculative.tree import Tree
 from jaxdecode.speculative.verdict import Verdict
 
 __all__ = [
@@ -48,8 +53,10 @@ __all__ = [
     "GenerateState",
     "Generation",
     "Logprobs",
+    "MedusaDrafter",
     "Model",
     "ModelDrafter",
+    "PackedPaths",
     "PromptLookup",
     "Sample",
     "SamplingParams",
@@ -58,7 +65,11 @@ __all__ = [
     "SpeculativeState",
     "TablePolicy",
     "ThroughputPolicy",
+    "Tree",
+    "TreeModel",
+    "TreeVerdict",
     "Verdict",
+    "accept_paths",
     "beam_finalize",
     "beam_init",
     "beam_search",
@@ -73,12 +84,16 @@ __all__ = [
     "generate",
     "generate_init",
     "generate_step",
+    "head_top_k",
     "logprobs",
     "measure_step_costs",
+    "pack_paths",
     "renormalize",
     "sample",
+    "sample_distinct",
     "sample_from_probs",
     "sample_with_logprobs",
+    "scatter_drafts",
     "softmax",
     "speculative_generate",
     "speculative_init",
@@ -87,6 +102,7 @@ __all__ = [
     "verify_chain",
     "verify_chain_from_probs",
     "verify_ids",
+    "verify_tree",
 ]
 
 

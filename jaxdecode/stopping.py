@@ -13,7 +13,9 @@ def as_eos(eos: Any) -> Int32[Array, "#batch ids"]:
     ids = as_int32("eos", [] if eos is None else eos, -1)
     if ids.ndim > 2:
         raise ValueError(f"eos must be an id, a list of ids or [batch, n], got shape {ids.shape}.")
-    return jnp.atleast_2d(ids)
+    table = jnp.atleast_2d(ids)
+    # XLA can crash on an empty array that a `shard_map` closes over.
+    return table if table.shape[1] else jnp.full((len(table), 1), -1, jnp.int32)
 
 
 def as_budget(budget: Any) -> Int32[Array, "..."]:

@@ -151,6 +151,30 @@ def record_tiny(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def record_medusa() -> None:
+    """Tiny random heads for the tiny Llama, as `torch.save` writes them, and their logits."""
+
+    class Block(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.linear = torch.nn.Linear(32, 32)
+
+        def forward(self, x: Any) -> Any:
+            return x + torch.nn.functional.silu(self.linear(x))
+
+    torch.manual_seed(0)
+    heads = torch.nn.ModuleList(
+        torch.nn.Sequential(Block(), Block(), torch.nn.Linear(32, 40, bias=False)) for _ in range(2)
+    ).bfloat16()
+    tensors = heads.state_dict()
+    # A parameter, and a view with strides and an offset of its own.
+    tensors["0.2.weight"] = torch.nn.Parameter(tensors["0.2.weight"])
+    tensors["1.2.weight"] = tensors["1.2.weight"].T.repeat(2, 1).half()[32:].T
+    torch.save(tensors, references.FOLDER / "medusa_lm_head.pt")
+    hidden = torch.linspace(-2, 2, 32)
+    save("medusa", {"logits": rounded(torch.stack([head(hidden) for head in heads.float()]))})
+
+
 def rounded(tensor: Any) -> Any:
     """Nested lists of short floats."""
     return tensor.double().round(decimals=6).tolist()
@@ -167,6 +191,7 @@ if __name__ == "__main__":
     names = (references.GPT2, references.SMOLLM, references.T5, references.FLAN)
     save("greedy", {name: record_greedy(name) for name in names})
     save("tiny", {name: record_tiny(config) for name, config in TINY.items()})
+    record_medusa()
     # Besides its own EOS, each model stops at punctuation or a common word.
     gpt2 = record_beams(references.GPT2, PROMPTS[:3], [[50256], [13], [13, 11, 198]])
     t5 = record_beams(references.T5, T5_PROMPTS, [[1], [1, 5], [1, 6, 229]])

@@ -1,7 +1,9 @@
 """Tiny models whose every probability is known."""
 
 import itertools
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -56,3 +58,54 @@ def sequence_probabilities(table, prompt, length, **setting):
 
 def sequence_numbers(tokens, vocab):
     return np.ravel_multi_index(tuple(np.asarray(tokens).T), (vocab,) * tokens.shape[1])
+
+
+def random_choices(nodes, seed=0, depth=3, ranks=3):
+    rng, choices = np.random.default_rng(seed), [()]
+    while len(choices) < nodes:
+        child = (*choices[rng.integers(len(choices))], int(rng.integers(ranks)))
+        choices += [child] if child not in choices and len(child) <= depth else []
+    return choices[1:]
+
+
+class TreeTrigram(NamedTuple):
+    """`trigram`, for trees. Its hidden state is the last two tokens, one-hot."""
+
+    table: jax.Array
+
+    def prefill(self, prompts, max_new_tokens):
+        lengths = (prompts >= 0).sum(1, dtype=jnp.int32)
+        text = jnp.pad(prompts, ((0, 0), (1, max_new_tokens)))
+        return self._logits(text, lengths), (text, lengths)
+
+    def decode(self, tokens, cache):
+        text, lengths = cache[0].at[jnp.arange(len(tokens)), cache[1] + 1].set(tokens), cache[1] + 1
+        return self._logits(text, lengths), (text, lengths)
+
+    def drop(self, cache, counts):
+        return cache[0], cache[1] - counts
+
+    def extend_tree(self, tokens, depths, mask, cache):
+        (text, lengths), (rows, nodes) = cache, jnp.indices(tokens.shape, jnp.int32)
+        is_parent = mask & (depths[:, None] == depths[..., None] - 1)
+        before = jnp.where(is_parent, tokens[:, None], 0).sum(2, dtype=jnp.int32)
+        before = jnp.where(depths > 0, before, text[rows, lengths[:, None]])
+        hidden = jax.nn.one_hot(before * len(self.table) + tokens, len(self.table) ** 2)
+        text = text.at[rows, lengths[:, None] + 1 + nodes].set(tokens)
+        return self.table[before, tokens], hidden, (text, lengths)
+
+    def keep_path(self, cache, path):
+        (text, lengths), (rows, places) = cache, jnp.indices(path.shape, jnp.int32)
+        first = lengths[:, None] + 1
+        text = text.at[rows, first + places].set(text[rows, first + jnp.maximum(path, 0)])
+        return text, lengths + (path >= 0).sum(1, dtype=jnp.int32)
+
+    def _logits(self, text, lengths):
+        rows = jnp.arange(len(text))
+        return self.table[text[rows, lengths - 1], text[rows, lengths]]
+
+
+def random_heads(width, vocab, heads=3, seed=0):
+    rng = np.random.default_rng(seed)
+    shapes = (heads, 1, width, width), (heads, 1, width), (heads, vocab, width)
+    return jd.models.MedusaHeads(*(jnp.asarray(rng.normal(0, 0.3, s), jnp.float32) for s in shapes))

@@ -1,5 +1,6 @@
 """The `jaxdecode` command."""
 
+import importlib
 import os
 import sys
 from collections.abc import Sequence
@@ -11,9 +12,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command. An error is one line on standard error, and exit status 2."""
     try:
         options = parse(arguments)
-        from jaxdecode.cli import generate  # Loads Flax, which `--help` can do without.
-
-        generate.run(options)
+        # These load Flax, which `--help` can do without. The first says how to install it.
+        importlib.import_module("jaxdecode.models")
+        importlib.import_module(f"jaxdecode.cli.{options.command.replace('-', '_')}").run(options)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:

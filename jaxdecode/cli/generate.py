@@ -11,7 +11,11 @@ from jaxdecode import models
 from jaxdecode.cli import methods, runtime
 from jaxdecode.cli.options import DEFAULT_NEW_TOKENS
 from jaxdecode.cli.output import Answer, Printer
-from jaxdecode.loops.drafters import Drafter, ModelDrafter, PromptLookup
+from jaxdecode.loops.drafters import Drafter, PromptLookup
+from jaxdecode.loops.model_drafter import ModelDrafter
+from jaxdecode.loops.speculate import DRAFTS
+from jaxdecode.models.language_model import LanguageModel
+from jaxdecode.speculative.tree import Tree
 
 
 def run(options: argparse.Namespace) -> None:
@@ -22,14 +26,8 @@ def run(options: argparse.Namespace) -> None:
     is_plain = options.raw or tokenizer.chat_template is None
     encode = tokenizer.encode if is_plain else tokenizer.encode_chat
     prompts = [encode(prompt) for prompt in options.prompts]
-    drafter: Drafter | None = PromptLookup() if options.prompt_lookup else None
-    max_length = model.max_length
-    if options.draft_model:
-        draft_model = models.load_model(options.draft_model, dtype=options.dtype)
-        drafter, max_length = ModelDrafter(draft_model), min(max_length, draft_model.max_length)
-    job = _plan(
-        prompts, tokenizer.eos, options, max_length - (methods.DRAFTS + 1 if drafter else 0)
-    )
+    drafter, max_length = _drafter(model, options)
+    job = _plan(prompts, tokenizer.eos, options, max_length)
 
     if drafter:
         progress = methods.speculate(model, drafter, job, options)
@@ -46,6 +44,20 @@ def run(options: argparse.Namespace) -> None:
             raise ValueError(f"The model's logits for prompt {number} held a NaN, or only -inf.")
     device = jax.devices()[0].device_kind
     print(f"{_count(answers)} tokens, {rate:.1f} tokens/s on {device}", file=sys.stderr)
+
+
+def _drafter(model: LanguageModel, options: argparse.Namespace) -> tuple[Drafter | None, int]:
+    """The drafter, if any, and how many tokens fit in the models beside its drafts."""
+    if options.medusa is not None:
+        tree = options.medusa_tree and Tree.from_choices(options.medusa_tree)
+        medusa = models.load_medusa(options.medusa, model, tree=tree)
+        return medusa, model.max_length - medusa.tree.num_nodes
+    if options.draft_model:
+        small = models.load_model(options.draft_model, dtype=options.dtype)
+        return ModelDrafter(small), min(model.max_length, small.max_length) - DRAFTS - 1
+    if options.prompt_lookup:
+        return PromptLookup(), model.max_length - DRAFTS - 1
+    return None, model.max_length
 
 
 def _plan(

@@ -20,8 +20,6 @@ from jaxdecode.loops.speculate import speculative_init, speculative_step
 from jaxdecode.loops.speculation import SpeculativeState
 from jaxdecode.sampling.params import SamplingParams
 
-DRAFTS = 4
-
 
 @dataclasses.dataclass(frozen=True)
 class Job:
@@ -43,9 +41,7 @@ def speculate(
     model: SpeculativeModel, drafter: Drafter, job: Job, options: argparse.Namespace
 ) -> Iterator[list[Answer]]:
     """Draws a token, and any accepted drafts, at a time."""
-    state, _ = speculative_init(
-        model=model, drafter=drafter, drafts=DRAFTS, **_sampling(job, options)
-    )
+    state, _ = speculative_init(model=model, drafter=drafter, **_sampling(job, options))
 
     def step(both: tuple[SpeculativeModel, Drafter], state: SpeculativeState) -> object:
         return speculative_step(both[0], both[1], state)

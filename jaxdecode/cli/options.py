@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,7 +22,14 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     # Abbreviations would stop working as flags are added.
     parser = _Parser(prog="jaxdecode", description="Decode with JAX.", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
-    generate = commands.add_parser("generate", help="answer prompts", allow_abbrev=False)
+    _add_generate(commands.add_parser("generate", help="answer prompts", allow_abbrev=False))
+    about = "train Medusa heads for a model"
+    _add_train_medusa(commands.add_parser("train-medusa", help=about, allow_abbrev=False))
+    options = parser.parse_args(arguments)
+    return _settle(options) if options.command == "generate" else options
+
+
+def _add_generate(generate: argparse.ArgumentParser) -> None:
     add = generate.add_argument
     add("prompts", nargs="+", metavar="PROMPT", help="several prompts run as one batch")
     add("--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)")
@@ -45,16 +53,38 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add = generate.add_argument_group("method").add_mutually_exclusive_group().add_argument
     add("--draft-model", metavar="NAME", help="speculate with a model of the same tokenizer")
     add("--prompt-lookup", action="store_true", help="speculate with repeats of the text so far")
+    add("--medusa", metavar="PATH", help="speculate with Medusa heads: a file, folder or Hub name")
     add("--num-beams", type=_within(int, 1, 1024), metavar="K", help="search, and do not sample")
+
+    add = generate.add_argument_group("Medusa").add_argument
+    add("--medusa-tree", type=Path, metavar="FILE", help="JSON choices (default: the heads' own)")
 
     add = generate.add_argument_group("beam search").add_argument
     add("--length-penalty", type=float, metavar="A", help="more favours length (default: 1)")
     add("--early-stopping", choices=["false", "true", "never"], help="default: false")
-    return _settle(parser.parse_args(arguments))
+
+
+def _add_train_medusa(train: argparse.ArgumentParser) -> None:
+    def add_number(name: str, default: int, low: int, high: int, meaning: str) -> None:
+        kind, text = _within(int, low, high), f"{meaning} (default: {default})"
+        train.add_argument(name, type=kind, default=default, metavar="N", help=text)
+
+    add = train.add_argument
+    add("--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)")
+    add("--out", type=Path, required=True, metavar="PATH", help="the file to write")
+    add("--text", type=Path, metavar="FILE", help="train on this, and not on the model's answers")
+    add_number("--tokens", 150_000, 256, 10**8, "tokens to train on")
+    add_number("--heads", 4, 1, 16, "heads, each of which looks one token further ahead")
+    add_number("--layers", 1, 1, 8, "residual blocks in each head")
+    add_number("--epochs", 4, 1, 1000, "passes over the tokens")
+    add_number("--nodes", 16, 2, 1024, "size of the tree, with its root")
+    add_number("--seed", 0, 0, 2**32 - 1, "for the prompts and the training")
 
 
 def _settle(options: argparse.Namespace) -> argparse.Namespace:
     """Refuses flags that would be ignored, and fills in the defaults."""
+    if options.medusa_tree and options.medusa is None:
+        raise ValueError("--medusa-tree needs --medusa.")
     given = {name: value for name, value in vars(options).items() if value is not None}
     if options.num_beams and options.temperature == 0:
         del given["temperature"]

@@ -11,17 +11,16 @@ from jaxtyping import Array, Float, Int32
 
 from jaxdecode.arguments import check_count
 from jaxdecode.loops.drafters import Drafter
-from jaxdecode.loops.model import SpeculativeModel
 from jaxdecode.loops.prompts import Prompts
 from jaxdecode.loops.speculate import speculative_init
-from jaxdecode.loops.speculation import SpeculativeState, advance
+from jaxdecode.loops.speculation import SpeculativeState, Target, advance
 from jaxdecode.sampling.params import SamplingParams
 
 _STEPS, _RUNS = 4, 3
 
 
 def measure_step_costs(
-    model: SpeculativeModel,
+    model: Target,
     drafter: Drafter,
     prompts: Prompts,
     params: SamplingParams | None = None,
@@ -49,7 +48,7 @@ def measure_step_costs(
 
 
 def _take_steps(
-    model: SpeculativeModel, drafter: Drafter, state: SpeculativeState, length: Int32[Array, ""]
+    model: Target, drafter: Drafter, state: SpeculativeState, length: Int32[Array, ""]
 ) -> SpeculativeState:
     def step(_: int, state: SpeculativeState) -> SpeculativeState:
         return advance(model, drafter, state, length, always_verify=True)

@@ -1,19 +1,18 @@
-"""Where drafts come from."""
+"""What a drafter is, and those that need no language model."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray
+from jaxtyping import Array, Float, Int32, PRNGKeyArray
 
 from jaxdecode.arguments import check_count
-from jaxdecode.loops.model import Cache, SpeculativeModel, decode, prefill
 from jaxdecode.pytrees import pytree, static
 from jaxdecode.reductions import Implementation, vary_like
-from jaxdecode.sampling.draw import sample
 from jaxdecode.sampling.params import SamplingParams
-from jaxdecode.speculative.verdict import count_leading
+from jaxdecode.speculative.candidates import head_top_k, scatter_drafts
+from jaxdecode.speculative.tree import Tree, check_tree
 
 
 @pytree
@@ -29,6 +28,10 @@ class DraftRequest:
       max_drafts: the width of the answer.
       vocab_size: how many of the target's tokens are not padding.
       implementation: the back end that was asked for.
+      tree: for a drafter with a `tree`, each row's own, cut down to `max_drafts` levels. `counts`
+        is then a depth.
+      hidden: with a tree, the target's last hidden state before each row's newest token. It is all
+        zeros where none is known: in a row's first step, and after a step with no tree.
     """
 
     key: PRNGKeyArray
@@ -39,11 +42,13 @@ class DraftRequest:
     max_drafts: int = static()
     vocab_size: int = static()
     implementation: Implementation | None = static()
+    tree: Tree | None = None
+    hidden: Float[Array, "batch width"] | None = None
 
 
 @pytree
 class Draft:
-    """A drafter's answer.
+    """A drafter's answer. For a tree it has a column for each node, as in `verify_tree`.
 
     Attributes:
       tokens: the drafts, padded with -1. A drafter may give fewer than were wanted.
@@ -56,7 +61,10 @@ class Draft:
 
 
 class Drafter(Protocol):
-    """A pytree that guesses the next tokens. It learns what was accepted from the next request."""
+    """A pytree that guesses the next tokens. It learns what was accepted from the next request.
+
+    One that has a `Tree` as its attribute `tree` drafts trees, and needs a `TreeModel` as target.
+    """
 
     def init(self, prompts: Int32[Array, "batch length"], max_new_tokens: int) -> Any:
         """Its state, from prompts padded on the right. `max_new_tokens` has room for drafts."""
@@ -67,78 +75,10 @@ class Drafter(Protocol):
         ...
 
 
-class _Reading(NamedTuple):
-    """A draft model's cache, which holds the first `count` of `tokens`."""
-
-    cache: Cache
-    tokens: Int32[Array, "batch room"]
-    count: Int32[Array, " batch"]  # type: ignore[assignment]
-
-
-@pytree
-class ModelDrafter:
-    """Samples drafts from a smaller model with the same tokenizer.
-
-    The model needs `drop` but not `extend`, and its logits may be padded to another width than
-    the target's. It reads tokens only when drafts are wanted, so plain steps cost it nothing.
-    """
-
-    model: SpeculativeModel
-
-    def init(self, prompts: Int32[Array, "batch length"], max_new_tokens: int) -> _Reading:
-        """See `Drafter`."""
-        _, cache = prefill(self.model, prompts, max_new_tokens)
-        tokens = jnp.full((len(prompts), max_new_tokens), -1, jnp.int32)
-        return _Reading(cache, tokens, jnp.zeros(len(prompts), jnp.int32))
-
-    def propose(self, state: _Reading, request: DraftRequest) -> tuple[Draft, _Reading]:
-        """See `Drafter`."""
-        room = state.tokens.shape[1] - request.tokens.shape[1]
-        tokens = jnp.pad(request.tokens, ((0, 0), (0, room)), constant_values=-1)
-        # Forget rejected drafts. The newest token is read anyway, for the logits that follow it.
-        agreed = jnp.minimum(count_leading(state.tokens == tokens), state.count)
-        agreed = jnp.clip(request.lengths - 1, 0, agreed)
-        state = _Reading(self.model.drop(state.cache, state.count - agreed), tokens, agreed)
-        rows = jnp.arange(len(tokens), dtype=jnp.int32)
-
-        def next_logits(state: _Reading) -> tuple[Float[Array, "batch vocab"], Cache]:
-            logits, cache = decode(self.model, state.tokens[rows, state.count], state.cache)
-            missing = max(request.vocab_size - logits.shape[1], 0)
-            padded = jnp.pad(logits, ((0, 0), (0, missing)), constant_values=-jnp.inf)
-            return padded[:, : request.vocab_size], cache
-
-        def is_behind(state: _Reading) -> Bool[Array, " batch"]:
-            return (request.counts > 0) & (state.count < request.lengths - 1 + request.counts)
-
-        def read(carry: tuple[Draft, _Reading]) -> tuple[Draft, _Reading]:
-            draft, state = carry
-            assert draft.logits is not None
-            moves, (logits, cache) = is_behind(state), next_logits(state)
-            # A row that is still catching up with the output has a negative place.
-            place = state.count + 1 - request.lengths
-            keys = jax.vmap(jax.random.fold_in)(request.key, place)
-            token = sample(keys, logits, request.params, implementation=request.implementation)
-            drafts = moves & (place >= 0)
-            place = jnp.where(drafts, place, request.max_drafts)
-            after = jnp.where(drafts, state.count + 1, tokens.shape[1])
-            return Draft(
-                draft.tokens.at[rows, place].set(token, mode="drop"),
-                draft.logits.at[rows, place].set(logits, mode="drop"),
-            ), _Reading(
-                self.model.drop(cache, (~moves).astype(jnp.int32)),
-                state.tokens.at[rows, after].set(token, mode="drop"),
-                state.count + moves.astype(jnp.int32),
-            )
-
-        shape, dtype = (
-            (len(tokens), request.max_drafts),
-            jax.eval_shape(next_logits, state)[0].dtype,
-        )
-        blank = Draft(
-            jnp.full(shape, -1, jnp.int32), jnp.zeros((*shape, request.vocab_size), dtype)
-        )
-        carry = vary_like((blank, state), (state, request))
-        return lax.while_loop(lambda carry: is_behind(carry[1]).any(), read, carry)
+def tree_of(drafter: Drafter) -> Tree | None:
+    """The tree that a drafter fills, or `None` if it drafts chains."""
+    tree = getattr(drafter, "tree", None)
+    return tree if isinstance(tree, Tree) else None
 
 
 @pytree
@@ -184,3 +124,46 @@ class PromptLookup:
 
         texts = jnp.concatenate([state, request.tokens], axis=1)
         return Draft(jax.vmap(look_up)(texts, state.shape[1] + request.lengths)), state
+
+
+@pytree
+class MedusaDrafter:
+    """Fills a tree with the best guesses of Medusa heads (Cai et al., 2024).
+
+    `jd.models.load_medusa` makes one from a file.
+
+    Attributes:
+      heads: a pytree that maps the target's last hidden state, `[batch, width]`, to logits
+        `[batch, heads, vocab]`. Head `i` guesses the token `i + 1` places after the target's own.
+      tree: shared, or one for each request.
+    """
+
+    heads: Any
+    tree: Tree
+
+    def __post_init__(self) -> None:
+        check_tree(self.tree)
+
+    def init(self, prompts: Int32[Array, "batch length"], max_new_tokens: int) -> None:
+        """See `Drafter`."""
+
+    def propose(self, state: None, request: DraftRequest) -> tuple[Draft, None]:
+        """See `Drafter`."""
+        tree, hidden = request.tree, request.hidden
+        if tree is None or hidden is None:
+            raise TypeError("Medusa needs a tree, and hidden states from model.extend_tree.")
+        wanted = (request.counts > 0) & (hidden != 0).any(1)
+
+        def guess() -> Int32[Array, "batch nodes"]:
+            logits = self.heads(hidden)
+            best = head_top_k(
+                logits,
+                tree.width,
+                k=jnp.where(wanted, tree.width, 0),
+                vocab_size=min(request.vocab_size, logits.shape[-1]),
+                implementation=request.implementation,
+            )
+            return vary_like(scatter_drafts(best, tree), (request, self))
+
+        nothing = vary_like(jnp.full_like(tree.depths, -1), (request, self))
+        return Draft(lax.cond(wanted.any(), guess, lambda: nothing)), None

@@ -5,9 +5,10 @@ from typing import Any, Protocol, TypeAlias
 import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Bool, Float, Int32
 
 from jaxdecode.arguments import check_scores
+from jaxdecode.speculative.tree import Tree
 
 Cache: TypeAlias = Any
 
@@ -56,13 +57,39 @@ class SpeculativeModel(Model, Protocol):
         ...
 
 
+class TreeModel(Model, Protocol):
+    """A `Model` that can read a tree of tokens in one pass, and then keep one path of it.
+
+    The room that `prefill` is asked for covers the tree.
+    """
+
+    def extend_tree(
+        self,
+        tokens: Int32[Array, "batch nodes"],
+        depths: Int32[Array, "batch nodes"],
+        mask: Bool[Array, "batch nodes nodes"],
+        cache: Cache,
+    ) -> tuple[Float[Array, "batch nodes vocab"], Float[Array, "batch nodes width"] | None, Cache]:
+        """Reads each node at its row's next position plus its depth.
+
+        A node attends to all that the cache holds, and to the nodes that its row of `mask` allows.
+        Returns logits, the last hidden states, which only Medusa needs, and the cache.
+        """
+        ...
+
+    def keep_path(self, cache: Cache, path: Int32[Array, "batch length"]) -> Cache:
+        """Follows each `extend_tree`: keeps these nodes, padded with -1, and forgets the others."""
+        ...
+
+
 def check_model(model: Any, *methods: str, name: str = "model") -> None:
     """Requires a pytree with the contract's methods, and with any further ones."""
     for method in ("prefill", "decode", *methods):
         if not callable(getattr(model, method, None)):
+            advice = "jd.Model, or wrap it with jd.from_step, jd.from_linen or jd.from_nnx"
             raise TypeError(
                 f"{name} needs a `{method}` method, which {type(model).__name__} lacks. "
-                "See jd.Model, or wrap it with jd.from_step, jd.from_linen or jd.from_nnx."
+                f"See {'jd.TreeModel' if 'extend_tree' in methods else advice}."
             )
     if jax.tree_util.all_leaves([model]):
         raise TypeError(
@@ -103,6 +130,17 @@ def extend(
     logits, cache = model.extend(jnp.maximum(tokens, 0), cache)
     _check_logits("extend", logits, tokens.shape)
     return logits, cache
+
+
+def extend_tree(
+    model: TreeModel, tokens: Int32[Array, "batch nodes"], tree: Tree, cache: Cache
+) -> tuple[Float[Array, "batch nodes vocab"], Float[Array, "batch nodes width"] | None, Cache]:
+    """`model.extend_tree`, checked. Padding is fed as token 0 at depth 0, and sees itself."""
+    mask = tree.mask | jnp.eye(tree.num_nodes, dtype=bool)[None]
+    given = jnp.maximum(tokens, 0), jnp.maximum(tree.depths, 0), mask
+    logits, hidden, cache = model.extend_tree(*given, cache)
+    _check_logits("extend_tree", logits, tokens.shape)
+    return logits, hidden, cache
 
 
 def _check_logits(method: str, logits: Float[Array, "..."], batch: tuple[int, ...]) -> None:

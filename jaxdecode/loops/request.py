@@ -4,12 +4,12 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import as_keys, check_count
+from jaxdecode.arguments import check_count
 from jaxdecode.pytrees import pytree, static
 from jaxdecode.reductions import Implementation
+from jaxdecode.sampling.batch import key_per_row
 from jaxdecode.sampling.params import SamplingParams, params_or_default
 from jaxdecode.stopping import as_budget, as_eos, budget_per_request, eos_per_request
 
@@ -44,12 +44,9 @@ class Request:
 
     def per_row(self, batch: int, vocab_size: int) -> "Request":
         """The same, with a key, EOS ids and a budget for each row, and a known vocabulary."""
-        key = as_keys(self.key, (batch,))
-        if key.ndim == 0:
-            key = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch, dtype=jnp.int32))
         return dataclasses.replace(
             self,
-            key=key,
+            key=key_per_row(self.key, batch),
             vocab_size=vocab_size,
             eos=eos_per_request(self.eos, batch),
             budget=budget_per_request(self.budget, batch, self.max_new_tokens),

@@ -1,34 +1,40 @@
 """A whole speculative generation, at once or a step at a time."""
 
-from typing import Any
+from typing import Any, cast
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int32, PRNGKeyArray
 
 from jaxdecode.arguments import check_count, jitted
-from jaxdecode.loops.drafters import Drafter, ModelDrafter
+from jaxdecode.loops.drafters import Drafter, tree_of
 from jaxdecode.loops.generate import GenerateInfo, start
 from jaxdecode.loops.generation import Generation
-from jaxdecode.loops.model import SpeculativeModel, check_model
+from jaxdecode.loops.model import TreeModel, check_model, extend_tree
+from jaxdecode.loops.model_drafter import ModelDrafter
 from jaxdecode.loops.prompts import Prompts, as_prompts, pad_on_the_right
 from jaxdecode.loops.request import Request
-from jaxdecode.loops.speculation import Options, Speculation, SpeculativeState, advance
+from jaxdecode.loops.speculation import Options, Speculation, SpeculativeState, Target, advance
 from jaxdecode.reductions import Implementation, vary_like
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.speculative.chain import Method, as_threshold
 from jaxdecode.speculative.policies import AcceptanceRate, FixedPolicy, Policy
+from jaxdecode.speculative.tree import prune, tree_per_request
+
+DRAFTS = 4
+_TREE_METHODS = ("extend_tree", "keep_path")
 
 
 def speculative_generate(
     key: PRNGKeyArray,
-    model: SpeculativeModel,
+    model: Target,
     drafter: Drafter,
     prompts: Prompts,
     params: SamplingParams | None = None,
     *,
     max_new_tokens: int,
-    drafts: int | Policy = 4,
+    drafts: int | Policy | None = None,
     method: Method = "block",
     threshold: Any = None,
     eos: Any = None,
@@ -41,12 +47,14 @@ def speculative_generate(
 
     Args:
       key: one key, or one per prompt.
-      model: the target. See `SpeculativeModel`.
-      drafter: a `ModelDrafter`, a `PromptLookup`, or your own `Drafter`.
+      model: the target. See `SpeculativeModel`, or for a drafter of trees `TreeModel`.
+      drafter: a `ModelDrafter`, a `PromptLookup`, a `MedusaDrafter`, or your own `Drafter`.
       prompts: as in `generate`, and so are all the arguments that are not listed here.
       drafts: how many tokens to draft at each step, which is static, or a policy such as
-        `TablePolicy` or `ThroughputPolicy`. A step with no drafts is a plain decoding step.
-      method: see `verify_chain`. Static.
+        `TablePolicy` or `ThroughputPolicy`. A step with no drafts is a plain decoding step. For
+        a tree it is the depth to cut it down to. By default it is 4, or the whole tree.
+      method: see `verify_chain`. For a tree, `"block"` and `"token"` both mean the exact rules of
+        `verify_tree`. Static.
       threshold: see `verify_chain`.
 
     Example:
@@ -66,13 +74,13 @@ def speculative_generate(
 
 def speculative_init(
     key: PRNGKeyArray,
-    model: SpeculativeModel,
+    model: Target,
     drafter: Drafter,
     prompts: Prompts,
     params: SamplingParams | None = None,
     *,
     max_new_tokens: int,
-    drafts: int | Policy = 4,
+    drafts: int | Policy | None = None,
     method: Method = "block",
     threshold: Any = None,
     eos: Any = None,
@@ -93,7 +101,7 @@ def speculative_init(
 
 @jitted()
 def speculative_step(
-    model: SpeculativeModel, drafter: Drafter, state: SpeculativeState
+    model: Target, drafter: Drafter, state: SpeculativeState
 ) -> tuple[SpeculativeState, GenerateInfo]:
     """Asks the policy, drafts, and runs the model once.
 
@@ -106,47 +114,59 @@ def speculative_step(
 
 
 def _check(
-    model: SpeculativeModel, drafter: Drafter, drafts: int | Policy, method: Method, threshold: Any
+    model: Target, drafter: Drafter, drafts: int | Policy | None, method: Method, threshold: Any
 ) -> Options:
-    check_model(model, "extend", "drop")
+    tree = tree_of(drafter)
+    if tree is not None and method == "lossy_threshold":
+        raise ValueError("method='lossy_threshold' is for chains. A tree has 'lossy_typical'.")
+    check_model(model, *(("extend", "drop") if tree is None else _TREE_METHODS))
     if not all(hasattr(drafter, name) for name in ("init", "propose")):
         raise TypeError(
             "drafter must be jd.ModelDrafter(model), jd.PromptLookup() or another jd.Drafter, "
             f"got {type(drafter).__name__}."
         )
     if isinstance(drafter, ModelDrafter):
-        check_model(drafter.model, "drop", name="The draft model")
+        more = () if tree is None else _TREE_METHODS
+        check_model(drafter.model, "drop", *more, name="The draft model")
         digests = {getattr(each, "_vocabulary", None) for each in (model, drafter.model)}
         if len(digests - {None}) > 1:
             raise ValueError(
                 "The draft model and the target have different tokenizers. "
                 "Draft with a model of the same family, or with prompt lookup."
             )
+    if drafts is None:
+        drafts = DRAFTS if tree is None else tree.depth
     policy = drafts if callable(drafts) else FixedPolicy(check_count("drafts", drafts, 0))
     return Options(policy, as_threshold(method, threshold), method)
 
 
 @jitted()
 def _init(
-    model: SpeculativeModel,
+    model: Target,
     drafter: Drafter,
     prompts: Int32[Array, "batch length"],
     request: Request,
     options: Options,
 ) -> tuple[SpeculativeState, GenerateInfo]:
-    width = max(options.policy.max_length, 1)
+    width, tree, hidden = max(options.policy.max_length, 1), tree_of(drafter), None
+    if tree is not None:
+        tree = prune(tree_per_request(tree, len(prompts)), width)
+        width = max(tree.depth, 1)
     # A row that has ended is still fed its last token, and drafts after it.
-    room = request.max_new_tokens + width + 1
+    room = request.max_new_tokens + (width + 1 if tree is None else tree.num_nodes)
     target, _ = start(model, prompts, request, room)
+    if tree is not None:
+        read = jax.eval_shape(extend_tree, cast(TreeModel, model), tree.depths, tree, target.cache)
+        hidden = None if read[1] is None else jnp.zeros_like(read[1])[:, 0]
     zeros = jnp.zeros((len(prompts), width), jnp.int32)
-    drafter_state = drafter.init(pad_on_the_right(prompts), room)
-    state = SpeculativeState(target, drafter_state, zeros, zeros, AcceptanceRate.initial(), options)
+    drafter_state, rate = drafter.init(pad_on_the_right(prompts), room), AcceptanceRate.initial()
+    state = SpeculativeState(target, drafter_state, zeros, zeros, rate, options, tree, hidden)
     return state, _news(target.output, zeros[:, 0], 1)
 
 
 @jitted()
 def _generate(
-    model: SpeculativeModel,
+    model: Target,
     drafter: Drafter,
     prompts: Int32[Array, "batch length"],
     request: Request,

@@ -2,6 +2,8 @@
 
 try:
     from jaxdecode.models.loading import load_model, random_model
+    from jaxdecode.models.medusa import MedusaHeads
+    from jaxdecode.models.medusa_files import load_medusa
     from jaxdecode.models.tokenizer import Tokenizer, load_tokenizer
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
@@ -10,4 +12,11 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-__all__ = ["Tokenizer", "load_model", "load_tokenizer", "random_model"]
+__all__ = [
+    "MedusaHeads",
+    "Tokenizer",
+    "load_medusa",
+    "load_model",
+    "load_tokenizer",
+    "random_model",
+]

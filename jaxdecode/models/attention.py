@@ -52,6 +52,26 @@ class KVCache:
         """The index of each slot, laid out as in a mask."""
         return jnp.arange(self.positions.shape[1], dtype=jnp.int32)[None, None]
 
+    def compact(self, offsets: Int32[Array, "batch kept"]) -> "KVCache":
+        """Fills the next slots from these offsets past the filled ones. -1 is padding."""
+        sources = self.lengths[:, None] + jnp.maximum(offsets, 0)
+
+        def move(old: Array) -> Array:
+            kept = jax.vmap(lambda row, slots: jnp.take(row, slots, 1, mode="clip"))(old, sources)
+            return self.write(old, kept)
+
+        lengths = self.lengths + (offsets >= 0).sum(1, dtype=jnp.int32)
+        positions = move(self.positions[:, None])[:, 0]
+        return KVCache(jax.tree.map(move, self.layers), positions, lengths, self.context)
+
+    def write(self, old: Array, new: Array) -> Array:
+        """Puts `new` into the next slots of `old`, whose third axis is the slots."""
+
+        def write_row(old: Array, new: Array, slots: Array) -> Array:
+            return old.at[:, slots].set(new, mode="drop", unique_indices=True)
+
+        return jax.vmap(write_row)(old, new, self.next_slots(new.shape[2]))
+
     def with_room(self, extra: int) -> "KVCache":
         """The same, with more empty slots."""
         padding = ((0, 0), (0, 0), (0, extra), (0, 0))
@@ -98,7 +118,7 @@ class SelfAttention:
         self._visible, self._old, self._layers = visible, cache, list[Memory]()
         self._slot_positions = positions
         if cache:
-            self._slot_positions = self._write(cache.positions[:, None], positions[:, None])[:, 0]
+            self._slot_positions = cache.write(cache.positions[:, None], positions[:, None])[:, 0]
 
     def __call__(
         self, queries: Heads, keys: Heads, values: Heads, bias: Bias | None = None
@@ -106,7 +126,7 @@ class SelfAttention:
         """The next layer's attention. The queries are scaled already."""
         memory = Memory(keys, values)
         if self._old:
-            memory = jax.tree.map(self._write, self._old.layers[len(self._layers)], memory)
+            memory = jax.tree.map(self._old.write, self._old.layers[len(self._layers)], memory)
         self._layers.append(memory)
         return attend(queries, memory, self._visible, bias)
 
@@ -117,10 +137,3 @@ class SelfAttention:
     def cache(self, lengths: Int32[Array, " batch"]) -> KVCache:
         """The cache after the pass, with so many slots in use."""
         return KVCache(tuple(self._layers), self._slot_positions, lengths, self.context)
-
-    def _write(self, old: Array, new: Array) -> Array:
-        def write_row(old: Array, new: Array, slots: Array) -> Array:
-            return old.at[:, slots].set(new, mode="drop", unique_indices=True)
-
-        assert self._old is not None
-        return jax.vmap(write_row)(old, new, self._old.next_slots(new.shape[2]))

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxdecode.models import files
+from jaxdecode.models.tensor_files import Stored, open_safetensors
 
 
 class Weights(Protocol):
@@ -41,7 +41,7 @@ class Checkpoint:
 
     def __init__(self, name: files.Name, dtype: Any) -> None:
         self._name, self._dtype = name, dtype
-        self._index: dict[str, tuple[Any, str]] = {}
+        self._index: dict[str, Stored] = {}
         self._used: set[str] = set()
 
     def __call__(self, name: str, *shape: int) -> Float[Array, "..."]:
@@ -70,29 +70,20 @@ class Checkpoint:
         return any(np.array_equal(self._read(name), self._read(other)) for other in embeddings)
 
     def _read(self, name: str) -> np.ndarray:
-        file, stored = self._tensors()[name]
-        if (dtype := file.get_slice(stored).get_dtype()) not in ("F32", "F16", "BF16", "F64"):
-            raise ValueError(f"The tensor {name} is stored as {dtype}, which is not supported.")
-        return file.get_tensor(stored)
+        return self._tensors()[name].read()
 
-    def _tensors(self) -> dict[str, tuple[Any, str]]:
+    def _tensors(self) -> dict[str, Stored]:
         if not self._index:
-            for file in map(_open, self._paths()):
-                for stored in file.keys():  # noqa: SIM118 (not a dictionary)
-                    name = stored.removeprefix("model.").removeprefix("transformer.")
-                    self._index[name] = file, stored
+            for path in weight_files(self._name):
+                for name, tensor in open_safetensors(path)[0].items():
+                    self._index[name.removeprefix("model.").removeprefix("transformer.")] = tensor
         return self._index
 
-    def _paths(self) -> list[Path]:
-        if single := files.find(self._name, "model.safetensors"):
-            return [single]
-        index = files.read_settings(files.find(self._name, "model.safetensors.index.json"))
-        shards = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
-        return [files.require(self._name, shard) for shard in shards]
 
-
-def _open(path: Path) -> Any:
-    try:
-        return safetensors.safe_open(path, framework="numpy")
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is cut off or is not a safetensors file: {error}.") from error
+def weight_files(name: files.Name) -> list[Path]:
+    """A model's `model.safetensors`, or its shards."""
+    if single := files.find(name, "model.safetensors"):
+        return [single]
+    index = files.read_settings(files.find(name, "model.safetensors.index.json"))
+    shards = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
+    return [files.require(name, shard) for shard in shards]

@@ -1,12 +1,13 @@
 """A model's files, from a folder or from the Hugging Face Hub."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import huggingface_hub
 from huggingface_hub import errors
+
+from jaxdecode.textfiles import read_json
 
 Name: TypeAlias = str | os.PathLike[str]
 
@@ -42,22 +43,11 @@ def require(name: Name, filename: str) -> Path:
     )
 
 
-def read_text(path: Path) -> str:
-    """A UTF-8 file, with or without a byte-order mark."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}.") from error
-
-
 def read_settings(path: Path | None) -> dict[str, Any]:
     """The object in a JSON file. A file that is absent has no settings."""
     if path is None:
         return {}
-    try:
-        settings = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}.") from error
+    settings = read_json(path)
     if not isinstance(settings, dict):
         raise ValueError(f"{path} must hold a JSON object, got {type(settings).__name__}.")
     return settings

@@ -71,15 +71,9 @@ class LanguageModel(nnx.Module):
                 f"prompts of {prompts.shape[1]} tokens and max_new_tokens={max_new_tokens} are too "
                 f"long for this model, which reads at most {self.max_length} tokens. Shorten one."
             )
-        encode = getattr(self._decoder, "encode", None)
-        tokens, context = encode(prompts) if encode else (prompts, None)
-        lengths = (tokens >= 0).sum(1, dtype=jnp.int32)
-        positions = jnp.indices(tokens.shape, jnp.int32)[1]
-        causal = jnp.tri(tokens.shape[1], dtype=bool)[None]
-        attention = SelfAttention(positions, causal, context=context)
-        hidden = self._decoder(jnp.maximum(tokens, 0), attention)
-        last = hidden[jnp.arange(len(tokens), dtype=jnp.int32), lengths - 1]
-        return self._logits(last), attention.cache(lengths).with_room(max_new_tokens - 1)
+        hidden, cache = self._read(prompts)
+        last = hidden[jnp.arange(len(prompts), dtype=jnp.int32), cache.lengths - 1]
+        return self._output(last), cache.with_room(max_new_tokens - 1)
 
     def decode(
         self, tokens: Int32[Array, " batch"], cache: KVCache
@@ -93,11 +87,47 @@ class LanguageModel(nnx.Module):
     ) -> tuple[Float[Array, "batch new vocab"], KVCache]:
         """See `jd.SpeculativeModel`."""
         slots = cache.next_slots(tokens.shape[1])
-        return self._extend(tokens, slots, cache.slots() <= slots[..., None], cache)
+        hidden, cache = self._extend(tokens, slots, cache.slots() <= slots[..., None], cache)
+        return self._output(hidden), cache
 
     def drop(self, cache: KVCache, counts: Int32[Array, " batch"]) -> KVCache:
         """See `jd.SpeculativeModel`."""
         return dataclasses.replace(cache, lengths=cache.lengths - counts)
+
+    def extend_tree(
+        self,
+        tokens: Int32[Array, "batch nodes"],
+        depths: Int32[Array, "batch nodes"],
+        mask: Bool[Array, "batch nodes nodes"],
+        cache: KVCache,
+    ) -> tuple[Float[Array, "batch nodes vocab"], Float[Array, "batch nodes width"], KVCache]:
+        """See `jd.TreeModel`."""
+        node = cache.slots() - cache.lengths[:, None, None]
+        is_ancestor = jnp.take_along_axis(mask, jnp.maximum(node, 0), axis=2, fill_value=False)
+        positions = cache.lengths[:, None] + depths
+        hidden, after = self._extend(tokens, positions, (node < 0) | is_ancestor, cache)
+        return self._output(hidden), hidden, dataclasses.replace(after, lengths=cache.lengths)
+
+    def keep_path(self, cache: KVCache, path: Int32[Array, "batch length"]) -> KVCache:
+        """See `jd.TreeModel`."""
+        return cache.compact(path)
+
+    @property
+    def _output(self) -> Dense:
+        """The map from the last hidden state to the logits."""
+        return self._decoder.head or self._decoder.embedding
+
+    def _read(
+        self, prompts: Int32[Array, "batch length"]
+    ) -> tuple[Float[Array, "batch read width"], KVCache]:
+        """The last hidden state at each token that the decoder starts from, and a full cache."""
+        encode = getattr(self._decoder, "encode", None)
+        tokens, context = encode(prompts) if encode else (prompts, None)
+        positions = jnp.indices(tokens.shape, jnp.int32)[1]
+        causal = jnp.tri(tokens.shape[1], dtype=bool)[None]
+        attention = SelfAttention(positions, causal, context=context)
+        hidden = self._decoder(jnp.maximum(tokens, 0), attention)
+        return hidden, attention.cache((tokens >= 0).sum(1, dtype=jnp.int32))
 
     def _branch(self, cache: KVCache, beams: int, max_new_tokens: int) -> _BeamCache | None:
         """The cache of each request's beams, or `None` where it is faster to reorder copies."""
@@ -117,8 +147,8 @@ class LanguageModel(nnx.Module):
         own = cache.shared.slots() == cache.shared.next_slots(tokens.shape[1])[..., None]
         visible = jnp.take_along_axis(cache.visible, parents[..., None], axis=1, mode="clip") | own
         positions = jnp.broadcast_to(cache.position, tokens.shape)
-        logits, shared = self._extend(tokens, positions, visible, cache.shared)
-        return logits, _BeamCache(shared, visible, cache.position + 1)
+        hidden, shared = self._extend(tokens, positions, visible, cache.shared)
+        return self._output(hidden), _BeamCache(shared, visible, cache.position + 1)
 
     def _extend(
         self,
@@ -126,10 +156,7 @@ class LanguageModel(nnx.Module):
         positions: Int32[Array, "batch new"],
         visible: Bool[Array, "batch new slots"],
         cache: KVCache,
-    ) -> tuple[Float[Array, "batch new vocab"], KVCache]:
+    ) -> tuple[Float[Array, "batch new width"], KVCache]:
         attention = SelfAttention(positions, visible, cache)
         hidden = self._decoder(tokens, attention)
-        return self._logits(hidden), attention.cache(cache.lengths + tokens.shape[1])
-
-    def _logits(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocab"]:
-        return (self._decoder.head or self._decoder.embedding)(hidden)
+        return hidden, attention.cache(cache.lengths + tokens.shape[1])

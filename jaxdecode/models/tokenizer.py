@@ -11,6 +11,7 @@ import numpy as np
 import tokenizers
 
 from jaxdecode.models import chat, files
+from jaxdecode.textfiles import read_text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +102,7 @@ def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
 
 def _chat_template(name: files.Name, config: Mapping[str, Any]) -> str | None:
     if path := files.find(name, "chat_template.jinja"):
-        return files.read_text(path)
+        return read_text(path)
     template = config.get("chat_template")
     if isinstance(template, list):
         return {entry["name"]: entry["template"] for entry in template}.get("default")

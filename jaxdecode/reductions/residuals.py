@@ -8,7 +8,7 @@ from jaxdecode.reductions.rows import Cut
 from jaxdecode.reductions.rule import Rule
 
 # Where rounding leaves no residual at all, this trace of the target is what gets drawn from.
-_TRACE = 1e-18
+TRACE = 1e-18
 
 
 @pytree
@@ -42,4 +42,4 @@ class Residuals:
             q = (tokens == self.draft.only).astype(jnp.float32)
         else:
             q = self.draft.probabilities(*draft, tokens)
-        return jnp.maximum(self.scale * p - q, _TRACE * p)
+        return jnp.maximum(self.scale * p - q, TRACE * p)

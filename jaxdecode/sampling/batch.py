@@ -50,6 +50,14 @@ def flatten(
     return batch, shape
 
 
+def key_per_row(key: PRNGKeyArray, batch: int) -> PRNGKeyArray:
+    """Checks a key, or keys, and gives each row its own."""
+    key = as_keys(key, (batch,))
+    if key.ndim:
+        return key
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch, dtype=jnp.int32))
+
+
 def flatten_keys(key: PRNGKeyArray, shape: tuple[int, ...]) -> Keys:
     """Checks the keys of a batch of this shape, and takes out their data."""
     keys = as_keys(key, shape)

@@ -1,5 +1,6 @@
 """Verifying a chain of drafted tokens."""
 
+import dataclasses
 from typing import Any, Literal, TypeAlias, get_args
 
 import jax
@@ -8,16 +9,18 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode import reductions
-from jaxdecode.arguments import as_float32, as_int32, jitted, spread
+from jaxdecode.arguments import as_float32, as_int32, as_keys, jitted, spread
 from jaxdecode.reductions import Cut, Implementation, Residuals, Rows
 from jaxdecode.sampling.batch import flatten_keys
 from jaxdecode.sampling.filtered import Filtered
 from jaxdecode.sampling.params import SamplingParams, params_or_default
 from jaxdecode.speculative import rules
+from jaxdecode.speculative.branches import as_typical, judge_tree
 from jaxdecode.speculative.sides import Kind, Side, flatten_sides
+from jaxdecode.speculative.tree import Tree, tree_per_request
 from jaxdecode.speculative.verdict import Limits, Verdict, conclude, count_leading
 
-Method: TypeAlias = Literal["block", "token", "lossy_threshold"]
+Method: TypeAlias = Literal["block", "token", "lossy_threshold", "lossy_typical"]
 
 
 def verify_ids(
@@ -68,9 +71,10 @@ def verify_chain(
       params: the temperature and filters of both, shared or per request.
       method: `"token"` accepts each draft with probability `min(1, p / q)` (Leviathan et al.,
         2023). `"block"` judges whole prefixes (Sun et al., 2024), and accepts at least as many on
-        average. `"lossy_threshold"` accepts if `p >= threshold * q`, and is not exact. Static.
+        average. `"lossy_threshold"` accepts if `p >= threshold * q`, and `"lossy_typical"` is
+        as in `verify_tree`. Those two are not exact. Static.
       draft_params: what the drafts were sampled with, if not `params`.
-      threshold: for `"lossy_threshold"`, shared or per request.
+      threshold: for a lossy method, shared or per request.
       eos: an id or a list of ids, or `[batch, n]` padded with -1.
       budget: the most tokens to emit, shared or per request.
       vocab_size: columns from here on are padding. With it, the two widths may differ. Static.
@@ -113,8 +117,10 @@ def as_threshold(method: Method, threshold: Any) -> Float32[Array, "..."] | None
     """Checks a method, and casts its threshold if it has one."""
     if method not in get_args(Method):
         raise ValueError(f"method must be one of {get_args(Method)}, got {method!r}.")
+    if method == "lossy_typical":
+        return as_typical(threshold)
     if (method == "lossy_threshold") != (threshold is not None):
-        raise ValueError("Pass threshold with method='lossy_threshold', and with no other method.")
+        raise ValueError("Pass threshold with method='lossy_threshold', and with no exact method.")
     return None if threshold is None else as_float32("threshold", threshold, 0)
 
 
@@ -154,6 +160,16 @@ def _verify(
 ) -> Verdict:
     batch = len(drafts)
     draft_rows, target_rows = flatten_sides(drafts.shape, draft_side, target_side, kind, vocab_size)
+    if method == "lossy_typical":
+        scores, params = target_side
+        logits = scores if kind == "logits" else jnp.log(scores.astype(jnp.float32))
+        chain = tree_per_request(
+            Tree.from_choices([(0,) * (i + 1) for i in range(drafts.shape[1])]), batch
+        )
+        nodes = jnp.pad(drafts, ((0, 0), (1, 0)))
+        given = nodes, None, (logits, params), chain, threshold, limits
+        verdict = judge_tree(as_keys(key, (batch,)), *given, target_rows.vocab, implementation)
+        return Verdict(*(getattr(verdict, field.name) for field in dataclasses.fields(Verdict)))
     target, p = _look_up(target_rows, jnp.pad(drafts, ((0, 0), (0, 1))), implementation)
     if draft_rows is None:
         ones = jnp.ones(drafts.shape, jnp.float32)

@@ -21,17 +21,8 @@ def flatten_sides(
 ) -> tuple[Rows | None, Rows]:
     """Both as flat batches of one dtype, for drafted tokens of this shape."""
     batch, count = shape
-    _check(f"target_{kind}", target, (batch, count + 1), vocab_size)
-    dtype = target[0].dtype
-    if draft is not None:
-        _check(f"draft_{kind}", draft, (batch, count), vocab_size)
-        widths = draft[0].shape[-1], target[0].shape[-1]
-        if vocab_size is None and widths[0] != widths[1]:
-            raise ValueError(
-                f"draft_{kind} has {widths[0]} columns and target_{kind} has {widths[1]}. "
-                "If they differ only in padding, pass vocab_size."
-            )
-        dtype = dtype if draft[0].dtype == dtype else jnp.float32
+    check_sides(batch, (count, draft), (count + 1, target), kind, vocab_size)
+    dtype = target[0].dtype if draft is None or draft[0].dtype == target[0].dtype else jnp.float32
 
     def rows(side: Side) -> Rows:
         return flatten(side[0].astype(dtype), side[1], vocab_size, from_probs=kind == "probs")[0]
@@ -39,12 +30,32 @@ def flatten_sides(
     return rows(draft) if draft and count else None, rows(target)
 
 
-def _check(name: str, side: Side, shape: tuple[int, int], vocab_size: int | None) -> None:
+def check_sides(
+    batch: int,
+    draft: tuple[int, Side | None],
+    target: tuple[int, Side],
+    kind: Kind,
+    vocab_size: int | None,
+) -> int:
+    """Checks each side against its number of positions, and returns the vocabulary's size."""
+    vocab = _check(f"target_{kind}", target[1], (batch, target[0]), vocab_size)
+    if draft[1] is not None:
+        width = _check(f"draft_{kind}", draft[1], (batch, draft[0]), vocab_size)
+        if width != vocab:
+            raise ValueError(
+                f"draft_{kind} has {width} columns and target_{kind} has {vocab}. "
+                "If they differ only in padding, pass vocab_size."
+            )
+    return vocab
+
+
+def _check(name: str, side: Side, shape: tuple[int, int], vocab_size: int | None) -> int:
     scores, params = side
-    check_scores(name, scores, vocab_size)
+    vocab = check_scores(name, scores, vocab_size)
     if scores.shape[:-1] != shape:
         raise ValueError(
             f"{name} must have shape [{shape[0]}, {shape[1]}, vocab], got {scores.shape}."
         )
     for path, setting in jax.tree.leaves_with_path(params_or_default(params)):
         check_leading(path[0].name, jnp.shape(setting), shape[:1])
+    return vocab

@@ -43,10 +43,10 @@ class Limits(NamedTuple):
         return cls(as_eos(eos), as_budget(budget))
 
 
-def count_leading(flags: Bool[Array, "batch size"]) -> Int32[Array, " batch"]:
+def count_leading(flags: Bool[Array, "*batch size"]) -> Int32[Array, "*batch"]:
     """How many flags are true before the first false one."""
-    places = jnp.indices(flags.shape, jnp.int32)[1]
-    return jnp.where(flags, flags.shape[1], places).min(1, initial=flags.shape[1])
+    places, size = jnp.indices(flags.shape, jnp.int32)[-1], flags.shape[-1]
+    return jnp.where(flags, size, places).min(-1, initial=size)
 
 
 def conclude(

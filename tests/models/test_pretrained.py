@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxdecode as jd
-from tests import references
+from tests import references, toys
 
 pytestmark = pytest.mark.hub
 
@@ -53,6 +53,29 @@ def test_beams_equal_transformers(name):
             assert [row[row >= 0].tolist() for row in tokens] == case["tokens"]
             # A negative length penalty gives scores in the hundreds, hence the relative part.
             np.testing.assert_allclose(scores, case["scores"], rtol=5e-5, atol=5e-5)
+
+
+def test_medusa_equals_plain_greedy_decoding():
+    """Random heads on the model's own projection guess near its next token, so some drafts pass."""
+    model, tokenizer = (
+        jd.models.load_model(references.GPT2),
+        jd.models.load_tokenizer(references.GPT2),
+    )
+    cases, noise = references.load("greedy")[references.GPT2], np.random.default_rng(0).normal
+    blocks = (noise(0, 0.002, shape).astype("f4") for shape in [(3, 1, 768, 768), (3, 1, 768)])
+    heads = jd.models.MedusaHeads(*blocks, model._output.weight[...])
+    trees = [jd.Tree.from_choices(toys.random_choices(n, n, ranks=6)) for n in (20, 9, 16, 12)]
+    output = jd.speculative_generate(
+        jax.random.key(0),
+        model,
+        jd.MedusaDrafter(heads, jd.Tree.stack(trees)),
+        [case["ids"] for case in cases],
+        jd.SamplingParams(temperature=0),
+        max_new_tokens=32,
+        eos=tokenizer.eos,
+    )
+    rows = [row[row >= 0].tolist() for row in np.asarray(output.tokens)]
+    assert rows == [case["tokens"] for case in cases] and output.accepted.any()
 
 
 def test_speculation_equals_plain_greedy_decoding():

@@ -36,5 +36,6 @@ def noise_of(keys: Keys, count: int, index: Int32[Array, " rows"]) -> Noise:
 
 def _threefry(key: Pair, counter: Pair) -> Pair:
     # JAX's own, since XLA's CPU compiler can take hours over the rounds written out.
-    high, low = threefry2x32_p.bind(*vary_like(jnp.broadcast_arrays(*key, *counter), key))
+    words = jnp.broadcast_arrays(*key, *counter)
+    high, low = vary_like(threefry2x32_p.bind(*vary_like(words, words)), words)
     return high, low

@@ -1,0 +1,152 @@
+"""Drafts from a smaller model."""
+
+import dataclasses
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int32
+
+from jaxdecode.loops.drafters import Draft, DraftRequest
+from jaxdecode.loops.model import Cache, SpeculativeModel, TreeModel, decode, extend_tree, prefill
+from jaxdecode.pytrees import pytree
+from jaxdecode.reductions import vary_like
+from jaxdecode.sampling.draw import sample
+from jaxdecode.speculative.candidates import sample_distinct
+from jaxdecode.speculative.paths import at_nodes
+from jaxdecode.speculative.tree import Tree, check_tree, prune
+from jaxdecode.speculative.verdict import count_leading
+
+
+class _Reading(NamedTuple):
+    """A draft model's cache, which holds the first `count` of `tokens`."""
+
+    cache: Cache
+    tokens: Int32[Array, "batch room"]
+    count: Int32[Array, " batch"]  # type: ignore[assignment]
+
+
+@pytree
+class ModelDrafter:
+    """Samples drafts from a smaller model with the same tokenizer.
+
+    The model needs `drop` but not `extend`, and its logits may be padded to another width than
+    the target's. It reads tokens only when drafts are wanted, so plain steps cost it nothing.
+
+    Attributes:
+      model: the draft model.
+      tree: drafts this tree and not a chain, sampling each node's children without replacement.
+        Both models must then be a `TreeModel`.
+    """
+
+    model: SpeculativeModel
+    tree: Tree | None = None
+
+    def __post_init__(self) -> None:
+        if self.tree is not None:
+            check_tree(self.tree)
+
+    def init(self, prompts: Int32[Array, "batch length"], max_new_tokens: int) -> _Reading:
+        """See `Drafter`."""
+        _, cache = prefill(self.model, prompts, max_new_tokens)
+        tokens = jnp.full((len(prompts), max_new_tokens), -1, jnp.int32)
+        return _Reading(cache, tokens, jnp.zeros(len(prompts), jnp.int32))
+
+    def propose(self, state: _Reading, request: DraftRequest) -> tuple[Draft, _Reading]:
+        """See `Drafter`."""
+        if request.tree is None:
+            return self._chain(state, request)
+        # A chain of one draft catches up with the output. The tree reads the newest token again.
+        first = dataclasses.replace(request, counts=jnp.minimum(request.counts, 1), max_drafts=1)
+        _, state = self._chain(state, first)
+        cache = self.model.drop(state.cache, first.counts)
+        draft, cache = _grow(cast(TreeModel, self.model), cache, request, request.tree)
+        return draft, _Reading(cache, state.tokens, state.count - first.counts)
+
+    def _chain(self, state: _Reading, request: DraftRequest) -> tuple[Draft, _Reading]:
+        room = state.tokens.shape[1] - request.tokens.shape[1]
+        tokens = jnp.pad(request.tokens, ((0, 0), (0, room)), constant_values=-1)
+        # Forget rejected drafts. The newest token is read anyway, for the logits that follow it.
+        agreed = jnp.minimum(count_leading(state.tokens == tokens), state.count)
+        agreed = jnp.clip(request.lengths - 1, 0, agreed)
+        state = _Reading(self.model.drop(state.cache, state.count - agreed), tokens, agreed)
+        rows = jnp.arange(len(tokens), dtype=jnp.int32)
+
+        def next_logits(state: _Reading) -> tuple[Float[Array, "batch vocab"], Cache]:
+            logits, cache = decode(self.model, state.tokens[rows, state.count], state.cache)
+            return _fit(logits, request.vocab_size), cache
+
+        def is_behind(state: _Reading) -> Bool[Array, " batch"]:
+            return (request.counts > 0) & (state.count < request.lengths - 1 + request.counts)
+
+        def read(carry: tuple[Draft, _Reading]) -> tuple[Draft, _Reading]:
+            draft, state = carry
+            assert draft.logits is not None
+            moves, (logits, cache) = is_behind(state), next_logits(state)
+            # A row that is still catching up with the output has a negative place.
+            place = state.count + 1 - request.lengths
+            keys = jax.vmap(jax.random.fold_in)(request.key, place)
+            token = sample(keys, logits, request.params, implementation=request.implementation)
+            drafts = moves & (place >= 0)
+            place = jnp.where(drafts, place, request.max_drafts)
+            after = jnp.where(drafts, state.count + 1, tokens.shape[1])
+            return Draft(
+                draft.tokens.at[rows, place].set(token, mode="drop"),
+                draft.logits.at[rows, place].set(logits, mode="drop"),
+            ), _Reading(
+                self.model.drop(cache, (~moves).astype(jnp.int32)),
+                state.tokens.at[rows, after].set(token, mode="drop"),
+                state.count + moves.astype(jnp.int32),
+            )
+
+        shape, dtype = (
+            (len(tokens), request.max_drafts),
+            jax.eval_shape(next_logits, state)[0].dtype,
+        )
+        blank = Draft(
+            jnp.full(shape, -1, jnp.int32), jnp.zeros((*shape, request.vocab_size), dtype)
+        )
+        carry = vary_like((blank, state), (state, request))
+        return lax.while_loop(lambda carry: is_behind(carry[1]).any(), read, carry)
+
+
+def _grow(model: TreeModel, cache: Cache, request: DraftRequest, tree: Tree) -> tuple[Draft, Cache]:
+    """Fills the tree a level at a time, each with one pass over the nodes that can be parents."""
+    inner = prune(tree, max(tree.depth - 1, 0))
+    rows, index = jnp.indices(tree.parents.shape, jnp.int32)
+    is_elder = (tree.parents[:, None] == tree.parents[..., None]) & (
+        index[:, None] < index[..., None]
+    )
+    births = is_elder.sum(2, dtype=jnp.int32)
+
+    def read(tokens: Int32[Array, "batch nodes"], cache: Cache) -> tuple[Array, Cache]:
+        logits, _, cache = extend_tree(model, tokens[:, : inner.num_nodes], inner, cache)
+        return _fit(logits, request.vocab_size), model.keep_path(
+            cache, jnp.full_like(rows[:, :1], -1)
+        )
+
+    def fill(
+        depth: Int32[Array, ""], carry: tuple[Array, Array, Cache]
+    ) -> tuple[Array, Array, Cache]:
+        tokens, old_logits, cache = carry
+        logits, cache = read(tokens, cache)
+        # A node's logits are kept from the pass that drew its children, whatever later ones round.
+        logits = jnp.where((inner.depths == depth)[..., None], logits, old_logits)
+        given = request.key, logits, max(tree.width, 1), request.params
+        children = sample_distinct(*given, implementation=request.implementation)
+        drawn = children[rows, tree.parents, births]
+        return jnp.where(tree.depths == depth + 1, drawn, tokens), logits, cache
+
+    tokens = jnp.where(index == 0, at_nodes(request.tokens, request.lengths - 1)[:, None], -1)
+    blank = tokens, jnp.zeros_like(jax.eval_shape(read, tokens, cache)[0]), cache
+    start = vary_like(blank, (request, cache))
+    tokens, logits, cache = lax.fori_loop(jnp.int32(0), request.counts.max(), fill, start)
+    leaves = tree.num_nodes - inner.num_nodes
+    return Draft(tokens, jnp.pad(logits, ((0, 0), (0, leaves), (0, 0)))), cache
+
+
+def _fit(logits: Float[Array, "*batch width"], vocab: int) -> Float[Array, "*batch vocab"]:
+    """The draft model's logits, at the target's width."""
+    padding = [(0, 0)] * (logits.ndim - 1) + [(0, max(vocab - logits.shape[-1], 0))]
+    return jnp.pad(logits, padding, constant_values=-jnp.inf)[..., :vocab]

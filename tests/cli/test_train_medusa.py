@@ -1,0 +1,58 @@
+import json
+import re
+
+import numpy as np
+import pytest
+
+import jaxdecode as jd
+from jaxdecode.cli import main
+from tests import folders
+
+
+@pytest.fixture
+def run(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("jaxdecode.cli.runtime.keep_compiled_code", lambda: None)
+    monkeypatch.chdir(folders.write(tmp_path))
+    return lambda *arguments: (main([*arguments, "--model", "."]), *capsys.readouterr())
+
+
+@pytest.mark.heavy
+def test_trained_heads_give_the_same_text_in_fewer_passes(run, tmp_path):
+    status, out, err = run("train-medusa", "--out", "heads", "--tokens", "6000", "--epochs", "10")
+    assert status == 0 and "head 3: top-1" in out and "Training: 100%" in err
+    (tmp_path / "tree.json").write_text("[[0]]")
+    plain, medusa, small = (
+        json.loads(run("generate", "Explain w1", "--max-new-tokens", "30", "--json", *more)[1])
+        for more in ([], ["--medusa", "heads"], ["--medusa=heads", "--medusa-tree=tree.json"])
+    )
+    assert plain["tokens"] == medusa["tokens"] == small["tokens"]
+    assert medusa["target_calls"] < small["target_calls"] < plain["target_calls"]
+
+
+@pytest.mark.heavy
+def test_each_head_learns_its_own_distance_in_a_text(run, tmp_path):
+    (tmp_path / "téxt").write_text("w0 w1 w2\r\n\r\nw3 w4 " * 400, "utf-8-sig")
+    status, out, err = run("train-medusa", "--out=heads", "--text=téxt", "--heads=2", "--epochs=60")
+    assert status == 0 and min(map(float, re.findall(r"top-1 ([\d.]+)%", out))) > 90, err
+    model, tokenizer = jd.models.load_model("."), jd.models.load_tokenizer(".")
+    hidden = model._read(np.array([tokenizer.encode("w0 w1 w2 w3 w4 w0 w1")], np.int32))[0][:, -1]
+    guesses = jd.models.load_medusa("heads", model).heads(hidden).argmax(2)
+    assert tokenizer.decode(guesses[0]) == "w3 w4"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train-medusa"], "--out"),
+        (["train-medusa", "--out", "."], "is a folder"),
+        (["train-medusa", "--out", "absent/heads"], "cannot be written"),
+        (["train-medusa", "--out", "heads", "--text", "absent"], "absent"),
+        (["train-medusa", "--out", "heads", "--text", "empty"], "no text"),
+        (["generate", "w1", "--medusa", "empty"], "cut off"),
+        (["generate", "w1", "--medusa-tree", "empty"], "needs --medusa"),
+    ],
+)
+def test_errors_are_one_line(run, tmp_path, arguments, message):
+    (tmp_path / "empty").touch()
+    status, out, err = run(*arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1) and message in err
