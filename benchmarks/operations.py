@@ -71,6 +71,24 @@ def _verify(method: Any) -> Callable[..., Any]:
     return lambda key, x, params: jd.verify_chain(key, x[0], x[1], x[2], params, method=method)
 
 
+def _limited(logits: Rows) -> tuple[Rows, jd.History, Array]:
+    """1,024 tokens of history, half of them output, and a bitmask that allows half of the ids."""
+    (batch, vocab), rng = logits.shape, np.random.default_rng(0)
+    prompts, output = jnp.split(
+        jnp.asarray(rng.zipf(1.2, (batch, 1024)) % vocab, jnp.int32), 2, axis=1
+    )
+    history = jd.history_init(prompts, 1024, vocab_size=vocab).append(output)
+    return (
+        logits,
+        history,
+        jnp.asarray(rng.integers(-(2**31), 2**31, (batch, vocab // 32), np.int32)),
+    )
+
+
+def _limited_draw(key: PRNGKeyArray, x: tuple[Rows, jd.History, Array], params: Any) -> Array:
+    return jd.sample(key, x[0], params[0], processors=params[1:], history=x[1], bitmask=x[2])
+
+
 def _tree() -> jd.Tree:
     accuracies = np.outer(0.6 * 0.7 ** np.arange(HEADS), np.arange(1, 11) ** -1.5)
     return jd.Tree.from_accuracies(accuracies, NODES)
@@ -103,6 +121,7 @@ def operations() -> list[Operation]:
     top_p, min_p = jd.SamplingParams(top_p=TOP_P), jd.SamplingParams(min_p=MIN_P)
     top_k, both = jd.SamplingParams(top_k=K), jd.SamplingParams(top_k=K, top_p=TOP_P)
     joint = jd.SamplingParams(top_k=K, top_p=TOP_P, joint=True)
+    penalties = jd.Penalties(repetition=1.1, presence=0.2, frequency=0.05)
     return [
         Operation("`jnp.argmax` (one read)", lambda _, x, __: x.argmax(1)),
         Operation("`sample`", jd.sample),
@@ -114,6 +133,22 @@ def operations() -> list[Operation]:
         Operation("`sample`, top-p, float32", jd.sample, top_p, _wide),
         Operation("`sample`, top-k then top-p, float32", jd.sample, both, _wide),
         Operation("`sample`, top-p, 50,257 tokens", jd.sample, top_p, lambda x: x[:, :50257]),
+        Operation("`sample`, penalties, bitmask", _limited_draw, (None, penalties), _limited),
+        Operation(
+            "`sample`, top-p, penalties, bitmask", _limited_draw, (top_p, penalties), _limited
+        ),
+        Operation(
+            "`sample`, top-k then top-p, penalties, bitmask",
+            _limited_draw,
+            (both, penalties),
+            _limited,
+        ),
+        Operation(
+            "`sample`, the same with banned words",
+            _limited_draw,
+            (both, penalties, jd.BannedWords([[1], [2, 3]])),
+            _limited,
+        ),
         Operation("`sample_from_probs`, top-p, float32", jd.sample_from_probs, top_p, _probs),
         Operation("`sample_with_logprobs`, top-p", jd.sample_with_logprobs, top_p),
         Operation("`top_k`", lambda _, x, __: jd.top_k(x, K)),

@@ -9,7 +9,12 @@ from jaxdecode.beam.state import BeamState, beam_init
 from jaxdecode.beam.step import BeamInfo, beam_step
 from jaxdecode.beam.tree import gather_tree
 from jaxdecode.loops.adapters import from_linen, from_nnx, from_step
-from jaxdecode.loops.beam_search import beam_search
+from jaxdecode.loops.beam_search import (
+    BeamSearchState,
+    beam_search,
+    beam_search_init,
+    beam_search_step,
+)
 from jaxdecode.loops.costs import measure_step_costs
 from jaxdecode.loops.drafters import Draft, Drafter, DraftRequest, MedusaDrafter, PromptLookup
 from jaxdecode.loops.generate import (
@@ -22,12 +27,20 @@ from jaxdecode.loops.generate import (
 from jaxdecode.loops.generation import FinishReason, Generation
 from jaxdecode.loops.model import Model, SpeculativeModel, TreeModel
 from jaxdecode.loops.model_drafter import ModelDrafter
+from jaxdecode.loops.slots import Slots, slots_admit, slots_init, slots_release, slots_step
 from jaxdecode.loops.speculate import (
     speculative_generate,
     speculative_init,
+    speculative_propose,
     speculative_step,
 )
-from jaxdecode.loops.speculation import Speculation, SpeculativeState
+from jaxdecode.loops.speculation import Proposal, Speculation, SpeculativeState
+from jaxdecode.processors.bans import BannedWords, MinLength, NoRepeatNgram, StopSequences
+from jaxdecode.processors.bias import LogitBias
+from jaxdecode.processors.guidance import Guidance
+from jaxdecode.processors.history import History, history_init
+from jaxdecode.processors.penalties import DRY, Penalties
+from jaxdecode.processors.pipeline import Processor, process
 from jaxdecode.sampling.distribution import entropy, filter_logits, renormalize, softmax
 from jaxdecode.sampling.draw import Sample, sample, sample_from_probs, sample_with_logprobs
 from jaxdecode.sampling.params import SamplingParams
@@ -37,12 +50,15 @@ from jaxdecode.speculative.candidates import head_top_k, sample_distinct, scatte
 from jaxdecode.speculative.chain import verify_chain, verify_chain_from_probs, verify_ids
 from jaxdecode.speculative.paths import PackedPaths, TreeVerdict, accept_paths, pack_paths
 from jaxdecode.speculative.policies import TablePolicy, ThroughputPolicy, draft_length
-from jaxdecode.speculative.tree import Tree
 from jaxdecode.speculative.verdict import Verdict
+from jaxdecode.trees.tree import Tree
 
 __all__ = [
+    "DRY",
+    "BannedWords",
     "BeamInfo",
     "BeamParams",
+    "BeamSearchState",
     "BeamState",
     "Beams",
     "Draft",
@@ -52,17 +68,27 @@ __all__ = [
     "GenerateInfo",
     "GenerateState",
     "Generation",
+    "Guidance",
+    "History",
+    "LogitBias",
     "Logprobs",
     "MedusaDrafter",
+    "MinLength",
     "Model",
     "ModelDrafter",
+    "NoRepeatNgram",
     "PackedPaths",
+    "Penalties",
+    "Processor",
     "PromptLookup",
+    "Proposal",
     "Sample",
     "SamplingParams",
+    "Slots",
     "Speculation",
     "SpeculativeModel",
     "SpeculativeState",
+    "StopSequences",
     "TablePolicy",
     "ThroughputPolicy",
     "Tree",
@@ -73,6 +99,8 @@ __all__ = [
     "beam_finalize",
     "beam_init",
     "beam_search",
+    "beam_search_init",
+    "beam_search_step",
     "beam_step",
     "draft_length",
     "entropy",
@@ -85,18 +113,25 @@ __all__ = [
     "generate_init",
     "generate_step",
     "head_top_k",
+    "history_init",
     "logprobs",
     "measure_step_costs",
     "pack_paths",
+    "process",
     "renormalize",
     "sample",
     "sample_distinct",
     "sample_from_probs",
     "sample_with_logprobs",
     "scatter_drafts",
+    "slots_admit",
+    "slots_init",
+    "slots_release",
+    "slots_step",
     "softmax",
     "speculative_generate",
     "speculative_init",
+    "speculative_propose",
     "speculative_step",
     "top_k",
     "verify_chain",

@@ -126,3 +126,11 @@ def as_keys(key: Any, batch: tuple[int, ...]) -> PRNGKeyArray:
             raise TypeError(f"{advice}, got {key.dtype} of shape {key.shape}.") from error
     check_leading("key", key.shape, batch)
     return key
+
+
+def fold_places(keys: PRNGKeyArray, places: Int32[Array, "*batch"]) -> PRNGKeyArray:
+    """A key for each place, from keys that are aligned with the leading axes."""
+    spread_keys = jnp.broadcast_to(
+        keys.reshape(keys.shape + (1,) * (places.ndim - keys.ndim)), places.shape
+    )
+    return jax.vmap(jax.random.fold_in)(spread_keys.ravel(), places.ravel()).reshape(places.shape)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 
 Class = TypeVar("Class", bound=type)
+Tree = TypeVar("Tree")
 
 
 def static(**options: Any) -> Any:
@@ -40,3 +41,10 @@ def checked_pytree(cls: Class) -> Class:
 
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
     return cls
+
+
+def replace(tree: Tree, **fields: Any) -> Tree:
+    """`dataclasses.replace` for a `checked_pytree`, with no checks."""
+    changed = object.__new__(type(tree))
+    vars(changed).update(vars(tree) | fields)
+    return changed

@@ -10,9 +10,16 @@ from jaxdecode.arguments import as_int32, spread
 
 def as_eos(eos: Any) -> Int32[Array, "#batch ids"]:
     """An id, a list for all requests, or `[batch, n]` padded with -1, as a table."""
-    ids = as_int32("eos", [] if eos is None else eos, -1)
+    return as_ids("eos", eos)
+
+
+def as_ids(name: str, given: Any) -> Int32[Array, "#batch ids"]:
+    """`as_eos`, for any ids."""
+    ids = as_int32(name, [] if given is None else given, -1)
     if ids.ndim > 2:
-        raise ValueError(f"eos must be an id, a list of ids or [batch, n], got shape {ids.shape}.")
+        raise ValueError(
+            f"{name} must be an id, a list of ids or [batch, n], got shape {ids.shape}."
+        )
     table = jnp.atleast_2d(ids)
     # XLA can crash on an empty array that a `shard_map` closes over.
     return table if table.shape[1] else jnp.full((len(table), 1), -1, jnp.int32)

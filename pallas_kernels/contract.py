@@ -33,10 +33,20 @@ class Rule(Protocol):
     def is_valid(self, peak: Floats) -> Flags: ...
     def weight(self, scores: Floats, peak: Floats) -> Floats: ...
     def log_weight(self, scores: Floats, peak: Floats) -> Floats: ...
-    def min_p_floor(self, peak: Floats) -> Floats: ...
+    def least(self, peak: Floats) -> Floats: ...
     def mass_limit(self, mass: Floats) -> Floats: ...
     def surely_under(self, mass: Floats, limit: Floats) -> Flags: ...
     def surely_over(self, mass: Floats, limit: Floats) -> Flags: ...
+
+
+class Edits(Protocol):
+    """A pytree of what to do to scores as they are read. A part that is `None` is left out."""
+
+    strengths: Any | None  # A pytree of entries, with `apply(scores, counts)`.
+    counts: Any | None
+    bitmask: Any | None
+
+    def allows(self, words: Ints, tokens: Ints) -> Flags: ...
 
 
 class Rows(Protocol):
@@ -45,6 +55,7 @@ class Rows(Protocol):
     scores: Any
     source: Any | None
     settings: dict[str, Any]
+    edits: Edits | None
     count: int
     vocab: int
     from_probs: bool

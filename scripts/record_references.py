@@ -175,6 +175,60 @@ def record_medusa() -> None:
     save("medusa", {"logits": rounded(torch.stack([head(hidden) for head in heads.float()]))})
 
 
+def record_processors() -> dict[str, Any]:
+    """What each processor and filter does to `references.processor_inputs`."""
+    prompts, outputs, logits, negative = references.processor_inputs()
+    t: Any = transformers
+    words = [[3], [1, 2], [0, 0, 1], [2, 1, 4]]
+
+    def guidance(_: int, row: int) -> Any:
+        processor = t.UnbatchedClassifierFreeGuidanceLogitsProcessor(1.7, None)
+        processor.get_unconditional_logits = lambda _: torch.tensor(negative[row])[None, None]
+        return processor
+
+    makers: dict[str, Any] = {
+        "bias": lambda *_: t.SequenceBiasLogitsProcessor([[w, len(w) - 2.5] for w in words]),
+        "repetition": lambda *_: t.RepetitionPenaltyLogitsProcessor(1.3),
+        "min_length": lambda length, _: t.MinNewTokensLengthLogitsProcessor(length, 6, [2, 5]),
+        "banned": lambda *_: t.NoBadWordsLogitsProcessor(words),
+        "ngram": lambda _, row: t.NoRepeatNGramLogitsProcessor(1 + row % 4),
+        "guidance": guidance,
+        "typical_p": lambda *_: t.TypicalLogitsWarper(0.6),
+        "epsilon": lambda *_: t.EpsilonLogitsWarper(0.05),
+        "eta": lambda *_: t.EtaLogitsWarper(0.08),
+        "temperature": lambda *_: t.TemperatureLogitsWarper(1.6),
+        "top_k": lambda *_: t.TopKLogitsWarper(9),
+        "top_p": lambda *_: t.TopPLogitsWarper(0.95),
+        "min_p": lambda *_: t.MinPLogitsWarper(0.03),
+    }
+
+    def run(*names: str) -> Any:
+        rows = []
+        for row, (prompt, output) in enumerate(zip(prompts, outputs, strict=True)):
+            scores = torch.tensor(logits[row])[None]
+            for name in names:
+                scores = makers[name](len(prompt), row)(torch.tensor([prompt + output]), scores)
+            rows.append(rounded(scores[0]))
+        return rows
+
+    chains = [[name] for name in list(makers)[:9]]
+    chains += [["guidance", "bias", "repetition", "ngram", "banned", "min_length"]]
+    chains += [["temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon", "eta"]]
+    return {" ".join(names): run(*names) for names in chains}
+
+
+def record_processed_loops(name: str, prompt: str) -> list[dict[str, Any]]:
+    """Greedy decoding and a beam search, under penalties and bans."""
+    model, tokenizer = load(name), transformers.AutoTokenizer.from_pretrained(name)
+    inputs, cases = tokenizer(prompt, return_tensors="pt"), []
+    start = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+    for beams in (1, 3):
+        limits = {"repetition_penalty": 1.4, "no_repeat_ngram_size": 2, "min_new_tokens": 16}
+        result = model.generate(**inputs, max_new_tokens=16, num_beams=beams, **limits)
+        cases.append({"ids": inputs["input_ids"][0].tolist(), "tokens": result[0, start:].tolist()})
+    return cases
+
+
 def rounded(tensor: Any) -> Any:
     """Nested lists of short floats."""
     return tensor.double().round(decimals=6).tolist()
@@ -192,6 +246,11 @@ if __name__ == "__main__":
     save("greedy", {name: record_greedy(name) for name in names})
     save("tiny", {name: record_tiny(config) for name, config in TINY.items()})
     record_medusa()
+    loops = {references.GPT2: PROMPTS[0], references.T5: T5_PROMPTS[2]}
+    save(
+        "processors",
+        record_processors() | {n: record_processed_loops(n, p) for n, p in loops.items()},
+    )
     # Besides its own EOS, each model stops at punctuation or a common word.
     gpt2 = record_beams(references.GPT2, PROMPTS[:3], [[50256], [13], [13, 11, 198]])
     t5 = record_beams(references.T5, T5_PROMPTS, [[1], [1, 5], [1, 6, 229]])

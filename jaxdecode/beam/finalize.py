@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int32
 
-from jaxdecode.arguments import check_count, jitted
+from jaxdecode.arguments import check_count
 from jaxdecode.beam.params import BeamParams, Settings
 from jaxdecode.beam.ranking import join, keep_best
 from jaxdecode.beam.state import BeamState, Hypotheses, Links, check_state
 from jaxdecode.beam.tree import ancestors, follow
+from jaxdecode.devices import over_devices
 from jaxdecode.pytrees import pytree
 from jaxdecode.stopping import is_past_eos
 
@@ -34,7 +35,7 @@ class Beams:
     steps: Int32[Array, " batch"]
 
 
-@jitted("top_n")
+@over_devices("state", "top_n", wide=(), batch_rank=1)
 def beam_finalize(
     state: BeamState, params: BeamParams | None = None, *, top_n: int | None = None
 ) -> Beams:

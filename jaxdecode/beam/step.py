@@ -8,16 +8,20 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Float32, Int32
+from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32
 
 from jaxdecode import reductions
-from jaxdecode.arguments import as_float32, check_leading, check_scores, jitted
+from jaxdecode.arguments import as_float32, check_leading, check_scores
 from jaxdecode.beam.params import NEVER, WHEN_FULL, BeamParams, Settings
 from jaxdecode.beam.ranking import join, keep_best
 from jaxdecode.beam.state import BeamState, Hypotheses, Links, check_state
+from jaxdecode.devices import over_devices
+from jaxdecode.processors.history import History
+from jaxdecode.processors.pipeline import Pipeline, Processors, stop_tokens
 from jaxdecode.pytrees import pytree
-from jaxdecode.reductions import Implementation
-from jaxdecode.sampling.batch import flatten
+from jaxdecode.reductions import AxisName, Implementation
+from jaxdecode.sampling.batch import Reading, flatten
+from jaxdecode.sampling.filtered import Filtered
 from jaxdecode.stopping import is_eos
 
 
@@ -43,15 +47,18 @@ class _Candidates(NamedTuple):
     links: Links
 
 
-@jitted("vocab_size", "implementation")
 def beam_step(
     state: BeamState,
     logits: Float[Array, "batch beams vocab"],
     params: BeamParams | None = None,
     *,
     bias: Float[Array, "... vocab"] | None = None,
+    processors: Processors = (),
+    history: History | None = None,
+    bitmask: ArrayLike | None = None,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
+    axis_name: AxisName = None,
 ) -> tuple[BeamState, BeamInfo]:
     """Extends each request's beams by a token. With the pool, this is Transformers' beam search.
 
@@ -64,8 +71,11 @@ def beam_step(
         ends its request with no hypothesis.
       params: the settings.
       bias: added to the logits before the softmax: `[vocab]`, `[batch, vocab]` or like `logits`.
+      processors: as in `process`, and so are `history` and `bitmask`. They act on the
+        log-probabilities, which are not normalised again. A stop sequence ends a hypothesis.
       vocab_size: columns from here on are padding. Static.
       implementation: forces a back end. Static.
+      axis_name: the mesh axis that the vocabulary is split over, if JAX cannot tell. Static.
 
     Example:
       >>> logits = jnp.log(jnp.array([[[0.5, 0.2, 0.3]] * 2]))
@@ -73,22 +83,69 @@ def beam_step(
       >>> print(info.tokens, info.parents, info.done)
       [[2 1]] [[0 0]] [False]
     """
-    batch, max_new_tokens, beams = check_state(state)
-    settings = Settings.of(params, batch, max_new_tokens)
-    vocab = check_scores("logits", logits, vocab_size)
+    batch, _, beams = check_state(state)
+    check_scores("logits", logits, None)
     if logits.shape[:-1] != (batch, beams):
         raise ValueError(f"logits must have shape [{batch}, {beams}, vocab], got {logits.shape}.")
-    if bias is not None:
-        logits = logits.astype(jnp.float32) + _align_bias(bias, logits.shape)
+    given = None if bias is None else _align_bias(bias, logits.shape), params
+    pipeline = Pipeline.of(processors, history, bitmask)
+    return _step(state, logits, *given, pipeline, vocab_size, implementation, axis_name)
 
-    # One beam could supply every survivor, with all of its EOS tokens ahead of them.
-    count = min(beams + (0 if state._pool is None else settings.eos.shape[1]), vocab)
-    best = reductions.best(flatten(logits, None, vocab)[0], count, implementation)
-    return jax.vmap(_merge)(state, settings, *(part.reshape(batch, beams, count) for part in best))
+
+@over_devices(
+    "logits", "vocab_size", "implementation", wide=("logits", "bias", "pipeline"), batch_rank=1
+)
+def _step(
+    state: BeamState,
+    logits: Float[Array, "batch beams vocab"],
+    bias: Float32[Array, "#batch #beams vocab"] | None,
+    params: BeamParams | None,
+    pipeline: Pipeline,
+    vocab_size: int | None,
+    implementation: Implementation | None,
+    axis_name: AxisName,
+) -> tuple[BeamState, BeamInfo]:
+    batch, max_new_tokens, beams = check_state(state)
+    settings, reading = (
+        Settings.of(params, batch, max_new_tokens),
+        Reading(vocab_size, implementation, axis_name),
+    )
+    if bias is not None:
+        logits = logits.astype(jnp.float32) + bias
+    enders = stop_tokens(pipeline.processors, pipeline.history)
+    if enders is not None and state._pool is None:
+        raise ValueError("Stop sequences need the pool of finished hypotheses. Pass pool=True.")
+
+    # One beam could supply every survivor, with all the tokens that would end it ahead of them.
+    ends = (
+        0
+        if state._pool is None
+        else settings.eos.shape[1] + (0 if enders is None else enders.shape[-1])
+    )
+    best = _best(logits, pipeline, beams + ends, reading)
+    logprobs, tokens = (part.reshape(batch, beams, -1) for part in best)
+    stops = jnp.zeros(tokens.shape, bool) if enders is None else is_eos(tokens, enders)
+    return jax.vmap(_merge)(state, settings, logprobs, tokens, stops)
+
+
+def _best(
+    logits: Float[Array, "batch beams vocab"], pipeline: Pipeline, count: int, reading: Reading
+) -> tuple[Float32[Array, "rows count"], Int32[Array, "rows count"]]:
+    """Each beam's best processed log-probabilities, and their tokens."""
+    rows, _ = flatten(logits, None, reading)
+    count = min(count, rows.vocab)
+    if pipeline.is_empty:
+        return reductions.best(rows, count, reading.implementation)
+    filtered = Filtered.of(rows, reading.implementation)
+    logprobs = filtered.logprobs(rows.scores, filtered.keeps(rows.scores, filtered.tokens))
+    logprobs = jnp.where(jnp.isnan(rows.scores), jnp.nan, logprobs).reshape(logits.shape)
+    rows, _ = flatten(pipeline.apply(logprobs, rows.columns), None, reading)
+    missing, tokens = reductions.best(rows, count, reading.implementation)
+    return jnp.where(tokens >= 0, rows.columns.take(rows.scores, tokens), missing), tokens
 
 
 def _align_bias(bias: Float[Array, "..."], shape: tuple[int, ...]) -> Float32[Array, "..."]:
-    bias = as_float32("bias", bias)
+    bias = as_float32("bias", bias if isinstance(bias, list | tuple) else jnp.asarray(bias))
     if bias.shape[-1:] != shape[-1:]:
         raise ValueError(f"bias must end in the logits' width, {shape[-1]}, got {bias.shape}.")
     check_leading("bias, less its last axis,", bias.shape[:-1], shape[:-1])
@@ -100,6 +157,7 @@ def _merge(
     settings: Settings,
     logprobs: Float32[Array, "beams count"],
     tokens: Int32[Array, "beams count"],
+    stops: Bool[Array, "beams count"],
 ) -> tuple[BeamState, BeamInfo]:
     beams, length = len(tokens), state.steps + 1
     parents, places = jnp.indices(tokens.shape, jnp.int32)
@@ -120,7 +178,7 @@ def _merge(
         pool, live = None, keep_best(keys, beams, candidates)
         done = (is_eos(live.links.tokens, settings.eos) | (live.totals == -jnp.inf)).all()
     else:
-        ends = is_eos(candidates.links.tokens, settings.eos)
+        ends = is_eos(candidates.links.tokens, settings.eos) | stops.ravel()
         going_on = candidates._replace(totals=jnp.where(ends, -jnp.inf, candidates.totals))
         live = keep_best(jnp.where(ends, -jnp.inf, keys), beams, going_on)
         leading, leader_ends = keep_best(keys, beams, (candidates, ends))

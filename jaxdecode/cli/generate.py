@@ -9,13 +9,14 @@ import numpy as np
 
 from jaxdecode import models
 from jaxdecode.cli import methods, runtime
+from jaxdecode.cli.grammar import Grammar
 from jaxdecode.cli.options import DEFAULT_NEW_TOKENS
 from jaxdecode.cli.output import Answer, Printer
 from jaxdecode.loops.drafters import Drafter, PromptLookup
 from jaxdecode.loops.model_drafter import ModelDrafter
 from jaxdecode.loops.speculate import DRAFTS
 from jaxdecode.models.language_model import LanguageModel
-from jaxdecode.speculative.tree import Tree
+from jaxdecode.trees.tree import Tree
 
 
 def run(options: argparse.Namespace) -> None:
@@ -28,11 +29,16 @@ def run(options: argparse.Namespace) -> None:
     prompts = [encode(prompt) for prompt in options.prompts]
     drafter, max_length = _drafter(model, options)
     job = _plan(prompts, tokenizer.eos, options, max_length)
+    grammar = options.json_schema and Grammar(
+        options.json_schema, options.model, model.vocab_size, tokenizer.eos, len(prompts)
+    )
 
     if drafter:
-        progress = methods.speculate(model, drafter, job, options)
+        progress = methods.speculate(model, drafter, job, grammar, options)
     else:
-        progress = (methods.search if options.num_beams else methods.sample)(model, job, options)
+        progress = (methods.search if options.num_beams else methods.sample)(
+            model, job, grammar, options
+        )
     printer = Printer(options.prompts, tokenizer.decode, options.json)
     printer.update(answers := next(progress))
     started, first = time.perf_counter(), _count(answers)
@@ -41,7 +47,11 @@ def run(options: argparse.Namespace) -> None:
     rate = (_count(answers) - first) / (time.perf_counter() - started)
     for number, answer in enumerate(answers, 1):
         if answer.finish_reason == "invalid":
-            raise ValueError(f"The model's logits for prompt {number} held a NaN, or only -inf.")
+            raise ValueError(
+                f"The model's logits for prompt {number} held a NaN, or left no token to choose."
+            )
+        if grammar and answer.finish_reason == "length":
+            print(f"Answer {number} was cut off. Raise --max-new-tokens.", file=sys.stderr)
     device = jax.devices()[0].device_kind
     print(f"{_count(answers)} tokens, {rate:.1f} tokens/s on {device}", file=sys.stderr)
 

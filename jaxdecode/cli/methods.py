@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,15 +10,17 @@ import numpy as np
 
 from jaxdecode.beam.params import BeamParams
 from jaxdecode.cli import runtime
+from jaxdecode.cli.grammar import Grammar
 from jaxdecode.cli.output import Answer
-from jaxdecode.loops.beam_search import beam_search
+from jaxdecode.loops.beam_search import beam_search_init, beam_search_step
 from jaxdecode.loops.drafters import Drafter
 from jaxdecode.loops.generate import generate_init, generate_step
 from jaxdecode.loops.generation import FinishReason, Generation
 from jaxdecode.loops.model import Model, SpeculativeModel
-from jaxdecode.loops.speculate import speculative_init, speculative_step
-from jaxdecode.loops.speculation import SpeculativeState
-from jaxdecode.sampling.params import SamplingParams
+from jaxdecode.loops.speculate import speculative_init, speculative_propose, speculative_step
+from jaxdecode.processors.bans import NoRepeatNgram
+from jaxdecode.processors.penalties import Penalties
+from jaxdecode.sampling.params import BASIC, SamplingParams
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,25 +33,55 @@ class Job:
     room: int
 
 
-def sample(model: Model, job: Job, options: argparse.Namespace) -> Iterator[list[Answer]]:
+def sample(
+    model: Model, job: Job, grammar: Grammar | None, options: argparse.Namespace
+) -> Iterator[list[Answer]]:
     """Draws a token at a time."""
-    state, _ = generate_init(model=model, **_sampling(job, options))
-    return _stream(runtime.compile_with(generate_step, model, state), state)
+    state, info = generate_init(
+        model=model, bitmask=_first_mask(grammar), **_sampling(job, options)
+    )
+    step = runtime.compile_with(generate_step, (model,), state, bitmask=_first_mask(grammar))
+    yield _answers(state.output)
+    while not state.done.all():
+        grammar = grammar and grammar.after(info.tokens)
+        state, info = step(state, bitmask=_first_mask(grammar))
+        yield _answers(state.output)
 
 
 def speculate(
-    model: SpeculativeModel, drafter: Drafter, job: Job, options: argparse.Namespace
+    model: SpeculativeModel,
+    drafter: Drafter,
+    job: Job,
+    grammar: Grammar | None,
+    options: argparse.Namespace,
 ) -> Iterator[list[Answer]]:
     """Draws a token, and any accepted drafts, at a time."""
-    state, _ = speculative_init(model=model, drafter=drafter, **_sampling(job, options))
+    given: Any = _sampling(job, options) | {"bitmask": _first_mask(grammar)}
+    state, info = speculative_init(model=model, drafter=drafter, **given)
+    propose: Any = grammar and runtime.compile_with(
+        speculative_propose, (drafter,), state, consume=False
+    )
 
-    def step(both: tuple[SpeculativeModel, Drafter], state: SpeculativeState) -> object:
-        return speculative_step(both[0], both[1], state)
+    def masked(grammar: Grammar | None) -> dict[str, Any]:
+        if grammar is None:
+            return {}
+        proposal = propose(state)
+        bitmask = grammar.along_drafts(proposal.tokens, proposal.parents).bitmask()
+        return {"proposal": proposal, "bitmask": bitmask}
 
-    return _stream(runtime.compile_with(step, (model, drafter), state), state)
+    step = runtime.compile_with(
+        speculative_step, (model, drafter), state, consume=not grammar, **masked(grammar)
+    )
+    yield _answers(state.output)
+    while not state.done.all():
+        grammar = grammar and grammar.after(info.tokens)
+        state, info = step(state, **masked(grammar))
+        yield _answers(state.output)
 
 
-def search(model: Model, job: Job, options: argparse.Namespace) -> Iterator[list[Answer]]:
+def search(
+    model: Model, job: Job, grammar: Grammar | None, options: argparse.Namespace
+) -> Iterator[list[Answer]]:
     """Runs a beam search, whose best hypothesis is known only at its end."""
     params = BeamParams(
         eos=job.eos,
@@ -57,15 +89,19 @@ def search(model: Model, job: Job, options: argparse.Namespace) -> Iterator[list
         early_stopping={"false": False, "true": True, "never": "never"}[options.early_stopping],
         budget=job.budget,
     )
-
-    def run(model: Model, inputs: tuple[np.ndarray, BeamParams]) -> object:
-        sizes = {"num_beams": options.num_beams, "max_new_tokens": job.room}
-        return beam_search(model, *inputs, top_n=1, **sizes)
-
-    compiled = runtime.compile_with(run, model, (job.prompts, params), consume=False)
+    sizes = {"num_beams": options.num_beams, "max_new_tokens": job.room, "top_n": 1}
+    limits: Any = {"processors": _processors(options), "bitmask": _first_mask(grammar)}
+    state, info = beam_search_init(model, job.prompts, params, **sizes, **limits)
+    grammar = grammar and grammar.after_beams(info.tokens, info.parents)
+    step = runtime.compile_with(
+        beam_search_step, (model,), state, bitmask=grammar and grammar.bitmask()
+    )
+    jax.block_until_ready(state.output)
     yield [Answer([], "running", 0)] * len(job.prompts)
-    beams = jax.device_get(compiled((job.prompts, params)))
-    answers = []
+    while not state.done.all():
+        state, info = step(state, bitmask=grammar and grammar.bitmask())
+        grammar = grammar and grammar.after_beams(info.tokens, info.parents)
+    beams, answers = jax.device_get(state.output), []
     for row, score, steps in zip(beams.tokens[:, 0], beams.scores[:, 0], beams.steps, strict=True):
         tokens = row[row >= 0].tolist()
         reason = "invalid" if not tokens else "eos" if tokens[-1] in job.eos else "length"
@@ -75,22 +111,25 @@ def search(model: Model, job: Job, options: argparse.Namespace) -> Iterator[list
 
 def _sampling(job: Job, options: argparse.Namespace) -> dict[str, Any]:
     # All four are always compiled in, so that any flags share one program.
-    settings = {name: vars(options)[name] for name in ("temperature", "top_k", "top_p", "min_p")}
     return {
         "key": jax.random.key(options.seed),
         "prompts": job.prompts,
-        "params": SamplingParams(**settings),
+        "params": SamplingParams(**{name: vars(options)[name] for name in BASIC}),
         "max_new_tokens": job.room,
         "eos": job.eos,
         "budget": job.budget,
+        "processors": _processors(options),
     }
 
 
-def _stream(step: Callable[[Any], Any], state: Any) -> Iterator[list[Answer]]:
-    yield _answers(state.output)
-    while not state.done.all():
-        state, _ = step(state)
-        yield _answers(state.output)
+def _processors(options: argparse.Namespace) -> list[Any]:
+    repetition, size = options.repetition_penalty, options.no_repeat_ngram
+    penalties = [] if repetition == 1 else [Penalties(repetition=repetition)]
+    return penalties + ([NoRepeatNgram(size)] if size else [])
+
+
+def _first_mask(grammar: Grammar | None) -> np.ndarray | None:
+    return None if grammar is None else grammar.bitmask()[:, 0]
 
 
 def _answers(output: Generation) -> list[Answer]:

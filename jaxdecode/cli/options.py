@@ -50,6 +50,12 @@ def _add_generate(generate: argparse.ArgumentParser) -> None:
     add("--min-p", type=_within(float, 0, 1), metavar="P", help="keep those within P of the best")
     add("--seed", type=_within(int, 0, 2**32 - 1), default=0, metavar="S", help="default: 0")
 
+    add = generate.add_argument_group("limits on the text").add_argument
+    penalty, size = _within(float, 1e-6), _within(int, 0, 2**31 - 1)
+    add("--repetition-penalty", type=penalty, default=1.0, metavar="R", help="above 1 discourages")
+    add("--no-repeat-ngram", type=size, default=0, metavar="N", help="never repeat N tokens")
+    add("--json-schema", type=Path, metavar="FILE", help="answer in JSON that fits this schema")
+
     add = generate.add_argument_group("method").add_mutually_exclusive_group().add_argument
     add("--draft-model", metavar="NAME", help="speculate with a model of the same tokenizer")
     add("--prompt-lookup", action="store_true", help="speculate with repeats of the text so far")
@@ -76,7 +82,7 @@ def _add_train_medusa(train: argparse.ArgumentParser) -> None:
     add_number("--tokens", 150_000, 256, 10**8, "tokens to train on")
     add_number("--heads", 4, 1, 16, "heads, each of which looks one token further ahead")
     add_number("--layers", 1, 1, 8, "residual blocks in each head")
-    add_number("--epochs", 4, 1, 1000, "passes over the tokens")
+    add_number("--epochs", 3, 1, 1000, "passes over the tokens")
     add_number("--nodes", 16, 2, 1024, "size of the tree, with its root")
     add_number("--seed", 0, 0, 2**32 - 1, "for the prompts and the training")
 

@@ -27,14 +27,14 @@ def round_up(size: int, most: int) -> int:
 
 
 def compile_with(
-    function: Callable[[Any, Any], Any], model: Any, example: Any, consume: bool = True
-) -> Callable[[Any], Any]:
-    """`function(model, input)` for inputs like `example`, whose buffers it may consume."""
+    step: Callable[..., Any], models: tuple[Any, ...], state: Any, consume: bool = True, **more: Any
+) -> Callable[..., Any]:
+    """`step(*models, state, **more)` for inputs like these. It may consume the state's buffers."""
     # Flattening a Flax module at every step would cost more than a small model's pass on a GPU.
-    weights, tree = jax.tree.flatten(model)
+    weights, tree = jax.tree.flatten(models)
     jitted = jax.jit(
-        lambda weights, given: function(jax.tree.unflatten(tree, weights), given),
+        lambda weights, state, more: step(*jax.tree.unflatten(tree, weights), state, **more),
         donate_argnums=(1,) if consume else (),
     )
-    compiled = jitted.lower(weights, example).compile()
-    return lambda given: compiled(weights, given)
+    compiled = jitted.lower(weights, state, more).compile()
+    return lambda state, **more: compiled(weights, state, more)

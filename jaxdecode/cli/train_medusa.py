@@ -12,9 +12,9 @@ from jaxdecode import models
 from jaxdecode.cli import runtime
 from jaxdecode.models.language_model import LanguageModel
 from jaxdecode.models.medusa_files import save_medusa
-from jaxdecode.speculative.tree import Tree
 from jaxdecode.textfiles import read_text
 from jaxdecode.training import examples, fit, prompts
+from jaxdecode.trees.tree import Tree
 
 _HELD_OUT = 0.04
 

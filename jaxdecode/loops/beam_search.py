@@ -5,17 +5,62 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 
 from jaxdecode.arguments import jitted
 from jaxdecode.beam.finalize import Beams, beam_finalize
 from jaxdecode.beam.params import BeamParams
-from jaxdecode.beam.state import beam_init
-from jaxdecode.beam.step import beam_step
-from jaxdecode.loops.branching import branch
-from jaxdecode.loops.model import Model, check_model, prefill
-from jaxdecode.loops.prompts import Prompts, as_prompts, pad_on_the_right
+from jaxdecode.beam.state import BeamState, beam_init
+from jaxdecode.beam.step import BeamInfo, beam_step
+from jaxdecode.loops.branching import BeamCache
+from jaxdecode.loops.guided import guided, guided_prompts, separate
+from jaxdecode.loops.model import Model, check_model, prefill, start_history
+from jaxdecode.processors.history import History
+from jaxdecode.processors.pipeline import Processors, as_bitmask, in_order
+from jaxdecode.prompts import Prompts, as_prompts
+from jaxdecode.pytrees import pytree, static
 from jaxdecode.reductions import Implementation, vary_like
+
+
+@pytree
+class Search:
+    """The arguments of `beam_search` that every step needs."""
+
+    params: BeamParams | None
+    processors: tuple[Any, ...]
+    bias: Float[Array, "... vocab"] | None
+    num_beams: int = static()
+    max_new_tokens: int = static()
+    top_n: int | None = static()
+    pool: bool = static()
+    vocab_size: int | None = static()
+    implementation: Implementation | None = static()
+
+
+@pytree
+class BeamSearchState:
+    """A beam search on a model, under way."""
+
+    _beams: BeamState
+    _last: BeamInfo
+    _cache: BeamCache
+    _history: History | None
+    _search: Search
+
+    @property
+    def output(self) -> Beams:
+        """The best hypotheses so far."""
+        return beam_finalize(self._beams, self._search.params, top_n=self._search.top_n)
+
+    @property
+    def done(self) -> Bool[Array, " batch"]:
+        """Whether each request has ended."""
+        return self._beams.done
+
+    def _stop(self, rows: Bool[Array, " batch"]) -> "BeamSearchState":
+        return dataclasses.replace(
+            self, _beams=dataclasses.replace(self._beams, done=self.done | rows)
+        )
 
 
 def beam_search(
@@ -28,6 +73,7 @@ def beam_search(
     top_n: int | None = None,
     pool: bool = True,
     bias: Float[Array, "... vocab"] | None = None,
+    processors: Processors = (),
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
 ) -> Beams:
@@ -43,7 +89,7 @@ def beam_search(
       max_new_tokens: the width of the result. Static.
       top_n: how many hypotheses to return, if fewer than `num_beams`. Static.
       pool: see `beam_init`. Static.
-      bias: see `beam_step`.
+      bias: see `beam_step`, and the same for `processors`.
       vocab_size: the model's logits from this column on are padding. Static.
       implementation: forces a back end. Static.
 
@@ -56,34 +102,95 @@ def beam_search(
     """
     check_model(model)
     options = num_beams, max_new_tokens, top_n, pool, vocab_size, implementation
-    return _search(model, as_prompts(prompts), params, bias, *options)
+    return _run(model, as_prompts(prompts), Search(params, in_order(processors), bias, *options))
 
 
-@jitted("num_beams", "max_new_tokens", "top_n", "pool", "vocab_size", "implementation")
-def _search(
+def beam_search_init(
     model: Model,
-    prompts: Int32[Array, "batch length"],
-    params: BeamParams | None,
-    bias: Float[Array, "... vocab"] | None,
+    prompts: Prompts,
+    params: BeamParams | None = None,
+    *,
     num_beams: int,
     max_new_tokens: int,
-    top_n: int | None,
-    pool: bool,
-    vocab_size: int | None,
-    implementation: Implementation | None,
-) -> Beams:
-    options: dict[str, Any] = {"vocab_size": vocab_size, "implementation": implementation}
-    state = beam_init(len(prompts), num_beams, max_new_tokens, pool=pool)
-    state = dataclasses.replace(state, done=(prompts < 0).all(1))
-    logits, cache = prefill(model, pad_on_the_right(prompts), max_new_tokens)
-    advance, cache = branch(model, prompts, cache, num_beams, max_new_tokens)
-    logits = jnp.repeat(logits[:, None], num_beams, axis=1)
-    first = (*beam_step(state, logits, params, bias=bias, **options), cache)
+    top_n: int | None = None,
+    pool: bool = True,
+    bias: Float[Array, "... vocab"] | None = None,
+    processors: Processors = (),
+    vocab_size: int | None = None,
+    implementation: Implementation | None = None,
+    bitmask: ArrayLike | None = None,
+) -> tuple[BeamSearchState, BeamInfo]:
+    """Starts what `beam_search` would run: reads the prompts and takes the first step.
 
-    def step(carry: Any) -> Any:
-        state, info, cache = carry
-        logits, cache = advance(info.tokens, info.parents, cache)
-        return (*beam_step(state, logits, params, bias=bias, **options), cache)
+    `bitmask` limits the first tokens, as in `process`.
+    """
+    check_model(model)
+    options = num_beams, max_new_tokens, top_n, pool, vocab_size, implementation
+    search = Search(params, in_order(processors), bias, *options)
+    return start(model, as_prompts(prompts), search, as_bitmask(bitmask))
 
-    state, *_ = lax.while_loop(lambda carry: ~carry[0].done.all(), step, vary_like(first, first))
-    return beam_finalize(state, params, top_n=top_n)
+
+def beam_search_step(
+    model: Model, state: BeamSearchState, *, bitmask: ArrayLike | None = None
+) -> tuple[BeamSearchState, BeamInfo]:
+    """Runs the model once and extends the beams, within `bitmask[batch, beams, words]` if given."""
+    return _step(model, state, as_bitmask(bitmask))
+
+
+@jitted()
+def start(
+    model: Model, prompts: Int32[Array, "batch length"], search: Search, bitmask: Any = None
+) -> tuple[BeamSearchState, BeamInfo]:
+    """`beam_search_init`, on checked arguments."""
+    width, room, history = search.num_beams, search.max_new_tokens, None
+    beams = beam_init(len(prompts), width, room, pool=search.pool)
+    beams = dataclasses.replace(beams, done=(prompts < 0).all(1))
+    if search.processors:
+        history = start_history(model, prompts, room, None)
+    model, prompts = guided(model, search.processors), guided_prompts(prompts, search.processors)
+    logits, cache = prefill(model, prompts, room)
+    cache = BeamCache.of(model, prompts, cache, width, room)
+    return _extend(
+        beams, jnp.repeat(logits[:, None], width, axis=1), cache, history, search, bitmask
+    )
+
+
+@jitted()
+def _step(model: Model, state: BeamSearchState, bitmask: Any) -> tuple[BeamSearchState, BeamInfo]:
+    model = guided(model, state._search.processors)
+    logits, cache = state._cache.advance(model, state._last.tokens, state._last.parents)
+    return _extend(state._beams, logits, cache, state._history, state._search, bitmask)
+
+
+@jitted()
+def _run(model: Model, prompts: Int32[Array, "batch length"], search: Search) -> Beams:
+    state, _ = start(model, prompts, search)
+    return lax.while_loop(
+        lambda state: ~state.done.all(),
+        lambda state: _step(model, state, None)[0],
+        vary_like(state, state),
+    ).output
+
+
+def _extend(
+    beams: BeamState,
+    logits: Float[Array, "batch beams vocab"],
+    cache: BeamCache,
+    history: History | None,
+    search: Search,
+    bitmask: Any,
+) -> tuple[BeamSearchState, BeamInfo]:
+    logits, processors = separate(logits, search.processors)
+    beams, info = beam_step(
+        beams,
+        logits,
+        search.params,
+        bias=search.bias,
+        processors=processors,
+        history=history,
+        bitmask=bitmask,
+        vocab_size=search.vocab_size,
+        implementation=search.implementation,
+    )
+    history = history and history.reorder(info.parents).append(info.tokens)
+    return BeamSearchState(beams, info, cache, history, search), info

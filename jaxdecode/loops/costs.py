@@ -1,5 +1,6 @@
 """Measuring what a speculative step costs."""
 
+import dataclasses
 import timeit
 from typing import Any
 
@@ -11,9 +12,9 @@ from jaxtyping import Array, Float, Int32
 
 from jaxdecode.arguments import check_count
 from jaxdecode.loops.drafters import Drafter
-from jaxdecode.loops.prompts import Prompts
 from jaxdecode.loops.speculate import speculative_init
-from jaxdecode.loops.speculation import SpeculativeState, Target, advance
+from jaxdecode.loops.speculation import SpeculativeState, Target, advance, propose
+from jaxdecode.prompts import Prompts
 from jaxdecode.sampling.params import SamplingParams
 
 _STEPS, _RUNS = 4, 3
@@ -36,6 +37,9 @@ def measure_step_costs(
     state, _ = speculative_init(
         jax.random.key(0), model, drafter, prompts, params, max_new_tokens=room, drafts=max_drafts
     )
+    state = dataclasses.replace(
+        state, _options=dataclasses.replace(state._options, always_verify=True)
+    )
     program = jax.jit(_take_steps).lower(model, drafter, state, jnp.int32(0)).compile()
 
     def seconds(length: int) -> float:
@@ -51,6 +55,6 @@ def _take_steps(
     model: Target, drafter: Drafter, state: SpeculativeState, length: Int32[Array, ""]
 ) -> SpeculativeState:
     def step(_: int, state: SpeculativeState) -> SpeculativeState:
-        return advance(model, drafter, state, length, always_verify=True)
+        return advance(model, state, propose(drafter, state, length), None)
 
     return lax.fori_loop(0, _STEPS, step, state)

@@ -12,7 +12,7 @@ from jaxdecode.pytrees import pytree, static
 from jaxdecode.reductions import Implementation, vary_like
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.speculative.candidates import head_top_k, scatter_drafts
-from jaxdecode.speculative.tree import Tree, check_tree
+from jaxdecode.trees.tree import Tree, check_tree
 
 
 @pytree

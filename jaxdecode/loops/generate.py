@@ -1,21 +1,26 @@
 """Sampling a whole generation, at once or a step at a time."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Float32, Int32, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode.arguments import check_scores, jitted
 from jaxdecode.loops import generation
 from jaxdecode.loops.generation import Generation
-from jaxdecode.loops.model import Cache, Model, check_model, decode, prefill
-from jaxdecode.loops.prompts import Prompts, as_prompts, pad_on_the_right
+from jaxdecode.loops.guided import guided, guided_prompts, separate
+from jaxdecode.loops.model import Cache, Model, check_model, decode, prefill, start_history
 from jaxdecode.loops.request import Request
+from jaxdecode.processors.history import History
+from jaxdecode.processors.pipeline import Processors, as_bitmask, only_penalises, stop_tokens
+from jaxdecode.prompts import Prompts, as_prompts
 from jaxdecode.pytrees import pytree
 from jaxdecode.reductions import Implementation, vary_like
 from jaxdecode.sampling.draw import sample_with_logprobs
 from jaxdecode.sampling.params import SamplingParams
+from jaxdecode.stopping import is_eos
 
 
 @pytree
@@ -30,11 +35,15 @@ class GenerateState:
     output: Generation
     cache: Cache
     _request: Request
+    _history: History | None
 
     @property
     def done(self) -> Bool[Array, " batch"]:
         """Whether each row has stopped."""
         return self.output.done
+
+    def _stop(self, rows: Bool[Array, " batch"]) -> "GenerateState":
+        return dataclasses.replace(self, output=generation.stop(self.output, rows))
 
 
 @pytree
@@ -61,6 +70,7 @@ def generate(
     max_new_tokens: int,
     eos: Any = None,
     budget: Any = None,
+    processors: Processors = (),
     filtered_logprobs: bool = False,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
@@ -75,8 +85,9 @@ def generate(
       max_new_tokens: the width of the result. Static.
       eos: an id or a list of ids that end every row, or `[batch, n]` padded with -1.
       budget: a lower limit than `max_new_tokens`, shared or per row, that does not recompile.
-      filtered_logprobs: reports log-probabilities after the temperature and filters, and not the
-        model's raw ones. Static.
+      processors: logit processors, shared or per row. See `process`.
+      filtered_logprobs: reports log-probabilities after the processors, the temperature and the
+        filters, and not the model's raw ones. Static.
       vocab_size: the model's logits from this column on are padding. Static.
       implementation: forces a back end. Static.
 
@@ -90,7 +101,7 @@ def generate(
     """
     check_model(model)
     options = max_new_tokens, filtered_logprobs, vocab_size, implementation
-    request = Request.of(key, params, eos, budget, *options)
+    request = Request.of(key, params, eos, budget, processors, *options)
     return _generate(model, as_prompts(prompts), request)
 
 
@@ -103,11 +114,15 @@ def generate_init(
     max_new_tokens: int,
     eos: Any = None,
     budget: Any = None,
+    processors: Processors = (),
     filtered_logprobs: bool = False,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
+    bitmask: ArrayLike | None = None,
 ) -> tuple[GenerateState, GenerateInfo]:
     """Starts what `generate` would run: reads the prompts and draws each row's first token.
+
+    `bitmask` limits that token, as in `process`.
 
     Example:
       >>> model = jd.from_step(lambda _, token, place, cache: (100 * jnp.eye(3)[place], cache))
@@ -120,29 +135,48 @@ def generate_init(
     """
     check_model(model)
     options = max_new_tokens, filtered_logprobs, vocab_size, implementation
-    request = Request.of(key, params, eos, budget, *options)
-    return start(model, as_prompts(prompts), request, max_new_tokens)
+    request = Request.of(key, params, eos, budget, processors, *options)
+    return start(model, as_prompts(prompts), request, max_new_tokens, as_bitmask(bitmask))
 
 
-@jitted()
-def generate_step(model: Model, state: GenerateState) -> tuple[GenerateState, GenerateInfo]:
-    """Runs the model once and draws each running row's next token.
+def generate_step(
+    model: Model, state: GenerateState, *, bitmask: ArrayLike | None = None
+) -> tuple[GenerateState, GenerateInfo]:
+    """Runs the model once and draws each running row's next token, within `bitmask` if given.
 
     Wrap it as `jax.jit(jd.generate_step, donate_argnames="state")` to update the cache in place.
     """
-    logits, cache = decode(model, generation.newest(state.output), state.cache)
-    return _draw(state.output, logits, cache, state._request)
+    return _step(model, state, as_bitmask(bitmask))
 
 
 @jitted("room")
 def start(
-    model: Model, prompts: Int32[Array, "batch length"], request: Request, room: int
+    model: Model,
+    prompts: Int32[Array, "batch length"],
+    request: Request,
+    room: int,
+    bitmask: Any = None,
 ) -> tuple[GenerateState, GenerateInfo]:
     """Reads the prompts into a cache with room for so many new tokens, and draws the first."""
-    logits, cache = prefill(model, pad_on_the_right(prompts), room)
-    request = request.per_row(len(prompts), check_scores("logits", logits, request.vocab_size))
+    processors, history = request.processors, None
+    logits, cache = prefill(guided(model, processors), guided_prompts(prompts, processors), room)
+    own = separate(logits, processors)[0]
+    request = request.per_row(len(prompts), check_scores("logits", own, request.vocab_size))
+    if processors:
+        # Only a draw of one token at a time can use the counts.
+        counts = only_penalises(processors) and room == request.max_new_tokens
+        history = start_history(
+            model, prompts, request.max_new_tokens, own.shape[1] if counts else None
+        )
     output = generation.start(prompts, request.budget, request.max_new_tokens)
-    return _draw(output, logits, cache, request)
+    return _draw(GenerateState(output, cache, request, history), logits, bitmask)
+
+
+@jitted()
+def _step(model: Model, state: GenerateState, bitmask: Any) -> tuple[GenerateState, GenerateInfo]:
+    model = guided(model, state._request.processors)
+    logits, cache = decode(model, generation.newest(state.output), state.cache)
+    return _draw(dataclasses.replace(state, cache=cache), logits, bitmask)
 
 
 @jitted()
@@ -156,19 +190,25 @@ def _generate(model: Model, prompts: Int32[Array, "batch length"], request: Requ
 
 
 def _draw(
-    output: Generation, logits: Float[Array, "batch vocab"], cache: Cache, request: Request
+    state: GenerateState, logits: Float[Array, "batch vocab"], bitmask: Any
 ) -> tuple[GenerateState, GenerateInfo]:
+    output, request, history = state.output, state._request, state._history
+    logits, processors = separate(logits, request.processors)
     drawn = sample_with_logprobs(
         request.keys_at(output.lengths),
         logits,
         request.params,
-        vocab_size=request.vocab_size,
-        implementation=request.implementation,
+        processors=processors,
+        history=history,
+        bitmask=bitmask,
+        **request.reading._asdict(),
     )
     tokens = jnp.where(output.done, -1, drawn.token)
     logprobs = drawn.logprob if request.filtered_logprobs else drawn.raw_logprob
     logprobs = jnp.where(output.done, 0.0, logprobs)
-    output = generation.append(
-        output, tokens[:, None], logprobs[:, None], request.eos, request.budget, tokens < 0
-    )
-    return GenerateState(output, cache, request), GenerateInfo(tokens, logprobs, output.done)
+    enders = stop_tokens(processors, history)
+    stops = jnp.zeros_like(output.done) if enders is None else is_eos(tokens, enders)
+    limits = request.eos, request.budget, tokens < 0, stops
+    output = generation.append(output, tokens[:, None], logprobs[:, None], *limits)
+    state = GenerateState(output, state.cache, request, history and history.append(tokens))
+    return state, GenerateInfo(tokens, logprobs, output.done)

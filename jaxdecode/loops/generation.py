@@ -1,5 +1,6 @@
 """What a sampling loop has produced so far."""
 
+import dataclasses
 import enum
 
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ class FinishReason(enum.IntEnum):
     EOS = 1
     LENGTH = 2
     INVALID = 3
+    STOP = 4
 
 
 @pytree
@@ -26,7 +28,8 @@ class Generation:
       tokens: the tokens with their EOS, padded with -1.
       logprobs: each token's log-probability, and 0 at padding.
       lengths: how many tokens each row has.
-      finish_reason: a `FinishReason`. `INVALID` means an empty prompt, a bad setting, or logits
+      finish_reason: a `FinishReason`. `STOP` means a stop sequence. `INVALID` means
+        an empty prompt, a bad setting, or logits
         with a NaN or nothing but -inf.
       target_calls: the model's forward passes after the prompt's, while the row was running.
     """
@@ -58,6 +61,12 @@ def start(
     )
 
 
+def stop(output: Generation, rows: Bool[Array, " batch"]) -> Generation:
+    """Ends these rows, as if their budget were spent."""
+    reason = jnp.where(rows & ~output.done, FinishReason.LENGTH.value, output.finish_reason)
+    return dataclasses.replace(output, finish_reason=reason)
+
+
 def newest(output: Generation) -> Int32[Array, " batch"]:
     """Each row's last token, or -1."""
     return jnp.take_along_axis(output.tokens, output.lengths[:, None] - 1, axis=1)[:, 0]
@@ -70,10 +79,11 @@ def append(
     eos: Int32[Array, "batch ids"],
     budget: Int32[Array, " batch"],
     ends: Bool[Array, " batch"],
+    stops: Bool[Array, " batch"],
 ) -> Generation:
     """Adds what one pass of the model gave each running row, padded with -1.
 
-    A row that `ends` with neither an EOS nor its budget spent has met invalid logits.
+    A row that `ends` with no EOS, stop sequence or spent budget has met invalid logits.
     """
     used = (tokens >= 0) & ~output.done[:, None]
     rows, offsets = jnp.indices(tokens.shape, jnp.int32)
@@ -81,6 +91,7 @@ def append(
     lengths = output.lengths + used.sum(1, dtype=jnp.int32)
     reason = _first_reason(
         (FinishReason.EOS, is_eos(tokens, eos).any(1)),
+        (FinishReason.STOP, stops),
         (FinishReason.LENGTH, lengths >= budget),
         (FinishReason.INVALID, ends),
     )

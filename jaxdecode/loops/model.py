@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxdecode.arguments import check_scores
-from jaxdecode.speculative.tree import Tree
+from jaxdecode.processors.history import History, history_init
+from jaxdecode.trees.tree import Tree
 
 Cache: TypeAlias = Any
 
@@ -105,6 +106,14 @@ def prefill(
     logits, cache = model.prefill(prompts, max_new_tokens)
     _check_logits("prefill", logits, prompts.shape[:1])
     return logits, cache
+
+
+def start_history(
+    model: Model, prompts: Int32[Array, "batch length"], max_new_tokens: int, vocab: int | None
+) -> History:
+    """What processors see at first. As in Transformers, an encoder's input is no part of it."""
+    seen = getattr(model, "_decoder_prompts", lambda prompts: prompts)(prompts)
+    return history_init(seen, max_new_tokens, vocab_size=vocab)
 
 
 def decode(

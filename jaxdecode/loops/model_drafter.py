@@ -15,8 +15,8 @@ from jaxdecode.reductions import vary_like
 from jaxdecode.sampling.draw import sample
 from jaxdecode.speculative.candidates import sample_distinct
 from jaxdecode.speculative.paths import at_nodes
-from jaxdecode.speculative.tree import Tree, check_tree, prune
 from jaxdecode.speculative.verdict import count_leading
+from jaxdecode.trees.tree import Tree, check_tree, prune
 
 
 class _Reading(NamedTuple):

@@ -7,9 +7,10 @@ import jax
 from jaxtyping import Array, Int32, PRNGKeyArray
 
 from jaxdecode.arguments import check_count
+from jaxdecode.processors.pipeline import Processors, in_order
 from jaxdecode.pytrees import pytree, static
 from jaxdecode.reductions import Implementation
-from jaxdecode.sampling.batch import key_per_row
+from jaxdecode.sampling.batch import Reading, key_per_row
 from jaxdecode.sampling.params import SamplingParams, params_or_default
 from jaxdecode.stopping import as_budget, as_eos, budget_per_request, eos_per_request
 
@@ -22,6 +23,7 @@ class Request:
     params: SamplingParams
     eos: Int32[Array, "#batch ids"]
     budget: Int32[Array, "..."]
+    processors: tuple[Any, ...]
     max_new_tokens: int = static()
     filtered_logprobs: bool = static()
     vocab_size: int | None = static()
@@ -34,12 +36,13 @@ class Request:
         params: SamplingParams | None,
         eos: Any,
         budget: Any,
+        processors: Processors,
         max_new_tokens: int,
         *options: Any,
     ) -> "Request":
         """Checks and casts what is on the host, before `jit` hides it."""
         max_new_tokens = check_count("max_new_tokens", max_new_tokens, 1)
-        settings = params_or_default(params), as_eos(eos), as_budget(budget)
+        settings = params_or_default(params), as_eos(eos), as_budget(budget), in_order(processors)
         return cls(key, *settings, max_new_tokens, *options)
 
     def per_row(self, batch: int, vocab_size: int) -> "Request":
@@ -51,6 +54,11 @@ class Request:
             eos=eos_per_request(self.eos, batch),
             budget=budget_per_request(self.budget, batch, self.max_new_tokens),
         )
+
+    @property
+    def reading(self) -> Reading:
+        """How to read the logits."""
+        return Reading(self.vocab_size, self.implementation, None)
 
     def keys_at(self, lengths: Int32[Array, " batch"]) -> PRNGKeyArray:
         """Each row's key for the step that follows so many tokens. No two steps share one."""

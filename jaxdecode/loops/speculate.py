@@ -1,26 +1,37 @@
 """A whole speculative generation, at once or a step at a time."""
 
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int32, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Int32, PRNGKeyArray
 
 from jaxdecode.arguments import check_count, jitted
+from jaxdecode.loops import generate
 from jaxdecode.loops.drafters import Drafter, tree_of
-from jaxdecode.loops.generate import GenerateInfo, start
+from jaxdecode.loops.generate import GenerateInfo
 from jaxdecode.loops.generation import Generation
-from jaxdecode.loops.model import TreeModel, check_model, extend_tree
+from jaxdecode.loops.guided import guided
+from jaxdecode.loops.model import check_model, extend_tree
 from jaxdecode.loops.model_drafter import ModelDrafter
-from jaxdecode.loops.prompts import Prompts, as_prompts, pad_on_the_right
 from jaxdecode.loops.request import Request
-from jaxdecode.loops.speculation import Options, Speculation, SpeculativeState, Target, advance
+from jaxdecode.loops.speculation import (
+    Proposal,
+    Speculation,
+    SpeculativeState,
+    Target,
+    advance,
+    propose,
+)
+from jaxdecode.loops.verifying import Options
+from jaxdecode.processors.pipeline import Processors, as_bitmask
+from jaxdecode.prompts import Prompts, as_prompts, pad_on_the_right
 from jaxdecode.reductions import Implementation, vary_like
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.speculative.chain import Method, as_threshold
 from jaxdecode.speculative.policies import AcceptanceRate, FixedPolicy, Policy
-from jaxdecode.speculative.tree import prune, tree_per_request
+from jaxdecode.trees.tree import Tree, prune, tree_per_request
 
 DRAFTS = 4
 _TREE_METHODS = ("extend_tree", "keep_path")
@@ -39,6 +50,7 @@ def speculative_generate(
     threshold: Any = None,
     eos: Any = None,
     budget: Any = None,
+    processors: Processors = (),
     filtered_logprobs: bool = False,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
@@ -67,8 +79,8 @@ def speculative_generate(
       [[0 1 2 0 1 2]] [1]
     """
     options = max_new_tokens, filtered_logprobs, vocab_size, implementation
-    request = Request.of(key, params, eos, budget, *options)
-    checked = _check(model, drafter, drafts, method, threshold)
+    request = Request.of(key, params, eos, budget, processors, *options)
+    checked = check_speculation(model, drafter, drafts, method, threshold)
     return _generate(model, drafter, as_prompts(prompts), request, checked)
 
 
@@ -85,37 +97,76 @@ def speculative_init(
     threshold: Any = None,
     eos: Any = None,
     budget: Any = None,
+    processors: Processors = (),
     filtered_logprobs: bool = False,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
+    bitmask: ArrayLike | None = None,
 ) -> tuple[SpeculativeState, GenerateInfo]:
     """Starts what `speculative_generate` would run, up to each row's first token.
 
-    The info is as from `speculative_step`, with one column.
+    The info is as from `speculative_step`, with one column. `bitmask` limits that token.
     """
     options = max_new_tokens, filtered_logprobs, vocab_size, implementation
-    request = Request.of(key, params, eos, budget, *options)
-    checked = _check(model, drafter, drafts, method, threshold)
-    return _init(model, drafter, as_prompts(prompts), request, checked)
+    request = Request.of(key, params, eos, budget, processors, *options)
+    checked = check_speculation(model, drafter, drafts, method, threshold)
+    return start(
+        model, drafter, as_prompts(prompts), request, checked, tree_of(drafter), as_bitmask(bitmask)
+    )
 
 
 @jitted()
+def speculative_propose(drafter: Drafter, state: SpeculativeState) -> Proposal:
+    """The first half of `speculative_step`, for a caller that must see the drafts to mask them."""
+    running = (~state.done).sum(dtype=jnp.int32)
+    return propose(drafter, state, state._options.policy(running, state._rate.value))
+
+
 def speculative_step(
-    model: Target, drafter: Drafter, state: SpeculativeState
+    model: Target,
+    drafter: Drafter,
+    state: SpeculativeState,
+    *,
+    proposal: Proposal | None = None,
+    bitmask: ArrayLike | None = None,
 ) -> tuple[SpeculativeState, GenerateInfo]:
     """Asks the policy, drafts, and runs the model once.
 
-    The info's `tokens` and `logprobs` are `[batch, max_drafts + 1]`, padded with -1 and 0.
+    Args:
+      model: the target.
+      drafter: the drafter.
+      state: from `speculative_init` or the step before.
+      proposal: from `speculative_propose` on this state, in place of drafting again.
+      bitmask: `[batch, positions, words]`: what may follow each of the proposal's tokens.
+
+    Returns:
+      The state, and an info whose `tokens` and `logprobs` are `[batch, max_drafts + 1]`, padded
+      with -1 and 0.
     """
-    running = (~state.done).sum(dtype=jnp.int32)
-    after = advance(model, drafter, state, state._options.policy(running, state._rate.value))
-    width = state._drafted.shape[1] + 1
-    return after, _news(after.output, state._target.output.lengths, width)
+    return _step(model, drafter, state, proposal, as_bitmask(bitmask))
 
 
-def _check(
-    model: Target, drafter: Drafter, drafts: int | Policy | None, method: Method, threshold: Any
+@jitted()
+def _step(
+    model: Target,
+    drafter: Drafter,
+    state: SpeculativeState,
+    proposal: Proposal | None,
+    bitmask: Any,
+) -> tuple[SpeculativeState, GenerateInfo]:
+    after = advance(model, state, proposal or speculative_propose(drafter, state), bitmask)
+    return after, _news(after.output, state._target.output.lengths, state._drafted.shape[1] + 1)
+
+
+def check_speculation(
+    model: Any,
+    drafter: Drafter,
+    drafts: int | Policy | None,
+    method: Method,
+    threshold: Any,
+    always_verify: bool = False,
 ) -> Options:
+    """Checks the models and the options of a speculative loop."""
     tree = tree_of(drafter)
     if tree is not None and method == "lossy_threshold":
         raise ValueError("method='lossy_threshold' is for chains. A tree has 'lossy_typical'.")
@@ -137,26 +188,31 @@ def _check(
     if drafts is None:
         drafts = DRAFTS if tree is None else tree.depth
     policy = drafts if callable(drafts) else FixedPolicy(check_count("drafts", drafts, 0))
-    return Options(policy, as_threshold(method, threshold), method)
+    return Options(policy, as_threshold(method, threshold), method, always_verify)
 
 
 @jitted()
-def _init(
+def start(
     model: Target,
     drafter: Drafter,
     prompts: Int32[Array, "batch length"],
     request: Request,
     options: Options,
+    tree: Tree | None,
+    bitmask: Any = None,
 ) -> tuple[SpeculativeState, GenerateInfo]:
-    width, tree, hidden = max(options.policy.max_length, 1), tree_of(drafter), None
+    """`speculative_init`, on checked arguments."""
+    width, hidden = max(options.policy.max_length, 1), None
     if tree is not None:
         tree = prune(tree_per_request(tree, len(prompts)), width)
         width = max(tree.depth, 1)
     # A row that has ended is still fed its last token, and drafts after it.
     room = request.max_new_tokens + (width + 1 if tree is None else tree.num_nodes)
-    target, _ = start(model, prompts, request, room)
+    target, _ = generate.start(model, prompts, request, room, bitmask)
     if tree is not None:
-        read = jax.eval_shape(extend_tree, cast(TreeModel, model), tree.depths, tree, target.cache)
+        read = jax.eval_shape(
+            extend_tree, guided(model, request.processors), tree.depths, tree, target.cache
+        )
         hidden = None if read[1] is None else jnp.zeros_like(read[1])[:, 0]
     zeros = jnp.zeros((len(prompts), width), jnp.int32)
     drafter_state, rate = drafter.init(pad_on_the_right(prompts), room), AcceptanceRate.initial()
@@ -172,7 +228,7 @@ def _generate(
     request: Request,
     options: Options,
 ) -> Speculation:
-    state, _ = _init(model, drafter, prompts, request, options)
+    state, _ = start(model, drafter, prompts, request, options, tree_of(drafter))
     return lax.while_loop(
         lambda state: ~state.done.all(),
         lambda state: speculative_step(model, drafter, state)[0],

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +10,17 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode.loops import generation
-from jaxdecode.loops.drafters import Draft, Drafter, DraftRequest
+from jaxdecode.loops.drafters import Drafter, DraftRequest
 from jaxdecode.loops.generate import GenerateState, generate_step
 from jaxdecode.loops.generation import Generation
-from jaxdecode.loops.model import Cache, SpeculativeModel, TreeModel, extend, extend_tree
-from jaxdecode.pytrees import pytree, static
+from jaxdecode.loops.guided import guided
+from jaxdecode.loops.model import SpeculativeModel, TreeModel
+from jaxdecode.loops.verifying import Options, Outcome, over_chain, over_tree
+from jaxdecode.pytrees import pytree
 from jaxdecode.reductions import vary_like
-from jaxdecode.sampling.ranking import logprobs
-from jaxdecode.speculative.branches import judge_tree, keys_by_depth
-from jaxdecode.speculative.chain import Method, verify_chain
-from jaxdecode.speculative.paths import at_nodes
-from jaxdecode.speculative.policies import AcceptanceRate, Policy
-from jaxdecode.speculative.tree import Tree
-from jaxdecode.speculative.verdict import Limits, Verdict, count_leading
+from jaxdecode.speculative.policies import AcceptanceRate
+from jaxdecode.speculative.verdict import count_leading
+from jaxdecode.trees.tree import Tree
 
 State = TypeVar("State")
 Target: TypeAlias = SpeculativeModel | TreeModel
@@ -46,15 +44,6 @@ class Speculation(Generation):
         """The share of all drafts that were accepted. The target's own tokens do not count."""
         drafted, accepted = (part.sum(dtype=jnp.float32) for part in (self.drafted, self.accepted))
         return accepted / jnp.maximum(drafted, 1)
-
-
-@pytree
-class Options:
-    """How many tokens to draft, and how to judge them."""
-
-    policy: Policy
-    threshold: Float32[Array, "..."] | None
-    method: Method = static()
 
 
 @pytree
@@ -82,58 +71,100 @@ class SpeculativeState:
         """Whether each row has stopped."""
         return self._target.done
 
+    def _stop(self, rows: Bool[Array, " batch"]) -> "SpeculativeState":
+        return dataclasses.replace(self, _target=self._target._stop(rows))
 
-class _Outcome(NamedTuple):
-    """What a pass of the target leaves."""
 
-    target: GenerateState
-    accepted: Int32[Array, " batch"]
-    hidden: Float[Array, "batch width"] | None
+@pytree
+class Proposal:
+    """The drafts of a step that the target has yet to judge.
+
+    Attributes:
+      tokens: what the target will read: each row's newest token, and then its drafts or -1.
+      parents: the column that each one follows. The first, and padding in a tree, have -1.
+    """
+
+    tokens: Int32[Array, "batch positions"]
+    parents: Int32[Array, "batch positions"]
+    _logits: Float[Array, "batch drafted vocab"] | None
+    _drafter: Any
+    _length: Int32[Array, ""]
+
+
+def propose(drafter: Drafter, state: SpeculativeState, length: Int32[Array, ""]) -> Proposal:
+    """Asks the drafter for at most `length` drafts."""
+    output, request, tree = state._target.output, state._target._request, state._tree
+    batch, width = state._drafted.shape
+    # The target adds a token of its own, so a draft of the last token would be wasted.
+    counts = jnp.clip(jnp.minimum(length, request.budget - output.lengths - 1), 0, width)
+    counts = jnp.where(output.done, 0, counts)
+    assert request.vocab_size is not None
+    asked = _keys(state._target)[0], output.tokens, output.lengths, counts, request.params
+    static = width, request.vocab_size, request.implementation
+    draft, after = drafter.propose(
+        state._drafter, DraftRequest(*asked, *static, tree, state._hidden)
+    )
+    if draft.tokens.shape != (wanted := (batch, width if tree is None else tree.num_nodes)):
+        raise ValueError(
+            f"The drafter must give tokens of shape {wanted}, got {draft.tokens.shape}."
+        )
+    if tree is None:
+        drafts, depths = (
+            jnp.pad(draft.tokens, ((0, 0), (1, 0))),
+            jnp.indices((batch, width + 1), jnp.int32)[1],
+        )
+        counts, parents = jnp.minimum(counts, count_leading(draft.tokens >= 0)), depths - 1
+    else:
+        drafts, depths, parents = draft.tokens, tree.depths, tree.parents
+    tokens = jnp.where((depths > 0) & (depths <= counts[:, None]), jnp.maximum(drafts, -1), -1)
+    tokens = tokens.at[:, 0].set(generation.newest(output))
+    return Proposal(tokens, parents, draft.logits, after, length)
 
 
 def advance(
-    model: Target,
-    drafter: Drafter,
-    state: SpeculativeState,
-    length: Int32[Array, ""],
-    always_verify: bool = False,
+    model: Target, state: SpeculativeState, proposal: Proposal, bitmask: Any
 ) -> SpeculativeState:
-    """One step with at most `length` drafts. `always_verify` verifies even if none were found."""
-    output, request, tree = state._target.output, state._target._request, state._tree
+    """Runs the target once, over the proposal if it is worth a wide pass."""
+    tree, options, key = state._tree, state._options, _keys(state._target)[1]
+    guided_model = guided(model, state._target._request.processors)
     places = jnp.indices(state._drafted.shape, jnp.int32)[1]
-    # The target adds a token of its own, so a draft of the last token would be wasted.
-    counts = jnp.clip(jnp.minimum(length, request.budget - output.lengths - 1), 0, places.shape[1])
-    counts = jnp.where(output.done, 0, counts)
-    assert request.vocab_size is not None
-    keys = jax.vmap(jax.random.split, out_axes=1)(request.keys_at(output.lengths))
-    asked = keys[0], output.tokens, output.lengths, counts, request.params
-    static = places.shape[1], request.vocab_size, request.implementation
-    asking = DraftRequest(*asked, *static, tree, state._hidden)
-    draft, drafter_state = drafter.propose(state._drafter, asking)
-    depths = places + 1 if tree is None else tree.depths
-    if draft.tokens.shape != depths.shape:
+    if bitmask is not None and bitmask.shape[:-1] != proposal.tokens.shape:
         raise ValueError(
-            f"The drafter must give tokens of shape {depths.shape}, got {draft.tokens.shape}."
+            f"bitmask needs a row for each of the proposal's tokens, {proposal.tokens.shape}. "
+            f"Got shape {bitmask.shape}."
         )
-    is_offered = (depths > 0) & (depths <= counts[:, None]) & (draft.tokens >= 0)
-    draft = Draft(jnp.where(is_offered, draft.tokens, -1), draft.logits)
 
-    def verify(before: _Outcome) -> _Outcome:
-        if tree is None:
-            return _verify_chain(keys[1], cast(Any, model), before.target, draft, state._options)
-        return _verify_tree(keys[1], cast(Any, model), before.target, draft, tree, state._options)
+    def wide(before: Outcome) -> Outcome:
+        given = (
+            key,
+            guided_model,
+            before.target,
+            proposal.tokens,
+            proposal._logits,
+            options,
+            bitmask,
+        )
+        return over_chain(*given) if tree is None else over_tree(*given, tree)
 
-    if tree is None:
-        drafted = count_leading(is_offered)
-        speculates = (length > 0) if always_verify else drafted.any()
-    else:  # Even with no drafts, the pass gives the hidden states for the next.
-        drafted, speculates = jnp.where(is_offered, depths, 0).max(1), length > 0
+    def narrow(target: GenerateState) -> GenerateState:
+        first = None if bitmask is None else bitmask[:, :1]
+        if tree is not None:
+            return generate_step(model, target, bitmask=None if first is None else first[:, 0])[0]
+        # A chain of no drafts draws what a row with none draws in a wide pass.
+        return over_chain(
+            key, guided_model, target, proposal.tokens[:, :1], None, options, first
+        ).target
+
+    depths = proposal.parents + 1 if tree is None else tree.depths
+    drafted = jnp.where(proposal.tokens >= 0, depths, 0).max(1)
+    # Even with no drafts, a pass over a tree gives the hidden states for the next.
+    is_wide = proposal._length > 0 if options.always_verify or tree is not None else drafted.any()
     unknown = jax.tree.map(jnp.zeros_like, state._hidden)
-    after = _when(speculates, verify, _Outcome(state._target, jnp.zeros_like(drafted), unknown))
+    after = _when(is_wide, wide, Outcome(state._target, jnp.zeros_like(drafted), unknown))
     return dataclasses.replace(
         state,
-        _target=_when(~speculates, lambda target: generate_step(model, target)[0], after.target),
-        _drafter=drafter_state,
+        _target=_when(~is_wide, narrow, after.target),
+        _drafter=proposal._drafter,
         _drafted=state._drafted + (places < drafted[:, None]).astype(jnp.int32),
         _accepted=state._accepted + (places < after.accepted[:, None]).astype(jnp.int32),
         _rate=state._rate.after(drafted, after.accepted),
@@ -141,79 +172,9 @@ def advance(
     )
 
 
-def _verify_chain(
-    keys: PRNGKeyArray,
-    model: SpeculativeModel,
-    state: GenerateState,
-    draft: Draft,
-    options: Options,
-) -> _Outcome:
-    """Runs the model over the newest token and the drafts, and keeps what is accepted."""
-    request = state._request
-    fed = jnp.concatenate([generation.newest(state.output)[:, None], draft.tokens], axis=1)
-    logits, cache = extend(model, fed, state.cache)
-    verdict = verify_chain(
-        keys,
-        draft.tokens,
-        draft.logits,
-        logits,
-        request.params,
-        method=options.method,
-        threshold=options.threshold,
-        vocab_size=request.vocab_size,
-        implementation=request.implementation,
-        **_limits(state)._asdict(),
-    )
-    cache = model.drop(cache, fed.shape[1] - verdict.length)
-    return _Outcome(_emit(state, verdict, logits, cache), verdict.num_accepted, None)
-
-
-def _verify_tree(
-    keys: PRNGKeyArray,
-    model: TreeModel,
-    state: GenerateState,
-    draft: Draft,
-    tree: Tree,
-    options: Options,
-) -> _Outcome:
-    """Runs the model over the tree, and compacts the cache to the accepted path."""
-    request = state._request
-    assert request.vocab_size is not None
-    fed = draft.tokens.at[:, 0].set(generation.newest(state.output))
-    logits, hidden, cache = extend_tree(model, fed, tree, state.cache)
-    if draft.logits is None:  # With the keys of `generate`, matching draws its very tokens.
-        keys, draft_side = keys_by_depth(request.key, state.output.lengths, tree), None
-    else:
-        keys, draft_side = keys[:, None], (draft.logits, request.params)
-    given = fed, draft_side, (logits, request.params), tree, options.threshold, _limits(state)
-    verdict = judge_tree(keys, *given, request.vocab_size, request.implementation)
-    along = at_nodes(logits, verdict.nodes, 0)
-    after = _emit(state, verdict, along, model.keep_path(cache, verdict.nodes))
-    hidden = None if hidden is None else at_nodes(hidden, verdict.node, 0)
-    return _Outcome(after, verdict.num_accepted, hidden)
-
-
-def _limits(state: GenerateState) -> Limits:
-    output, request = state.output, state._request
-    return Limits(request.eos, jnp.where(output.done, 0, request.budget - output.lengths))
-
-
-def _emit(
-    state: GenerateState, verdict: Verdict, logits: Float[Array, "batch new vocab"], cache: Cache
-) -> GenerateState:
-    """Scores a verdict's tokens under the logits before each, and adds them to the output."""
-    request = state._request
-    scored = logprobs(
-        logits,
-        verdict.tokens,
-        request.params if request.filtered_logprobs else None,
-        vocab_size=request.vocab_size,
-        implementation=request.implementation,
-    ).value
-    output = generation.append(
-        state.output, verdict.tokens, scored, request.eos, request.budget, verdict.done
-    )
-    return dataclasses.replace(state, output=output, cache=cache)
+def _keys(state: GenerateState) -> PRNGKeyArray:
+    """Each row's key to draft with, and its key to verify with."""
+    return jax.vmap(jax.random.split, out_axes=1)(state._request.keys_at(state.output.lengths))
 
 
 def _when(condition: Bool[Array, ""], update: Callable[[State], State], state: State) -> State:

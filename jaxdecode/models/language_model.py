@@ -117,6 +117,11 @@ class LanguageModel(nnx.Module):
         """The map from the last hidden state to the logits."""
         return self._decoder.head or self._decoder.embedding
 
+    def _decoder_prompts(self, prompts: Int32[Array, "batch length"]) -> Int32[Array, "batch read"]:
+        """The tokens that the decoder starts from."""
+        encode = getattr(self._decoder, "encode", None)
+        return encode(prompts)[0] if encode else prompts
+
     def _read(
         self, prompts: Int32[Array, "batch length"]
     ) -> tuple[Float[Array, "batch read width"], KVCache]:

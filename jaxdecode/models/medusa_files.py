@@ -18,7 +18,7 @@ from jaxdecode.models.checkpoint import weight_files
 from jaxdecode.models.language_model import LanguageModel
 from jaxdecode.models.medusa import MedusaHeads
 from jaxdecode.models.tensor_files import Stored, open_safetensors, open_torch
-from jaxdecode.speculative.tree import MAX_NODES, Tree
+from jaxdecode.trees.tree import MAX_NODES, Tree
 
 DEFAULT_NODES = 16
 _FORMAT, _VERSION = "jaxdecode-medusa", "1"

@@ -1,6 +1,8 @@
 """The few passes over the vocabulary that every step is built on."""
 
 from jaxdecode.reductions.backends import Implementation
+from jaxdecode.reductions.columns import AxisName, Columns
+from jaxdecode.reductions.edits import Edits, Strengths, mask
 from jaxdecode.reductions.noise import Keys
 from jaxdecode.reductions.passes import best, cut, draw, residual, top_k
 from jaxdecode.reductions.residuals import TRACE, Residuals
@@ -8,20 +10,27 @@ from jaxdecode.reductions.rows import Cut, Rows
 from jaxdecode.reductions.rule import Rule
 from jaxdecode.reductions.sharding import vary_like
 from jaxdecode.reductions.xla.entries import noise_of
+from jaxdecode.reductions.xla.summary import row_sum
 
 __all__ = [
     "TRACE",
+    "AxisName",
+    "Columns",
     "Cut",
+    "Edits",
     "Implementation",
     "Keys",
     "Residuals",
     "Rows",
     "Rule",
+    "Strengths",
     "best",
     "cut",
     "draw",
+    "mask",
     "noise_of",
     "residual",
+    "row_sum",
     "top_k",
     "vary_like",
 ]

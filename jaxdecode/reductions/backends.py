@@ -31,20 +31,24 @@ def run(name: str, implementation: Implementation | None, *operands: Any, **opti
             "implementation='triton' cannot run: this release has no Triton kernels. "
             "Pass None, which uses XLA on Ampere and Ada GPUs."
         )
-    operands = vary_like(operands, operands)
+    # The devices that share a row all reach the same result.
+    split = operands[0].axis_name
+    operands = vary_like(operands, operands, ignoring=split)
 
     def on(backend: ModuleType) -> Callable[[], Any]:
-        return lambda: vary_like(getattr(backend, name)(*operands, **options), operands)
+        return lambda: vary_like(getattr(backend, name)(*operands, **options), operands, split)
 
     if implementation == "xla" or (implementation is None and not _kernels_are_default()):
         return on(xla)()
 
-    obstacle = _kernel_obstacle()
+    obstacle = (
+        "the kernels need whole rows, and the vocabulary is sharded"
+        if split
+        else _kernel_obstacle()
+    )
     if obstacle is None:
         mosaic = importlib.import_module("pallas_kernels.mosaic")
-        obstacle = mosaic.size_obstacle(
-            options.get("vocab") or operands[0].vocab, options.get("k", 0)
-        )
+        obstacle = mosaic.size_obstacle(operands[0].vocab, options.get("k", 0))
     if obstacle is not None and implementation is None:
         return on(xla)()
     if obstacle is not None:

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Float32, Int32, Shaped
 
 from jaxdecode.reductions import backends
 from jaxdecode.reductions.backends import Implementation
+from jaxdecode.reductions.edits import Edits
 from jaxdecode.reductions.noise import Keys
 from jaxdecode.reductions.residuals import Residuals
 from jaxdecode.reductions.rows import Cut, Rows
@@ -35,12 +36,14 @@ def cut(batch: Rows, implementation: Implementation | None) -> Cut:
 
 
 def top_k(
-    scores: Float[Array, "rows width"], k: int, vocab: int, implementation: Implementation | None
+    batch: Rows, k: int, implementation: Implementation | None
 ) -> tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]:
-    """What `lax.top_k` gives for the first `vocab` columns, with no gradient."""
-    if len(scores) == 0 or k == 0:
-        return scores[:, :k], jnp.zeros((len(scores), k), jnp.int32)
-    return _run("top_k", implementation, (scores,), k=k, vocab=vocab)
+    """What `lax.top_k` gives for each stored row, with no filter and no gradient."""
+    if batch.count == 0 or k == 0:
+        return jnp.zeros((batch.count, k), batch.scores.dtype), jnp.zeros(
+            (batch.count, k), jnp.int32
+        )
+    return _run("top_k", implementation, (dataclasses.replace(batch, settings={}),), k=k)
 
 
 def best(
@@ -51,6 +54,8 @@ def best(
     Ties go to the lowest token. Past a row's last possible token they are -inf and -1. A row with
     a NaN has NaN and -1.
     """
+    if batch.count == 0:
+        return jnp.zeros((0, k), jnp.float32), jnp.zeros((0, k), jnp.int32)
     return _run("best", implementation, (batch,), k=k)
 
 
@@ -102,7 +107,12 @@ def _fold(size: int, mapped: Any, operand: Any) -> Any:
     scores, source, stored = operand.scores, operand.source, operand.scores.shape[-2]
     if source is not None:
         source = merge(mapped.source, source)
-    if not mapped.scores and source is None:  # Share the scores, and do not copy them.
+    edits = operand.edits
+    if edits is not None:  # Only rows with no source have edits.
+        strengths = jax.tree.map(merge_setting, mapped.edits.strengths, edits.strengths)
+        edits = Edits(strengths, *jax.tree.map(merge, mapped.edits[1:], edits[1:]))
+        scores = merge(mapped.scores, scores)
+    elif not mapped.scores and source is None:  # Share the scores, and do not copy them.
         source = merge(False, jnp.arange(stored, dtype=jnp.int32))
     elif mapped.scores:
         scores = merge(True, scores)
@@ -111,5 +121,10 @@ def _fold(size: int, mapped: Any, operand: Any) -> Any:
             source = jnp.where((source >= 0) & (source < stored), source + first, -1)
     settings = jax.tree.map(merge_setting, mapped.settings, operand.settings)
     return dataclasses.replace(
-        operand, scores=scores, source=source, settings=settings, count=size * operand.count
+        operand,
+        scores=scores,
+        source=source,
+        settings=settings,
+        edits=edits,
+        count=size * operand.count,
     )

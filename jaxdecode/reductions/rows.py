@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int32, Shaped
 
 from jaxdecode.pytrees import pytree, static
+from jaxdecode.reductions.columns import AxisName, Columns
+from jaxdecode.reductions.edits import Edits
 from jaxdecode.reductions.rule import Rule
 
 
@@ -19,11 +21,13 @@ class Rows:
     Attributes:
       scores: logits or probabilities.
       source: the row of `scores` that each row reads, or `None` for its own.
-      settings: those of `temperature`, `top_k`, `top_p` and `min_p` that are in use.
+      settings: those of `temperature`, `top_k`, `top_p`, `min_p` and `floor` that are in use.
       count: the number of rows.
       vocab: the number of columns that are not padding.
       joint: whether top-p measures the whole row, and not what top-k kept.
       from_probs: whether `scores` holds probabilities.
+      axis_name: the `shard_map` axis that the columns are split over, if there is one.
+      edits: what to do to the scores as they are read. Only `draw` takes any.
     """
 
     scores: Float[Array, "stored width"]
@@ -33,6 +37,13 @@ class Rows:
     vocab: int = static()
     joint: bool = static()
     from_probs: bool = static()
+    axis_name: AxisName = static(default=None)
+    edits: Edits | None = None
+
+    @property
+    def columns(self) -> Columns:
+        """Which tokens `scores` holds."""
+        return Columns(self.scores.shape[-1], self.vocab, self.axis_name)
 
     @property
     def has_filters(self) -> bool:

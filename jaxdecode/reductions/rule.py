@@ -32,6 +32,7 @@ class Rule:
     top_k: Int32[Array, "..."] | None = None
     top_p: Floats | None = None
     min_p: Floats | None = None
+    floor: Floats | None = None  # The lowest score that further filters keep. NaN spoils the row.
 
     @property
     def dead(self) -> float:
@@ -58,7 +59,7 @@ class Rule:
         for share in (self.top_p, self.min_p):
             if share is not None:
                 valid &= (share >= 0) & (share <= 1)
-        return valid
+        return valid if self.floor is None else valid & (self.floor <= np.inf)
 
     @property
     def is_greedy(self) -> Flags:
@@ -86,6 +87,8 @@ class Rule:
     def is_filtered(self) -> Flags:
         """Whether any filter can drop a token."""
         filtered = self.has_top_k | self.has_top_p
+        if self.floor is not None:
+            filtered |= self.floor > self.lowest
         return filtered if self.min_p is None else filtered | (self.min_p > 0)
 
     @property
@@ -116,8 +119,12 @@ class Rule:
         """Whether `mass > limit`, whatever the order in which the mass was summed."""
         return mass > limit * (1 + _ROUNDING)
 
-    def min_p_floor(self, peak: Floats) -> Floats:
-        """The lowest score that min-p keeps, and never below `lowest`."""
+    def least(self, peak: Floats) -> Floats:
+        """The lowest score that min-p and `floor` keep, and never below `lowest`."""
+        least = self._min_p_floor(peak)
+        return least if self.floor is None else jnp.maximum(least, jnp.minimum(self.floor, peak))
+
+    def _min_p_floor(self, peak: Floats) -> Floats:
         if self.min_p is None:
             return jnp.full_like(peak, self.lowest)
         log_share = jnp.log(self.min_p)

@@ -6,12 +6,15 @@ import jax
 from jax import lax
 from jaxtyping import Array
 
+from jaxdecode.reductions.columns import AxisName
+
 Tree = TypeVar("Tree")
 
 
-def vary_like(tree: Tree, reference: Any) -> Tree:
+def vary_like(tree: Tree, reference: Any, ignoring: AxisName = None) -> Tree:
     """Marks `tree` as varying over each `shard_map` axis that a leaf of `reference` varies over."""
     axes = frozenset().union(*(_varying(leaf) for leaf in jax.tree.leaves(reference)))
+    axes -= set(jax.tree.leaves(ignoring))
 
     def widen(leaf: Array) -> Array:
         missing = tuple(sorted(axes - _varying(leaf)))

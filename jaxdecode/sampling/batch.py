@@ -1,26 +1,41 @@
 """From a caller's arrays to the flat batch that the passes take."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import as_keys, check_leading, check_scores
-from jaxdecode.reductions import Keys, Rows
-from jaxdecode.sampling.params import SamplingParams, params_or_default
+from jaxdecode.arguments import as_keys, check_leading, fold_places
+from jaxdecode.reductions import AxisName, Columns, Edits, Implementation, Keys, Rows
+from jaxdecode.sampling import further
+from jaxdecode.sampling.params import BASIC, SamplingParams, params_or_default
+
+
+class Reading(NamedTuple):
+    """The static options of every call that reads a vocabulary."""
+
+    vocab_size: int | None
+    implementation: Implementation | None
+    axis_name: AxisName
+
+    def columns(self, scores: Float[Array, "*batch width"], name: str = "logits") -> Columns:
+        """Checks logits or probabilities, and says which tokens they hold."""
+        return Columns.of(name, scores, self.vocab_size, self.axis_name)
 
 
 def flatten(
     scores: Float[Array, "*batch width"],
     params: SamplingParams | None,
-    vocab_size: int | None,
+    reading: Reading,
     *,
     from_probs: bool = False,
     rows: Int32[Array, "..."] | None = None,
+    edits: Edits | None = None,
 ) -> tuple[Rows, tuple[int, ...]]:
     """Checks the arguments. Returns the flat batch, and the shape of a result with one per row."""
-    vocab = check_scores("probs" if from_probs else "logits", scores, vocab_size)
+    columns = reading.columns(scores, "probs" if from_probs else "logits")
     params = params_or_default(params)
     shape, source = scores.shape[:-1], None
     if rows is not None:
@@ -34,28 +49,38 @@ def flatten(
         shape, source = rows.shape + shape[1:], source.ravel()
 
     settings = {}
-    for name in ("temperature", "top_k", "top_p", "min_p"):
-        if (value := getattr(params, name)) is not None:
+    for name, value in vars(params).items():
+        if name != "joint" and value is not None:
             check_leading(name, jnp.shape(value), shape)
             settings[name] = jnp.ravel(value).astype(jnp.int32 if name == "top_k" else jnp.float32)
+    flat, more = scores.reshape(-1, columns.width), sorted(settings.keys() - BASIC.keys())
+    if edits is not None and (more or rows is not None):
+        flat, edits = edits.apply(flat, columns), None
     batch = Rows(
-        scores=scores.reshape(-1, scores.shape[-1]),
+        scores=flat,
         source=source,
-        settings=settings,
+        settings={name: settings[name] for name in BASIC if name in settings},
         count=math.prod(shape),
-        vocab=vocab,
+        vocab=columns.vocab,
         joint=params.joint,
         from_probs=from_probs,
+        axis_name=reading.axis_name,
+        edits=edits,
     )
+    if more and batch.count:
+        batch = further.apply(
+            batch, {name: settings[name] for name in more}, reading.implementation
+        )
     return batch, shape
 
 
-def key_per_row(key: PRNGKeyArray, batch: int) -> PRNGKeyArray:
-    """Checks a key, or keys, and gives each row its own."""
-    key = as_keys(key, (batch,))
-    if key.ndim:
-        return key
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch, dtype=jnp.int32))
+def key_per_row(key: PRNGKeyArray, *shape: int) -> PRNGKeyArray:
+    """Checks a key, or keys, and gives each row its own, as the passes do."""
+    keys = as_keys(key, shape)
+    if keys.shape == shape:
+        return keys
+    places = jnp.arange(math.prod(shape), dtype=jnp.int32) % math.prod(shape[keys.ndim :])
+    return fold_places(keys, places.reshape(shape))
 
 
 def flatten_keys(key: PRNGKeyArray, shape: tuple[int, ...]) -> Keys:

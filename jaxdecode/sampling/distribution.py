@@ -3,20 +3,21 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
-from jaxdecode.arguments import jitted
-from jaxdecode.reductions import Implementation, Rows
-from jaxdecode.sampling.batch import flatten
+from jaxdecode.devices import over_devices
+from jaxdecode.reductions import AxisName, Implementation, Rows
+from jaxdecode.sampling.batch import Reading, flatten
 from jaxdecode.sampling.filtered import Filtered
 from jaxdecode.sampling.params import SamplingParams
 
 
-@jitted("vocab_size", "implementation")
+@over_devices("logits", "vocab_size", "implementation", wide_result=True)
 def softmax(
     logits: Float[Array, "*batch vocab"],
     params: SamplingParams | None = None,
     *,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
+    axis_name: AxisName = None,
 ) -> Float32[Array, "*batch vocab"]:
     """The probabilities that `sample` draws with. Padding has 0, and an invalid row is NaN.
 
@@ -24,17 +25,18 @@ def softmax(
       >>> jd.softmax(jnp.array([1.0, 1.0, 0.0]), jd.SamplingParams(top_k=2))
       Array([0.5, 0.5, 0. ], dtype=float32)
     """
-    batch, _ = flatten(logits, params, vocab_size)
+    batch, _ = flatten(logits, params, Reading(vocab_size, implementation, axis_name))
     return _probabilities(batch, implementation).reshape(logits.shape)
 
 
-@jitted("vocab_size", "implementation")
+@over_devices("probs", "vocab_size", "implementation", wide_result=True)
 def renormalize(
     probs: Float[Array, "*batch vocab"],
     params: SamplingParams | None,
     *,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
+    axis_name: AxisName = None,
 ) -> Float32[Array, "*batch vocab"]:
     """The probabilities that `sample_from_probs` draws with.
 
@@ -42,17 +44,20 @@ def renormalize(
       >>> jd.renormalize(jnp.array([0.4, 0.4, 0.2]), jd.SamplingParams(min_p=0.6))
       Array([0.5, 0.5, 0. ], dtype=float32)
     """
-    batch, _ = flatten(probs, params, vocab_size, from_probs=True)
+    batch, _ = flatten(
+        probs, params, Reading(vocab_size, implementation, axis_name), from_probs=True
+    )
     return _probabilities(batch, implementation).reshape(probs.shape)
 
 
-@jitted("vocab_size", "implementation")
+@over_devices("logits", "vocab_size", "implementation", wide_result=True)
 def filter_logits(
     logits: Float[Array, "*batch vocab"],
     params: SamplingParams | None,
     *,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
+    axis_name: AxisName = None,
 ) -> Float[Array, "*batch vocab"]:
     """Sets dropped tokens to -inf. Kept ones keep their value and dtype, whatever the temperature.
 
@@ -62,20 +67,22 @@ def filter_logits(
       >>> jd.filter_logits(jnp.array([3.0, 1.0, 2.0]), jd.SamplingParams(top_k=2))
       Array([  3., -inf,   2.], dtype=float32)
     """
-    batch, _ = flatten(logits, params, vocab_size)
+    batch, _ = flatten(logits, params, Reading(vocab_size, implementation, axis_name))
     filtered = Filtered.of(batch, implementation)
-    is_nan = jnp.isnan(batch.scores) & (filtered.tokens < batch.vocab)
+    flat = logits.reshape(batch.scores.shape)
+    is_nan = jnp.isnan(flat) & (filtered.tokens < batch.vocab)
     kept = filtered.keeps(batch.scores, filtered.tokens)
-    return jnp.where(kept | is_nan, batch.scores, -jnp.inf).reshape(logits.shape)
+    return jnp.where(kept | is_nan, flat, -jnp.inf).reshape(logits.shape)
 
 
-@jitted("vocab_size", "implementation")
+@over_devices("logits", "vocab_size", "implementation")
 def entropy(
     logits: Float[Array, "*batch vocab"],
     params: SamplingParams | None = None,
     *,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
+    axis_name: AxisName = None,
 ) -> Float32[Array, "*batch"]:
     """`-sum(p * log(p))` in nats, for `p = softmax(logits, params)`. NaN for an invalid row.
 
@@ -83,13 +90,8 @@ def entropy(
       >>> print(jd.entropy(jnp.zeros(4)) / jnp.log(2))
       2.0
     """
-    batch, shape = flatten(logits, params, vocab_size)
-    filtered = Filtered.of(batch, implementation)
-    log_weights = filtered.log_weights(batch.scores, filtered.keeps(batch.scores, filtered.tokens))
-    # Below the clip a weight is 0 anyway, and 0 * -inf is NaN.
-    terms = jnp.exp(log_weights) * jnp.maximum(log_weights, -200.0)
-    mass = filtered.mass()
-    return filtered.or_nan(jnp.log(mass) - terms.sum(1, keepdims=True) / mass).reshape(shape)
+    batch, shape = flatten(logits, params, Reading(vocab_size, implementation, axis_name))
+    return Filtered.of(batch, implementation).entropy().reshape(shape)
 
 
 def _probabilities(

@@ -1,15 +1,19 @@
 """Drawing tokens."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Float32, Int32, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode import reductions
-from jaxdecode.arguments import as_int32, jitted
+from jaxdecode.arguments import as_int32, check_count
+from jaxdecode.devices import over_devices
+from jaxdecode.processors.history import History
+from jaxdecode.processors.pipeline import Pipeline, Processors
 from jaxdecode.pytrees import pytree
-from jaxdecode.reductions import Implementation
-from jaxdecode.sampling.batch import flatten, flatten_keys
+from jaxdecode.reductions import AxisName, Implementation
+from jaxdecode.sampling.batch import Reading, flatten, flatten_keys
 from jaxdecode.sampling.filtered import Filtered
 from jaxdecode.sampling.params import SamplingParams
 
@@ -21,12 +25,16 @@ class Sample:
     Attributes:
       token: the token, or -1 from an invalid row.
       logprob: its log-probability after the temperature and the filters.
-      raw_logprob: its log-probability under `softmax(logits)`.
+      raw_logprob: its log-probability under `softmax(logits)`, with no processor or bitmask.
+      kept: with `max_kept`, the tokens that it was drawn from, best first, padded with -1.
+      overflow: with `max_kept`, whether there were more, so that `kept` holds only the best.
     """
 
     token: Int32[Array, "*batch"]
     logprob: Float32[Array, "*batch"]
     raw_logprob: Float32[Array, "*batch"]
+    kept: Int32[Array, "*batch max_kept"] | None = None
+    overflow: Bool[Array, "*batch"] | None = None
 
 
 def sample(
@@ -35,8 +43,12 @@ def sample(
     params: SamplingParams | None = None,
     *,
     rows: ArrayLike | None = None,
+    processors: Processors = (),
+    history: History | None = None,
+    bitmask: ArrayLike | None = None,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
+    axis_name: AxisName = None,
 ) -> Int32[Array, "..."]:
     """Draws a token from each row, with exactly the probabilities of `softmax(logits, params)`.
 
@@ -47,8 +59,11 @@ def sample(
       params: the temperature and filters.
       rows: draws from `logits[rows]` without building it, so that many draws can share a row.
         Keys and parameters then align with the result.
+      processors: as in `process`, and so are `history` and `bitmask`. A bitmask, and `Penalties`
+        alone on a history that counts, are applied as the logits are read, with no copy.
       vocab_size: columns from here on are padding. Static.
       implementation: forces a back end. Static.
+      axis_name: the mesh axis that the vocabulary is split over, if JAX cannot tell. Static.
 
     Returns:
       The tokens. A row with a NaN, with nothing but -inf, or with a bad setting gives -1.
@@ -58,7 +73,8 @@ def sample(
       >>> jd.sample(jax.random.key(0), logits, jd.SamplingParams(top_p=0.9))
       Array([ 1, -1], dtype=int32)
     """
-    return _draw(key, logits, params, _as_rows(rows, logits), False, vocab_size, implementation)
+    given = Pipeline.of(processors, history, bitmask), params, _as_rows(rows, logits)
+    return _draw(key, logits, *given, False, vocab_size, implementation, axis_name)
 
 
 def sample_from_probs(
@@ -69,6 +85,7 @@ def sample_from_probs(
     rows: ArrayLike | None = None,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
+    axis_name: AxisName = None,
 ) -> Int32[Array, "..."]:
     """As `sample` on `log(probs)`. Rows need not sum to 1. A negative entry makes a row invalid.
 
@@ -76,21 +93,27 @@ def sample_from_probs(
       >>> jd.sample_from_probs(jax.random.key(0), jnp.array([0.0, 0.0, 1.0]))
       Array(2, dtype=int32)
     """
-    return _draw(key, probs, params, _as_rows(rows, probs), True, vocab_size, implementation)
+    given = Pipeline.of((), None, None), params, _as_rows(rows, probs)
+    return _draw(key, probs, *given, True, vocab_size, implementation, axis_name)
 
 
-@jitted("vocab_size", "implementation")
 def sample_with_logprobs(
     key: PRNGKeyArray,
     logits: Float[Array, "*batch vocab"],
     params: SamplingParams | None = None,
     *,
+    processors: Processors = (),
+    history: History | None = None,
+    bitmask: ArrayLike | None = None,
+    max_kept: int | None = None,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
+    axis_name: AxisName = None,
 ) -> Sample:
     """As `sample`, with each token's log-probability after and before the filters.
 
-    Under `jit`, a field that is not used is not computed.
+    With `max_kept`, which is static, it also lists the tokens that were kept, for a trainer to pass
+    to `logprobs(kept=...)`. Under `jit`, a field that is not used is not computed.
 
     Example:
       >>> logits = jnp.log(jnp.array([0.25, 0.75]))
@@ -98,29 +121,66 @@ def sample_with_logprobs(
       >>> print(drawn.token, drawn.logprob, jnp.exp(drawn.raw_logprob).round(2))
       1 0.0 0.75
     """
-    token = _draw(key, logits, params, None, False, vocab_size, implementation)
+    cap = None if max_kept is None else check_count("max_kept", max_kept, 1)
+    pipeline = Pipeline.of(processors, history, bitmask)
+    return _draw_and_score(
+        key, logits, pipeline, params, cap, vocab_size, implementation, axis_name
+    )
 
-    def logprob_under(params: SamplingParams | None) -> Float32[Array, "*batch"]:
-        batch, shape = flatten(logits, params, vocab_size)
+
+@over_devices("logits", "max_kept", "vocab_size", "implementation", wide=("logits", "pipeline"))
+def _draw_and_score(
+    key: PRNGKeyArray,
+    logits: Float[Array, "*batch vocab"],
+    pipeline: Pipeline,
+    params: SamplingParams | None,
+    max_kept: int | None,
+    vocab_size: int | None,
+    implementation: Implementation | None,
+    axis_name: AxisName,
+) -> Sample:
+    reading = Reading(vocab_size, implementation, axis_name)
+    token = _draw(key, logits, pipeline, params, None, False, *reading)
+    processed = logits if pipeline.is_empty else pipeline.apply(logits, reading.columns(logits))
+    sampled, raw = (
+        Filtered.of(flatten(*side, reading)[0], implementation)
+        for side in ((processed, params), (logits, None))
+    )
+
+    def logprob_under(filtered: Filtered) -> Float32[Array, "*batch"]:
         column = token.reshape(-1, 1)
-        stored = jnp.take_along_axis(batch.scores, column, axis=1, mode="clip")
-        value = Filtered.of(batch, implementation).logprobs(stored, column >= 0)
-        return jnp.where(column >= 0, value, 0.0).reshape(shape)
+        value = filtered.logprobs(
+            filtered.batch.columns.take(filtered.batch.scores, column), column >= 0
+        )
+        return jnp.where(column >= 0, value, 0.0).reshape(token.shape)
 
-    return Sample(token, logprob_under(params), logprob_under(None))
+    drawn = token, logprob_under(sampled), logprob_under(raw)
+    if max_kept is None:
+        return Sample(*drawn)
+    batch = dataclasses.replace(sampled.batch, settings={})
+    best = reductions.best(batch, min(max_kept, batch.vocab), implementation)[1]
+    kept = jnp.where(sampled.keeps(batch.columns.take(batch.scores, best), best), best, -1)
+    kept = jnp.pad(kept, ((0, 0), (0, max_kept - kept.shape[1])), constant_values=-1)
+    overflow = batch.columns.sum(sampled.keeps(batch.scores, sampled.tokens)) > max_kept
+    return Sample(*drawn, kept.reshape(*token.shape, max_kept), overflow.reshape(token.shape))
 
 
-@jitted("from_probs", "vocab_size", "implementation")
+@over_devices("scores", "from_probs", "vocab_size", "implementation", wide=("scores", "pipeline"))
 def _draw(
     key: PRNGKeyArray,
     scores: Float[Array, "*batch vocab"],
+    pipeline: Pipeline,
     params: SamplingParams | None,
     rows: Int32[Array, "..."] | None,
     from_probs: bool,
     vocab_size: int | None,
     implementation: Implementation | None,
+    axis_name: AxisName,
 ) -> Int32[Array, "..."]:
-    batch, shape = flatten(scores, params, vocab_size, from_probs=from_probs, rows=rows)
+    reading, edits = Reading(vocab_size, implementation, axis_name), None
+    if not pipeline.is_empty:
+        scores, edits = pipeline.defer(scores, reading.columns(scores))
+    batch, shape = flatten(scores, params, reading, from_probs=from_probs, rows=rows, edits=edits)
     return reductions.draw(batch, flatten_keys(key, shape), implementation).reshape(shape)
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from jaxdecode import reductions
@@ -42,7 +41,7 @@ class Filtered:
     @property
     def tokens(self) -> Int32[Array, "rows width"]:
         """The token of each score."""
-        return lax.broadcasted_iota(jnp.int32, self.batch.scores.shape, 1)
+        return self.batch.columns.tokens(self.batch.scores.shape)
 
     def keeps(
         self, stored: Float[Array, "rows some"], tokens: Int32[Array, "rows some"]
@@ -70,13 +69,27 @@ class Filtered:
     def mass(self) -> Float32[Array, "rows 1"]:
         """The sum of `weights`, with its gradient. An invalid row has 1."""
         mass = jnp.where(self.is_valid, self.cut.mass, 1.0)
-        return known(mass, self.weights().sum(1, keepdims=True))
+        return known(mass, self.batch.columns.sum(self.weights()))
 
     def logprobs(
         self, stored: Float[Array, "rows some"], kept: Bool[Array, "rows some"]
     ) -> Float32[Array, "rows some"]:
         """Log-probabilities of tokens with these scores, and -inf where not kept."""
         return jnp.where(kept, self.log_weights(stored, kept) - jnp.log(self.mass()), -jnp.inf)
+
+    def score(self, tokens: Int32[Array, "rows some"]) -> Float32[Array, "rows some"]:
+        """Log-probabilities of any ids, and -inf for those that are not kept tokens."""
+        stored = self.batch.columns.take(self.batch.scores, tokens)
+        return self.logprobs(stored, self.keeps(stored, tokens))
+
+    def entropy(self) -> Float32[Array, "rows 1"]:
+        """In nats, and NaN on an invalid row."""
+        log_weights = self.log_weights(
+            self.batch.scores, self.keeps(self.batch.scores, self.tokens)
+        )
+        # Below the clip a weight is 0 anyway, and 0 * -inf is NaN.
+        terms, mass = jnp.exp(log_weights) * jnp.maximum(log_weights, -200.0), self.mass()
+        return self.or_nan(jnp.log(mass) - self.batch.columns.sum(terms) / mass)
 
     def or_nan(self, values: Float32[Array, "rows some"]) -> Float32[Array, "rows some"]:
         """`values`, with NaN on invalid rows."""

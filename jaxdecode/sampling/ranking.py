@@ -4,12 +4,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int, Int32
 
 from jaxdecode import reductions
-from jaxdecode.arguments import as_int32, check_count, check_scores, jitted
+from jaxdecode.arguments import as_int32, check_count
+from jaxdecode.devices import over_devices
 from jaxdecode.pytrees import pytree
-from jaxdecode.reductions import Implementation
-from jaxdecode.sampling.batch import flatten
+from jaxdecode.reductions import AxisName, Implementation, Rows
+from jaxdecode.sampling.batch import Reading, flatten
 from jaxdecode.sampling.filtered import Filtered, known
-from jaxdecode.sampling.params import SamplingParams
+from jaxdecode.sampling.params import SamplingParams, params_or_default
 
 
 @pytree
@@ -30,13 +31,14 @@ class Logprobs:
     top_values: Float32[Array, "*batch top_n"]
 
 
-@jitted("k", "vocab_size", "implementation")
+@over_devices("logits", "k", "vocab_size", "implementation")
 def top_k(
     logits: Float[Array, "*batch vocab"],
     k: int,
     *,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
+    axis_name: AxisName = None,
 ) -> tuple[Float[Array, "*batch k"], Int32[Array, "*batch k"]]:
     """The values and indices of `lax.top_k`, ties included, in about one read. `k` is static.
 
@@ -44,23 +46,24 @@ def top_k(
       >>> jd.top_k(jnp.array([1.0, 3.0, 2.0, 3.0]), 2)
       (Array([3., 3.], dtype=float32), Array([1, 3], dtype=int32))
     """
-    vocab = check_scores("logits", logits, vocab_size)
-    shape = (*logits.shape[:-1], check_count("k", k, 0, vocab))
-    flat = logits.reshape(-1, logits.shape[-1])
-    values, tokens = reductions.top_k(flat, k, vocab, implementation)
-    gathered = jnp.take_along_axis(flat, tokens, axis=1, mode="clip")
+    batch, shape = flatten(logits, None, Reading(vocab_size, implementation, axis_name))
+    shape = (*shape, check_count("k", k, 0, batch.vocab))
+    values, tokens = reductions.top_k(batch, k, implementation)
+    gathered = batch.columns.take(batch.scores, tokens)
     return known(values, gathered).reshape(shape), tokens.reshape(shape)
 
 
-@jitted("top_n", "vocab_size", "implementation")
+@over_devices("logits", "top_n", "vocab_size", "implementation")
 def logprobs(
     logits: Float[Array, "*batch vocab"],
     tokens: Int[Array, "*batch"],
     params: SamplingParams | None = None,
     *,
     top_n: int = 0,
+    kept: Int[Array, "*batch some"] | None = None,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
+    axis_name: AxisName = None,
 ) -> Logprobs:
     """Scores one token of each row, without writing out a log-softmax.
 
@@ -70,33 +73,65 @@ def logprobs(
       params: `None` scores the raw model. Otherwise this scores the distribution that `sample`
         draws from, and gradients hold its kept set fixed.
       top_n: how many of the most likely tokens to report. Static.
+      kept: distinct ids padded with -1, such as `Sample.kept`. The distribution is then over these
+        and the scored token, at the temperature of `params`, whose filters are not applied again.
       vocab_size: columns from here on are padding. Static.
       implementation: forces a back end. Static.
+      axis_name: the mesh axis that the vocabulary is split over, if JAX cannot tell. Static.
 
     Example:
       >>> scored = jd.logprobs(jnp.log(jnp.array([0.2, 0.5, 0.3])), 2, top_n=1)
       >>> print(f"{jnp.exp(scored.value):.2f}", scored.rank, scored.top_tokens)
       0.30 2 [1]
     """
-    batch, shape = flatten(logits, params, vocab_size)
-    top_n = check_count("top_n", top_n, 0, batch.vocab)
-    tokens = as_int32("tokens", tokens)
+    reading = Reading(vocab_size, implementation, axis_name)
+    (raw, shape), tokens = flatten(logits, None, reading), as_int32("tokens", tokens)
+    top_n, columns = check_count("top_n", top_n, 0, raw.vocab), raw.columns
     if tokens.shape != shape:
         raise ValueError(f"tokens must have one id per row, shape {shape}, got {tokens.shape}.")
-    filtered, column = Filtered.of(batch, implementation), tokens.reshape(-1, 1)
-    _, best = reductions.top_k(batch.scores, top_n, batch.vocab, implementation)
-
-    def score(ids: Int32[Array, "rows some"]) -> tuple[Float[Array, "rows some"], ...]:
-        stored = jnp.take_along_axis(batch.scores, ids, axis=1, mode="clip")
-        return stored, filtered.logprobs(stored, filtered.keeps(stored, ids))
-
-    stored, value = score(column)
-    scored = filtered.is_valid & (column >= 0) & (column < batch.vocab)
-    larger = (batch.scores[:, : batch.vocab] > stored).sum(1, keepdims=True, dtype=jnp.int32)
-    _, best_values = score(best)
+    column = tokens.reshape(-1, 1)
+    if kept is None:
+        filtered = Filtered.of(flatten(logits, params, reading)[0], implementation)
+        value, best = (
+            filtered.score(column),
+            reductions.top_k(filtered.batch, top_n, implementation)[1],
+        )
+        best_values = filtered.score(best)
+    else:
+        ids = _with_token(as_int32("kept", kept), tokens, top_n, raw.vocab)
+        filtered = _among(ids, raw, params, shape)
+        _, places = reductions.top_k(filtered.batch, top_n, "xla")
+        value, best_values = filtered.score(jnp.zeros_like(column)), filtered.score(places)
+        best = jnp.take_along_axis(ids, places, axis=1)
+    scored = filtered.is_valid & (column >= 0) & (column < raw.vocab)
+    is_token = columns.tokens(raw.scores.shape) < raw.vocab
+    larger = columns.sum(is_token & (raw.scores > columns.take(raw.scores, column)))
     return Logprobs(
         value=jnp.where(column == -1, 0.0, jnp.where(scored, value, jnp.nan)).reshape(shape),
         rank=jnp.where(scored, larger + 1, 0).reshape(shape),
         top_tokens=jnp.where(best_values > -jnp.inf, best, -1).reshape(*shape, top_n),
         top_values=filtered.or_nan(best_values).reshape(*shape, top_n),
     )
+
+
+def _with_token(
+    kept: Int32[Array, "*batch some"], tokens: Int32[Array, "*batch"], least: int, vocab: int
+) -> Int32[Array, "rows more"]:
+    """Each row's token, and then the other kept ones, in at least so many places."""
+    if not kept.ndim or kept.shape[:-1] != tokens.shape:
+        raise ValueError(f"kept must have the shape of tokens and one more axis, got {kept.shape}.")
+    ids = jnp.concatenate([tokens[..., None], jnp.where(kept == tokens[..., None], -1, kept)], -1)
+    ids = jnp.where(ids < vocab, ids, -1).reshape(-1, ids.shape[-1])
+    return jnp.pad(ids, ((0, 0), (0, max(least - ids.shape[1], 0))), constant_values=-1)
+
+
+def _among(
+    ids: Int32[Array, "rows some"], raw: Rows, params: SamplingParams | None, shape: tuple[int, ...]
+) -> Filtered:
+    """The distribution over these ids alone, which reads no other logit."""
+    params = params_or_default(params)
+    if params.xtc_probability is not None:
+        raise ValueError("kept cannot stand for XTC, which reweights tokens. Leave kept out.")
+    logits = jnp.where(ids >= 0, raw.columns.take(raw.scores, ids), -jnp.inf)
+    given = logits.reshape(*shape, ids.shape[1]), SamplingParams(temperature=params.temperature)
+    return Filtered.of(flatten(*given, Reading(None, "xla", None))[0], "xla")

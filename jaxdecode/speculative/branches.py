@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import as_float32, jitted, spread
-from jaxdecode.reductions import Implementation
-from jaxdecode.sampling.batch import flatten, key_per_row
-from jaxdecode.sampling.distribution import entropy
+from jaxdecode.arguments import as_float32
+from jaxdecode.devices import over_devices
+from jaxdecode.reductions import AxisName, Implementation
+from jaxdecode.sampling.batch import Reading, flatten, key_per_row
 from jaxdecode.sampling.draw import sample
 from jaxdecode.sampling.filtered import Filtered
 from jaxdecode.sampling.params import SamplingParams, params_or_default
 from jaxdecode.speculative import rejection
 from jaxdecode.speculative.paths import TreeVerdict, as_nodes, at_nodes, conclude_paths, match_paths
 from jaxdecode.speculative.sides import Side, check_sides
-from jaxdecode.speculative.tree import Tree, check_tree, tree_per_request
 from jaxdecode.speculative.verdict import Limits
+from jaxdecode.trees.tree import Tree, check_tree, tree_per_request, with_batch_axis
 
 TreeMethod: TypeAlias = Literal["exact", "lossy_typical"]
 
@@ -41,6 +41,7 @@ def verify_tree(
     budget: Any = None,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
+    axis_name: AxisName = None,
 ) -> TreeVerdict:
     """Accepts a path of drafts, and draws one more token, with the target's distribution.
 
@@ -62,6 +63,7 @@ def verify_tree(
       budget: the most tokens to emit, shared or per request.
       vocab_size: columns from here on are padding. With it, the two widths may differ. Static.
       implementation: forces a back end. Static.
+      axis_name: the mesh axis that the vocabulary is split over, if JAX cannot tell. Static.
 
     Example:
       >>> tree, target = jd.Tree.from_choices([[0], [1]]), 100 * jnp.eye(3)[None, ::-1]
@@ -78,18 +80,20 @@ def verify_tree(
     check_tree(tree)
     typical = as_typical(threshold) if method == "lossy_typical" else None
     draft = None if draft_logits is None else (draft_logits, draft_params or params)
+    # With a leading axis, no other axis can be taken for the batch's.
+    tree = with_batch_axis(tree)
     given = drafts, draft, (target_logits, params), tree, typical, Limits.of(eos, budget)
-    return _verify(key, *given, vocab_size, implementation)
+    return _verify(key, *given, vocab_size, implementation, axis_name)
 
 
-def as_typical(threshold: Any) -> Float32[Array, "*batch 2"]:
+def as_typical(threshold: Any) -> Float32[Array, "#batch 2"]:
     """Checks and casts typical acceptance's epsilon and alpha."""
     pair = as_float32("threshold", _TYPICAL if threshold is None else threshold, 0)
-    if pair.shape[-1:] != (2,):
+    if pair.shape[-1:] != (2,) or pair.ndim > 2:
         raise ValueError(
             f"threshold must be (epsilon, alpha) for 'lossy_typical', got shape {pair.shape}."
         )
-    return pair
+    return jnp.atleast_2d(pair)
 
 
 def judge_tree(
@@ -98,22 +102,20 @@ def judge_tree(
     draft: Side | None,
     target: Side,
     tree: Tree,
-    typical: Float32[Array, "*batch 2"] | None,
+    typical: Float32[Array, "#batch 2"] | None,
     limits: Limits,
-    vocab: int,
-    implementation: Implementation | None,
+    reading: Reading,
 ) -> TreeVerdict:
     """`verify_tree` on checked arguments, where `keys[batch, nodes]` depend on the depth alone.
 
     Only one node of a depth is reached, so they can share noise. Twins then get the same sample,
     and choosing the longer of their paths favours no token.
     """
-    options: dict[str, Any] = {"vocab_size": vocab, "implementation": implementation}
     if typical is not None:
-        return _typical(keys, drafts, target, tree, typical, limits, options)
+        return _typical(keys, drafts, target, tree, typical, limits, reading)
     if draft is None:
-        return match_paths(drafts, sample(keys, *target, **options), tree.paths, limits)
-    node, token = rejection.walk(keys[:, 0], drafts, draft, target, tree, vocab, implementation)
+        return match_paths(drafts, sample(keys, *target, **reading._asdict()), tree.paths, limits)
+    node, token = rejection.walk(keys[:, 0], drafts, draft, target, tree, reading)
     passing = at_nodes(at_nodes(tree.mask, node, False), tree.paths[..., 1:], False)
     next_tokens = jnp.broadcast_to(token[:, None], drafts.shape)
     return conclude_paths(drafts, next_tokens, tree.paths, passing, limits)
@@ -125,25 +127,26 @@ def keys_by_depth(keys: PRNGKeyArray, first: ArrayLike, tree: Tree) -> PRNGKeyAr
     return jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)))(keys, numbers)
 
 
-@jitted("vocab_size", "implementation")
+@over_devices("target", "vocab_size", "implementation", wide=("target", "draft"), batch_rank=1)
 def _verify(
     key: PRNGKeyArray,
     drafts: Int32[Array, "batch nodes"],
     draft: Side | None,
     target: Side,
     tree: Tree,
-    typical: Float32[Array, "*batch 2"] | None,
+    typical: Float32[Array, "#batch 2"] | None,
     limits: Limits,
     vocab_size: int | None,
     implementation: Implementation | None,
+    axis_name: AxisName,
 ) -> TreeVerdict:
-    batch, nodes = drafts.shape
+    (batch, nodes), reading = drafts.shape, Reading(vocab_size, implementation, axis_name)
     tree = tree_per_request(tree, batch)
     if nodes != tree.num_nodes:
         raise ValueError(f"draft_tokens has {nodes} columns, but tree has {tree.num_nodes} nodes.")
-    vocab = check_sides(batch, (nodes, draft), (nodes, target), "logits", vocab_size)
+    check_sides(batch, (nodes, draft), (nodes, target), "logits", reading)
     keys = keys_by_depth(key_per_row(key, batch), _OWN_STREAMS, tree)
-    return judge_tree(keys, drafts, draft, target, tree, typical, limits, vocab, implementation)
+    return judge_tree(keys, drafts, draft, target, tree, typical, limits, reading)
 
 
 def _typical(
@@ -151,23 +154,22 @@ def _typical(
     drafts: Int32[Array, "batch nodes"],
     target: Side,
     tree: Tree,
-    typical: Float32[Array, "*batch 2"],
+    typical: Float32[Array, "#batch 2"],
     limits: Limits,
-    options: dict[str, Any],
+    reading: Reading,
 ) -> TreeVerdict:
     batch, (logits, params) = len(drafts), target
-    epsilon, alpha = (spread("threshold", typical[..., i], (batch,))[:, None] for i in (0, 1))
-    spreads = entropy(logits, params, **options)
+    if len(typical) not in (1, batch):
+        raise ValueError(f"threshold has {len(typical)} rows, but the batch has {batch} requests.")
+    epsilon, alpha = typical[:, :1], typical[:, 1:]
+    filtered = Filtered.of(flatten(logits, params, reading)[0], reading.implementation)
+    spreads = filtered.entropy().reshape(drafts.shape)
     bars = at_nodes(jnp.minimum(epsilon, alpha * jnp.exp(-spreads)), tree.parents, jnp.nan)
-    flat, _ = flatten(logits, params, options["vocab_size"])
-    filtered = Filtered.of(flat, options["implementation"])
     # Each node's row is asked for all the drafts. Only its children's are used.
-    asked = jnp.repeat(drafts, drafts.shape[1], axis=0)
-    stored = jnp.take_along_axis(flat.scores, asked, axis=1, mode="clip")
-    table = filtered.logprobs(stored, filtered.keeps(stored, asked)).reshape(*drafts.shape, -1)
+    table = filtered.score(jnp.repeat(drafts, drafts.shape[1], axis=0)).reshape(*drafts.shape, -1)
     merits = jnp.take_along_axis(table, jnp.maximum(tree.parents, 0)[:, None], axis=1)[:, 0]
     passing = at_nodes(jnp.exp(merits) > bars, tree.paths[..., 1:], False)
-    best = sample(keys, logits, SamplingParams(temperature=0), **options)
+    best = sample(keys, logits, SamplingParams(temperature=0), **reading._asdict())
     best = jnp.where(jnp.isnan(spreads), -1, best)
     merits = at_nodes(merits, tree.paths[..., 1:], 0.0)
     return conclude_paths(drafts, best, tree.paths, passing, limits, merits)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int32, PRNGKeyArray
@@ -10,18 +9,18 @@ from jaxtyping import Array, ArrayLike, Float, Int32, PRNGKeyArray
 from jaxdecode import reductions
 from jaxdecode.arguments import (
     as_int32,
-    as_keys,
     check_count,
     check_scores,
-    jitted,
+    fold_places,
     spread,
 )
-from jaxdecode.reductions import Implementation, vary_like
-from jaxdecode.sampling.batch import flatten
+from jaxdecode.devices import over_devices
+from jaxdecode.reductions import AxisName, Implementation, vary_like
+from jaxdecode.sampling.batch import Reading, flatten, key_per_row
 from jaxdecode.sampling.distribution import filter_logits
 from jaxdecode.sampling.draw import sample
 from jaxdecode.sampling.params import SamplingParams, params_or_default
-from jaxdecode.speculative.tree import Tree, tree_per_request
+from jaxdecode.trees.tree import Tree, tree_per_request, with_batch_axis
 
 
 def head_top_k(
@@ -32,6 +31,7 @@ def head_top_k(
     node: ArrayLike | None = None,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
+    axis_name: AxisName = None,
 ) -> Int32[Array, "batch heads max_k"]:
     """Each Medusa head's best tokens, in order. -1 stands for one that is unwanted or impossible.
 
@@ -43,12 +43,13 @@ def head_top_k(
         are then not read.
       vocab_size: columns from here on are padding. Static.
       implementation: forces a back end. Static.
+      axis_name: the mesh axis that the vocabulary is split over, if JAX cannot tell. Static.
 
     Example:
       >>> jd.head_top_k(jnp.array([[[1.0, 3.0, 2.0], [5.0, 4.0, 0.0]]]), 2, k=[[2, 1]]).tolist()
       [[[1, 2], [0, -1]]]
     """
-    vocab = check_scores("head_logits", head_logits, vocab_size)
+    check_scores("head_logits", head_logits, None)
     if head_logits.ndim != (3 if node is None else 4):
         raise ValueError(
             "head_logits must have shape [batch, heads, vocab], or with `node` "
@@ -57,7 +58,7 @@ def head_top_k(
     check_count("max_k", max_k, 0)
     counts = None if k is None else as_int32("k", k, 0, max_k)
     nodes = None if node is None else as_int32("node", node, 0, head_logits.shape[1] - 1)
-    return _head_top_k(head_logits, counts, nodes, max_k, vocab, implementation)
+    return _head_top_k(head_logits, counts, nodes, max_k, vocab_size, implementation, axis_name)
 
 
 def scatter_drafts(
@@ -74,10 +75,12 @@ def scatter_drafts(
       >>> jd.scatter_drafts([[[5, 6], [7, 8]]], jd.Tree.from_choices([[0], [1], [0, 0]]), root=[9])
       Array([[9, 5, 6, 7]], dtype=int32)
     """
-    return _scatter(as_int32("candidates", candidates, -1), tree, as_int32("root", root, -1))
+    return _scatter(
+        as_int32("candidates", candidates, -1), with_batch_axis(tree), as_int32("root", root, -1)
+    )
 
 
-@jitted("k", "vocab_size", "implementation")
+@over_devices("logits", "k", "vocab_size", "implementation")
 def sample_distinct(
     key: PRNGKeyArray,
     logits: Float[Array, "*batch vocab"],
@@ -86,6 +89,7 @@ def sample_distinct(
     *,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
+    axis_name: AxisName = None,
 ) -> Int32[Array, "*batch k"]:
     """Draws `k` tokens from each row without replacement, as `verify_tree` expects of siblings.
 
@@ -97,14 +101,15 @@ def sample_distinct(
       >>> jd.sample_distinct(jax.random.key(0), jnp.array([0.0, 90.0, 45.0]), 2)
       Array([1, 2], dtype=int32)
     """
-    options: dict[str, Any] = {"vocab_size": vocab_size, "implementation": implementation}
-    kept, keys = filter_logits(logits, params, **options), as_keys(key, logits.shape[:-1])
-    tokens = lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
+    reading = Reading(vocab_size, implementation, axis_name)
+    options, columns = reading._asdict(), reading.columns(logits)
+    kept, keys = filter_logits(logits, params, **options), key_per_row(key, *logits.shape[:-1])
+    tokens = columns.tokens(logits.shape)
 
     def draw(taken: Array, number: Int32[Array, ""]) -> tuple[Array, Array]:
-        fresh = jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), number).reshape(keys.shape)
+        fresh = fold_places(keys, jnp.full(keys.shape, number))
         rest = jnp.where(taken, -jnp.inf, kept)
-        is_empty = (rest == -jnp.inf).all(-1) & taken.any(-1)
+        is_empty = ((columns.sum(rest != -jnp.inf) == 0) & (columns.sum(taken) > 0))[..., 0]
         rest = jnp.where(is_empty[..., None] & ~taken, logits, rest)
         temperature = spread("temperature", temperature_of(params), is_empty.shape)
         unfiltered = SamplingParams(temperature=jnp.where(is_empty, 0.0, temperature))
@@ -122,14 +127,15 @@ def temperature_of(params: SamplingParams | None) -> Float[Array, "..."]:
     return jnp.float32(1) if temperature is None else temperature
 
 
-@jitted("max_k", "vocab", "implementation")
+@over_devices("logits", "max_k", "vocab_size", "implementation", batch_rank=1)
 def _head_top_k(
     logits: Float[Array, "batch *nodes heads width"],
     counts: Int32[Array, "..."] | None,
     node: Int32[Array, "..."] | None,
     max_k: int,
-    vocab: int,
+    vocab_size: int | None,
     implementation: Implementation | None,
+    axis_name: AxisName,
 ) -> Int32[Array, "batch heads max_k"]:
     batch, heads, rows = len(logits), logits.shape[-2], None
     if not max_k * batch * heads:
@@ -138,8 +144,10 @@ def _head_top_k(
         node, nodes = spread("node", node, (batch,)), logits.shape[1]
         rows = jnp.arange(batch, dtype=jnp.int32) * nodes + node
         rows, logits = jnp.where((node >= 0) & (node < nodes), rows, -1), lax.collapse(logits, 0, 2)
-    flat, _ = flatten(logits, None, vocab, rows=rows)
-    tokens = reductions.best(flat, min(max_k, vocab), implementation)[1].reshape(batch, heads, -1)
+    flat, _ = flatten(logits, None, Reading(vocab_size, implementation, axis_name), rows=rows)
+    tokens = reductions.best(flat, min(max_k, flat.vocab), implementation)[1].reshape(
+        batch, heads, -1
+    )
     tokens = jnp.pad(tokens, ((0, 0), (0, 0), (0, max_k - tokens.shape[2])), constant_values=-1)
     if counts is None:
         return tokens
@@ -147,7 +155,7 @@ def _head_top_k(
     return jnp.where(jnp.indices(tokens.shape, jnp.int32)[2] < wanted, tokens, -1)
 
 
-@jitted()
+@over_devices("candidates", wide=(), batch_rank=1)
 def _scatter(
     candidates: Int32[Array, "batch heads k"], tree: Tree, root: Int32[Array, "..."]
 ) -> Int32[Array, "batch nodes"]:

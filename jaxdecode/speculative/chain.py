@@ -9,16 +9,17 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode import reductions
-from jaxdecode.arguments import as_float32, as_int32, as_keys, jitted, spread
-from jaxdecode.reductions import Cut, Implementation, Residuals, Rows
-from jaxdecode.sampling.batch import flatten_keys
+from jaxdecode.arguments import as_float32, as_int32, as_keys, spread
+from jaxdecode.devices import over_devices
+from jaxdecode.reductions import AxisName, Cut, Implementation, Residuals, Rows
+from jaxdecode.sampling.batch import Reading, flatten_keys
 from jaxdecode.sampling.filtered import Filtered
 from jaxdecode.sampling.params import SamplingParams, params_or_default
 from jaxdecode.speculative import rules
 from jaxdecode.speculative.branches import as_typical, judge_tree
 from jaxdecode.speculative.sides import Kind, Side, flatten_sides
-from jaxdecode.speculative.tree import Tree, tree_per_request
 from jaxdecode.speculative.verdict import Limits, Verdict, conclude, count_leading
+from jaxdecode.trees.tree import Tree, tree_per_request
 
 Method: TypeAlias = Literal["block", "token", "lossy_threshold", "lossy_typical"]
 
@@ -60,6 +61,7 @@ def verify_chain(
     budget: Any = None,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
+    axis_name: AxisName = None,
 ) -> Verdict:
     """Accepts drafts, and draws one more token, so that the output has the target's distribution.
 
@@ -79,6 +81,7 @@ def verify_chain(
       budget: the most tokens to emit, shared or per request.
       vocab_size: columns from here on are padding. With it, the two widths may differ. Static.
       implementation: forces a back end. Static.
+      axis_name: the mesh axis that the vocabulary is split over, if JAX cannot tell. Static.
 
     Example:
       >>> target = 100 * jax.nn.one_hot(jnp.array([[2, 0, 1]]), 3)
@@ -89,7 +92,7 @@ def verify_chain(
         params_or_default(draft_params, "draft_params")
     draft = None if draft_logits is None else (draft_logits, draft_params or params)
     checked = as_threshold(method, threshold), Limits.of(eos, budget)
-    static: Any = method, "logits", vocab_size, implementation
+    static: Any = method, "logits", vocab_size, implementation, axis_name
     return _verify(key, _as_drafts(draft_tokens), draft, (target_logits, params), *checked, *static)
 
 
@@ -105,11 +108,12 @@ def verify_chain_from_probs(
     budget: Any = None,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
+    axis_name: AxisName = None,
 ) -> Verdict:
     """As `verify_chain`, from probabilities that are filtered already. Rows need not sum to 1."""
     draft = None if draft_probs is None else (draft_probs, None)
     checked = as_threshold(method, threshold), Limits.of(eos, budget)
-    static: Any = method, "probs", vocab_size, implementation
+    static: Any = method, "probs", vocab_size, implementation, axis_name
     return _verify(key, _as_drafts(draft_tokens), draft, (target_probs, None), *checked, *static)
 
 
@@ -135,7 +139,7 @@ def _are_real(drafts: Int32[Array, "batch drafts"], length: Int32[Array, " batch
     return jnp.indices(drafts.shape, jnp.int32)[1] < length[:, None]
 
 
-@jitted()
+@over_devices("targets", wide=(), batch_rank=1)
 def _verify_ids(
     drafts: Int32[Array, "batch drafts"], targets: Int32[Array, "batch drafts+1"], limits: Limits
 ) -> Verdict:
@@ -145,7 +149,15 @@ def _verify_ids(
     return conclude(drafts, accepted, next_token, passing, limits)
 
 
-@jitted("method", "kind", "vocab_size", "implementation")
+@over_devices(
+    "target_side",
+    "method",
+    "kind",
+    "vocab_size",
+    "implementation",
+    wide=("target_side", "draft_side"),
+    batch_rank=1,
+)
 def _verify(
     key: PRNGKeyArray,
     drafts: Int32[Array, "batch drafts"],
@@ -157,9 +169,10 @@ def _verify(
     kind: Kind,
     vocab_size: int | None,
     implementation: Implementation | None,
+    axis_name: AxisName,
 ) -> Verdict:
-    batch = len(drafts)
-    draft_rows, target_rows = flatten_sides(drafts.shape, draft_side, target_side, kind, vocab_size)
+    batch, reading = len(drafts), Reading(vocab_size, implementation, axis_name)
+    draft_rows, target_rows = flatten_sides(drafts.shape, draft_side, target_side, kind, reading)
     if method == "lossy_typical":
         scores, params = target_side
         logits = scores if kind == "logits" else jnp.log(scores.astype(jnp.float32))
@@ -168,7 +181,7 @@ def _verify(
         )
         nodes = jnp.pad(drafts, ((0, 0), (1, 0)))
         given = nodes, None, (logits, params), chain, threshold, limits
-        verdict = judge_tree(as_keys(key, (batch,)), *given, target_rows.vocab, implementation)
+        verdict = judge_tree(as_keys(key, (batch,)), *given, reading)
         return Verdict(*(getattr(verdict, field.name) for field in dataclasses.fields(Verdict)))
     target, p = _look_up(target_rows, jnp.pad(drafts, ((0, 0), (0, 1))), implementation)
     if draft_rows is None:
@@ -207,7 +220,7 @@ def _look_up(
 ) -> tuple[Cut, Float32[Array, "batch positions"]]:
     """Each position's cut, and the probability of its token."""
     filtered, column = Filtered.of(lax.stop_gradient(rows), implementation), tokens.reshape(-1, 1)
-    stored = jnp.take_along_axis(filtered.batch.scores, column, axis=1, mode="clip")
+    stored = rows.columns.take(filtered.batch.scores, column)
     found = filtered.cut.probabilities(filtered.rule, stored, column)
     found = jnp.where(column < rows.vocab, found, 0.0)
     return jax.tree.map(lambda leaf: leaf.reshape(tokens.shape), (filtered.cut, found))

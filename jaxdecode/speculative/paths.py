@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float32, Int32
 
 from jaxdecode.arguments import as_int32, is_on_host, jitted
+from jaxdecode.devices import over_devices
 from jaxdecode.pytrees import pytree
 from jaxdecode.speculative.verdict import Limits, Verdict, conclude, count_leading
 
@@ -109,11 +110,11 @@ def at_nodes(values: Array, nodes: Int32[Array, "batch *more"], fill: Any = -1) 
     return values.at[rows, nodes].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
 
-@jitted()
+@over_devices("targets", wide=(), batch_rank=1)
 def match_paths(
     drafts: Int32[Array, "batch nodes"],
     targets: Int32[Array, "batch nodes"],
-    paths: Int32[Array, "*batch paths depth+1"],
+    paths: Int32[Array, "#batch paths depth+1"],
     limits: Limits,
 ) -> TreeVerdict:
     """`accept_paths`, on checked arguments."""
@@ -151,7 +152,7 @@ def conclude_paths(
     )
 
 
-def _as_paths(paths: ArrayLike, batch: int, nodes: int) -> Int32[Array, "*batch paths depth+1"]:
+def _as_paths(paths: ArrayLike, batch: int, nodes: int) -> Int32[Array, "#batch paths depth+1"]:
     lines = as_int32("paths", paths, -1, nodes - 1)
     if lines.ndim < 2 or lines.shape[:-2] not in ((), (batch,)) or not lines.size:
         raise ValueError(
@@ -160,4 +161,4 @@ def _as_paths(paths: ArrayLike, batch: int, nodes: int) -> Int32[Array, "*batch 
         )
     if is_on_host(paths) and (np.asarray(paths)[..., 0] > 0).any():
         raise ValueError("Each of paths must start at node 0, the root.")
-    return lines
+    return lines.reshape(-1, *lines.shape[-2:])

@@ -4,7 +4,7 @@ A child is accepted with probability `min(1, p / q)`. If it is not, `p` becomes 
 `q` loses the child, and the next sibling is tried (Jeon et al., 2024).
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +12,16 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode import reductions
-from jaxdecode.reductions import Implementation, vary_like
-from jaxdecode.sampling.batch import flatten_keys
+from jaxdecode.reductions import vary_like
+from jaxdecode.sampling.batch import Reading, flatten_keys
 from jaxdecode.sampling.distribution import filter_logits, softmax
 from jaxdecode.sampling.draw import sample_from_probs
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.speculative.candidates import temperature_of
 from jaxdecode.speculative.paths import at_nodes
 from jaxdecode.speculative.sides import Side
-from jaxdecode.speculative.tree import Tree
 from jaxdecode.speculative.verdict import count_leading
+from jaxdecode.trees.tree import Tree
 
 
 class _Walk(NamedTuple):
@@ -39,46 +39,52 @@ def walk(
     draft: Side,
     target: Side,
     tree: Tree,
-    vocab: int,
-    implementation: Implementation | None,
+    reading: Reading,
 ) -> tuple[Int32[Array, " batch"], Int32[Array, " batch"]]:
     """Each request's last accepted node, and the token that follows it."""
     batch, nodes = drafts.shape
     rows, index = jnp.arange(batch, dtype=jnp.int32), jnp.indices(drafts.shape, jnp.int32)[1]
     noise = reductions.noise_of(flatten_keys(keys, (batch,)), batch, rows)
     uniforms = noise.for_acceptance(index)
-    options: dict[str, Any] = {"implementation": implementation}
+    options, columns = reading._asdict(), reading.columns(target[0])
+    width = min(draft[0].shape[-1], columns.width)  # They may differ in padding.
     unfiltered = SamplingParams(temperature=temperature_of(draft[1]))
 
     def arrive(node: Int32[Array, " batch"]) -> _Walk:
-        p = softmax(target[0][rows, node][:, :vocab], target[1], **options)
-        q = filter_logits(draft[0][rows, node][:, :vocab], draft[1], **options)
+        p = softmax(target[0][rows, node][:, :width], target[1], **options)
+        q = filter_logits(draft[0][rows, node][:, :width], draft[1], **options)
         return _Walk(node, node, p, q)
 
     def next_child(at: _Walk) -> tuple[Int32[Array, " batch"], Bool[Array, " batch"]]:
         child = count_leading((tree.parents != at.node[:, None]) | (index <= at.tried[:, None]))
         # Padding, or an invalid row of the draft's logits, ends the siblings.
-        return child, (at_nodes(drafts, child) >= 0) & ~jnp.isnan(at.draft_logits).any(1)
+        return child, (at_nodes(drafts, child) >= 0) & (
+            columns.sum(jnp.isnan(at.draft_logits))[:, 0] == 0
+        )
 
     def judge(at: _Walk) -> _Walk:
         child, exists = next_child(at)
-        is_child = jnp.indices((batch, vocab), jnp.int32)[1] == at_nodes(drafts, child)[:, None]
+        is_child = columns.tokens((batch, width)) == at_nodes(drafts, child)[:, None]
         q = softmax(at.draft_logits, unfiltered, **options)
         # Past the tokens that the filters kept, children were chosen with no randomness.
         q = jnp.where(jnp.isnan(q), is_child.astype(jnp.float32), q)
-        p_child, q_child = (jnp.where(is_child, side, 0.0).sum(1) for side in (at.target, q))
+        p_child, q_child = (
+            columns.sum(jnp.where(is_child, side, 0.0))[:, 0] for side in (at.target, q)
+        )
         accepted = exists & (at_nodes(uniforms, child, 1.0) * q_child < p_child)
         left = jnp.maximum(at.target - q, at.target * reductions.TRACE)
         rejected = _Walk(
             at.node,
             child,
-            left / left.sum(1, keepdims=True),
+            left / columns.sum(left),
             jnp.where(is_child, -jnp.inf, at.draft_logits),
         )
         onward = arrive(jnp.minimum(child, nodes - 1))
         return _choose(accepted, onward, _choose(exists, rejected, at))
 
-    start = vary_like(arrive(jnp.zeros_like(rows)), (keys, drafts, draft, target, tree))
+    start = vary_like(
+        arrive(jnp.zeros_like(rows)), (keys, drafts, draft, target, tree), reading.axis_name
+    )
     end = lax.while_loop(lambda at: next_child(at)[1].any(), judge, start)
     return end.node, sample_from_probs(keys, end.target, **options)
 

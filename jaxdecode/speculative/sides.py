@@ -1,14 +1,15 @@
 """Checking the draft's and the target's scores against each other."""
 
+import dataclasses
 from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxdecode.arguments import check_leading, check_scores
+from jaxdecode.arguments import check_leading
 from jaxdecode.reductions import Rows
-from jaxdecode.sampling.batch import flatten
+from jaxdecode.sampling.batch import Reading, flatten
 from jaxdecode.sampling.params import SamplingParams, params_or_default
 
 Kind: TypeAlias = Literal["logits", "probs"]
@@ -17,17 +18,27 @@ Side: TypeAlias = tuple[Float[Array, "batch positions vocab"], SamplingParams | 
 
 
 def flatten_sides(
-    shape: tuple[int, ...], draft: Side | None, target: Side, kind: Kind, vocab_size: int | None
+    shape: tuple[int, ...], draft: Side | None, target: Side, kind: Kind, reading: Reading
 ) -> tuple[Rows | None, Rows]:
     """Both as flat batches of one dtype, for drafted tokens of this shape."""
     batch, count = shape
-    check_sides(batch, (count, draft), (count + 1, target), kind, vocab_size)
-    dtype = target[0].dtype if draft is None or draft[0].dtype == target[0].dtype else jnp.float32
+    check_sides(batch, (count, draft), (count + 1, target), kind, reading)
 
     def rows(side: Side) -> Rows:
-        return flatten(side[0].astype(dtype), side[1], vocab_size, from_probs=kind == "probs")[0]
+        return flatten(*side, reading, from_probs=kind == "probs")[0]
 
-    return rows(draft) if draft and count else None, rows(target)
+    def widen(rows: Rows) -> Rows:
+        return dataclasses.replace(rows, scores=rows.scores.astype(jnp.float32))
+
+    targets = rows(target)
+    if draft is None or not count:
+        return None, targets
+    drafts = rows(draft)
+    return (
+        (drafts, targets)
+        if drafts.scores.dtype == targets.scores.dtype
+        else (widen(drafts), widen(targets))
+    )
 
 
 def check_sides(
@@ -35,23 +46,27 @@ def check_sides(
     draft: tuple[int, Side | None],
     target: tuple[int, Side],
     kind: Kind,
-    vocab_size: int | None,
+    reading: Reading,
 ) -> int:
     """Checks each side against its number of positions, and returns the vocabulary's size."""
-    vocab = _check(f"target_{kind}", target[1], (batch, target[0]), vocab_size)
+    vocab = _check(f"target_{kind}", target[1], (batch, target[0]), reading)
     if draft[1] is not None:
-        width = _check(f"draft_{kind}", draft[1], (batch, draft[0]), vocab_size)
+        width = _check(f"draft_{kind}", draft[1], (batch, draft[0]), reading)
         if width != vocab:
             raise ValueError(
                 f"draft_{kind} has {width} columns and target_{kind} has {vocab}. "
                 "If they differ only in padding, pass vocab_size."
             )
+        if reading.axis_name and draft[1][0].shape[-1] != target[1][0].shape[-1]:
+            raise ValueError(
+                f"Sharded draft_{kind} and target_{kind} must be equally wide. Pad one."
+            )
     return vocab
 
 
-def _check(name: str, side: Side, shape: tuple[int, int], vocab_size: int | None) -> int:
+def _check(name: str, side: Side, shape: tuple[int, int], reading: Reading) -> int:
     scores, params = side
-    vocab = check_scores(name, scores, vocab_size)
+    vocab = reading.columns(scores, name).vocab
     if scores.shape[:-1] != shape:
         raise ValueError(
             f"{name} must have shape [{shape[0]}, {shape[1]}, vocab], got {scores.shape}."

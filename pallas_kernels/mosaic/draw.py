@@ -71,7 +71,7 @@ def _draw_filtered(filtered: FilteredRow, noise: Noise) -> Int32[Array, ""]:
 def _rejection_rounds(filtered: FilteredRow, noise: Noise) -> _Proposal:
     """Proposes tokens until one is not rejected, or the rounds run out. Top-k has no rounds."""
     rule, top = filtered.rule, filtered.row.top
-    least = rule.min_p_floor(filtered.peak)
+    least = rule.least(filtered.peak)
 
     def unfinished(state: tuple[Count, _Proposal]) -> Flag:
         return (state[0] < noise.rounds) & state[1].rejected & ~rule.has_top_k

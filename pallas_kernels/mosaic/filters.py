@@ -11,6 +11,7 @@ from pallas_kernels.contract import Rows, Rule
 from pallas_kernels.mosaic.launch import rule_of, source_of
 from pallas_kernels.mosaic.order import Order
 from pallas_kernels.mosaic.primitives import Ref
+from pallas_kernels.mosaic.reading import padding, reader, score_dtype
 from pallas_kernels.mosaic.row import NO_TOKEN, POOL, Row, Scratch, first_best, load_summary
 from pallas_kernels.mosaic.search import (
     Count,
@@ -23,7 +24,7 @@ from pallas_kernels.mosaic.search import (
     search,
     tally_pool,
 )
-from pallas_kernels.mosaic.summary import padding, shares_summary
+from pallas_kernels.mosaic.summary import shares_summary
 
 
 class Kept(NamedTuple):
@@ -75,12 +76,10 @@ class FilteredRow:
             load_summary(ref, source if shares_summary(batch) else index) for ref in summary
         )
         row = Row(
-            stored=batch.scores,
-            source=source,
+            read=reader(batch, rule, source),
             vocab=batch.vocab,
             fill=padding(batch.scores.dtype, rule.dead),
-            convert=rule.read,
-            order=Order(batch.scores.dtype, linear=not batch.from_probs),
+            order=Order(score_dtype(batch), linear=not batch.from_probs),
             top=top,
             scratch=Scratch(*scratch) if scratch else None,
         )
@@ -98,7 +97,7 @@ class FilteredRow:
         """Applies the filters. Top-p within top-k takes a second search, on the same pool."""
         row, rule = self.row, self.rule
         nested, peak = rule.is_nested, row.order.level(self.peak)
-        least = row.order.ceiling(rule.min_p_floor(self.peak))
+        least = row.order.ceiling(rule.least(self.peak))
         lowest = row.order.ceiling(jnp.float32(rule.lowest))
 
         def apply(stage: Count, kept: Kept) -> Kept:

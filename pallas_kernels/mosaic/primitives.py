@@ -12,7 +12,7 @@ from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref, nvvm, vector
-from jaxtyping import Array, Bool, Float, Int32, Shaped
+from jaxtyping import Array, Bool, Int32, Shaped
 
 Ref: TypeAlias = Any
 Layout: TypeAlias = Any
@@ -42,12 +42,12 @@ def gather_runs(
     columns: Int32[Array, "*shape"],
     layout: Layout,
     limit: int,
-    fill: np.floating,
-) -> Float[Array, "*shape"]:
+    fill: np.number,
+) -> Shaped[Array, "*shape"]:
     """`ref[row, columns]` from global memory, with `fill` from column `limit` on.
 
-    Each run of the layout is one element or 16 bytes, and names neighbouring columns that start
-    at a multiple of its length. Rows need not be aligned. Offsets are 64-bit.
+    Each run of the layout names neighbouring columns that start at a multiple of its length. If it
+    is one element or 16 bytes, rows need not be aligned. Offsets are 64-bit.
     """
     if is_interpreted():
         return jnp.where(columns < limit, ref[row][jnp.minimum(columns, limit - 1)], fill)
@@ -78,9 +78,34 @@ def gather_runs(
                 loaded = arith.select(is_inside(run), loaded, filled)
             return arith.bitcast(ir.VectorType.get((length,), ref.type.element_type), loaded)
 
-        return _from_runs(columns, [load_run(run) for run in columns.registers.flat], None)
+        is_signed = isinstance(fill, np.integer) or None
+        return _from_runs(columns, [load_run(run) for run in columns.registers.flat], is_signed)
 
     return emit(ref, row, columns)
+
+
+def gather_words(
+    ref: Ref, row: Int32[Array, ""], index: Int32[Array, "*shape"], layout: Layout
+) -> Int32[Array, "*shape"]:
+    """`ref[row, index]` from global memory, and 0 past its end. No run's index may change."""
+    limit = ref.shape[1]
+    if is_interpreted():
+        return jnp.where(index < limit, ref[row][jnp.minimum(index, limit - 1)], 0)
+
+    @plgpu.inline_mgpu(
+        arg_types=(_INPUT, _SCALAR, layout),
+        return_type=plgpu.ShapeDtypeStruct(index.shape, ref.dtype, layout),
+    )
+    def emit(_: Any, ref: ir.Value, row: Any, index: Any) -> Any:
+        def load(run: ir.Value) -> ir.Value:
+            place, zero = _element(run, 0), utils.c(0, ir.VectorType.get((1,), _int(32)))
+            is_inside = arith.cmpi(arith.CmpIPredicate.ult, place, _like(place, limit))
+            word = _load_if(is_inside, _address(ref, row.registers.item(), place), zero)
+            return vector.broadcast(run.type, _element(word, 0))
+
+        return _from_runs(index, [load(run) for run in index.registers.flat], True)
+
+    return emit(ref, row, index)
 
 
 def lookup_runs(
@@ -205,7 +230,9 @@ def _load_if(condition: ir.Value, address: ir.Value, otherwise: ir.Value) -> ir.
     word, count = min(bits, 32), max(bits // 32, 1)
     old = vector.bitcast(ir.VectorType.get((count,), _int(word)), otherwise)
     registers = ", ".join(f"${i}" for i in range(count))
-    instruction = f"ld.global{'.v4' if count == 4 else ''}.b{word} {{{registers}}}, [${count}];"
+    instruction = (
+        f"ld.global{f'.v{count}' if count > 1 else ''}.b{word} {{{registers}}}, [${count}];"
+    )
     outputs = ["=h" if word == 16 else "=r"] * count
     result = llvm.inline_asm(
         llvm.StructType.get_literal([_int(word)] * count) if count > 1 else _int(word),

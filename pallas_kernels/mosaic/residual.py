@@ -14,13 +14,13 @@ from pallas_kernels.contract import Keys, Residuals, Rows, Rule
 from pallas_kernels.mosaic import primitives
 from pallas_kernels.mosaic.launch import launch, noise_of, rule_of, source_of, split_index
 from pallas_kernels.mosaic.primitives import Layout, Ref, strided
+from pallas_kernels.mosaic.reading import padding
 from pallas_kernels.mosaic.row import block_indices, first_best, iota, load_summary
 from pallas_kernels.mosaic.search import Count, Flag
 from pallas_kernels.mosaic.summary import (
     BLOCK,
     TILE_BLOCKS,
     count_blocks,
-    padding,
     tile_layout,
     tile_tokens,
 )

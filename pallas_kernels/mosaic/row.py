@@ -10,11 +10,12 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Bool, Float, Float32, Int32, Shaped
+from jaxtyping import Array, Bool, Float32, Int32, Shaped
 
 from pallas_kernels.mosaic import primitives
 from pallas_kernels.mosaic.order import Order
 from pallas_kernels.mosaic.primitives import LOAD_BYTES, THREADS, Layout, Ref, strided
+from pallas_kernels.mosaic.reading import Read
 from pallas_kernels.mosaic.summary import BLOCK, count_blocks
 
 Carry = TypeVar("Carry")
@@ -85,21 +86,17 @@ class Row:
     """One row of scores.
 
     Attributes:
-      stored: all rows, in global memory.
-      source: which of them this is.
+      read: reads some of it.
       vocab: its length.
       fill: what is stored, in effect, past its end.
-      convert: turns what is stored into scores.
       order: the order of scores.
       top: each block's largest score.
       scratch: shared memory, if the kernel has any.
     """
 
-    stored: Ref
-    source: Int32[Array, ""]
+    read: Read
     vocab: int
     fill: np.floating
-    convert: Callable[[Float[Array, " size"]], Float32[Array, " size"]]
     order: Order
     top: Float32[Array, " blocks"]
     scratch: Any
@@ -114,7 +111,7 @@ class Row:
     ) -> tuple[Float32[Array, " threads"], Int32[Array, " threads"]]:
         """The scores and tokens of one block."""
         tokens = block * BLOCK + iota(BLOCK, strided(BLOCK))
-        return self._read(tokens, strided(BLOCK)), tokens
+        return self.read(tokens, strided(BLOCK)), tokens
 
     def list_blocks(self, level: Int32[Array, ""]) -> Int32[Array, ""]:
         """Lists the blocks that reach a level, and returns how many they are."""
@@ -140,7 +137,7 @@ class Row:
             slot = tile * blocks + (place >> 7)
             block = primitives.lookup_runs(self.scratch.blocks, slot, listed, layout)
             tokens = block * BLOCK + (place & (BLOCK - 1))
-            return visit(carry, self._read(tokens, layout), tokens, layout)
+            return visit(carry, self.read(tokens, layout), tokens, layout)
 
         return lax.fori_loop(jnp.int32(0), _chunks(listed, blocks), step, carry)
 
@@ -173,12 +170,6 @@ class Row:
             return visit(carry, scores, jnp.where(used, tokens, NO_TOKEN), layout)
 
         return lax.fori_loop(jnp.int32(0), _chunks(size, chunk), step, carry)
-
-    def _read(self, tokens: Int32[Array, " size"], layout: Layout) -> Float32[Array, " size"]:
-        stored = primitives.gather_runs(
-            self.stored, self.source, tokens, layout, self.vocab, self.fill
-        )
-        return self.convert(stored)
 
 
 def _chunks(count: Int32[Array, ""], size: int) -> Int32[Array, ""]:

@@ -12,10 +12,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.contract import Rows
-from pallas_kernels.mosaic import primitives
 from pallas_kernels.mosaic.launch import launch, rule_of, source_of, split_index
 from pallas_kernels.mosaic.order import Order
 from pallas_kernels.mosaic.primitives import LOAD_BYTES, THREADS, Layout, Ref
+from pallas_kernels.mosaic.reading import raw_reader, reader
 
 BLOCK = 128
 TILE_BLOCKS = 32
@@ -24,12 +24,6 @@ TILE_BLOCKS = 32
 def count_blocks(vocab: int) -> int:
     """A row's blocks, with dead ones added so that every thread of stage 2 holds as many."""
     return pl.cdiv(vocab, BLOCK * THREADS) * THREADS
-
-
-def padding(dtype: Any, dead: float | None) -> np.floating:
-    """What stands in for scores past the vocabulary. `None` is the bottom of the total order."""
-    dtype = np.dtype(dtype)
-    return np.array(-1, f"i{dtype.itemsize}").view(dtype)[()] if dead is None else dtype.type(dead)
 
 
 def shares_summary(batch: Rows) -> bool:
@@ -45,13 +39,14 @@ def summarise(batch: Rows) -> tuple[Float32[Array, "rows blocks"], ...]:
     """Each block's largest score, and its sum of weights where that score weighs 1."""
     shared = shares_summary(batch)
 
-    def summary(batch: Rows, row: Int32[Array, ""], read: Callable[..., Any]) -> tuple[Array, ...]:
+    def summary(batch: Rows, row: Int32[Array, ""], tile: Int32[Array, ""]) -> tuple[Array, ...]:
         rule = rule_of(batch, jnp.int32(0) if shared else row)
         source = row if shared else source_of(batch, row)[0]
-        scores = rule.read(read(batch.scores, source, rule.dead))
+        layout = tile_layout(batch.scores.dtype)
+        scores = reader(batch, rule, source)(tile_tokens(tile, batch.scores.dtype), layout)
         top = scores.max(axis=1)
         wide = lax.broadcast_in_dim(top, scores.shape, (0,))
-        wide = plgpu.layout_cast(wide, tile_layout(batch.scores.dtype))
+        wide = plgpu.layout_cast(wide, layout)
         return top, rule.weight(scores, wide).sum(axis=1)
 
     return _stream(summary, batch, batch.scores.shape[0] if shared else batch.count, batch.vocab, 2)
@@ -61,22 +56,12 @@ def block_maxima(scores: Float[Array, "rows width"], vocab: int) -> Float32[Arra
     """Each block's largest score in the total order."""
     order = Order(scores.dtype, total=True)
 
-    def maxima(ref: Ref, row: Int32[Array, ""], read: Callable[..., Any]) -> tuple[Array, ...]:
-        ordinals = order.ordinal(widen(read(ref, row, None)))
+    def maxima(ref: Ref, row: Int32[Array, ""], tile: Int32[Array, ""]) -> tuple[Array, ...]:
+        read = raw_reader(ref, row, vocab)
+        ordinals = order.ordinal(read(tile_tokens(tile, ref.dtype), tile_layout(ref.dtype)))
         return (order.from_ordinal(ordinals.max(axis=1)),)
 
     return _stream(maxima, scores, len(scores), vocab, 1)[0]
-
-
-def widen(stored: Float[Array, "*shape"]) -> Float32[Array, "*shape"]:
-    """To float32, keeping the sign of a NaN, which the hardware's conversion drops."""
-    if stored.dtype == jnp.float32:
-        return stored
-    high = lax.bitcast_convert_type(stored, jnp.int16).astype(jnp.int32) << 16
-    if stored.dtype == jnp.float16:
-        rest = lax.bitcast_convert_type(stored.astype(jnp.float32), jnp.int32) & (2**31 - 1)
-        high = (high & -(2**31)) | rest
-    return lax.bitcast_convert_type(high, jnp.float32)
 
 
 def tile_layout(dtype: Any) -> Layout:
@@ -96,20 +81,13 @@ def tile_tokens(tile: Int32[Array, ""], dtype: Any) -> Int32[Array, "blocks size
 def _stream(
     reduce: Callable[..., tuple[Array, ...]], operand: Any, rows: int, vocab: int, results: int
 ) -> tuple[Float32[Array, "rows blocks"], ...]:
-    """Runs `reduce(operand, row, read)` on every tile, where `read` loads that tile of a row."""
+    """Runs `reduce(operand, row, tile)` on every tile of every row."""
     blocks = count_blocks(vocab)
     tiles = blocks // TILE_BLOCKS
 
     def body(program: Int32[Array, ""], operand: Any, *outputs: Ref) -> None:
         row, tile = split_index(program, tiles)
-
-        def read(ref: Ref, source: Int32[Array, ""], dead: float | None) -> Array:
-            tokens, layout = tile_tokens(tile, ref.dtype), tile_layout(ref.dtype)
-            return primitives.gather_runs(
-                ref, source, tokens, layout, vocab, padding(ref.dtype, dead)
-            )
-
-        for ref, values in zip(outputs, reduce(operand, row, read), strict=True):
+        for ref, values in zip(outputs, reduce(operand, row, tile), strict=True):
             ref[row, pl.ds(tile * TILE_BLOCKS, TILE_BLOCKS)] = values
 
     body.__name__ = reduce.__name__

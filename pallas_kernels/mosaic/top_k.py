@@ -12,23 +12,21 @@ from pallas_kernels.mosaic.launch import launch
 from pallas_kernels.mosaic.order import Order
 from pallas_kernels.mosaic.primitives import THREADS, Ref, strided
 from pallas_kernels.mosaic.ranking import rank_best
+from pallas_kernels.mosaic.reading import padding, raw_reader
 from pallas_kernels.mosaic.row import Row, Scratch, iota, load_summary, per_thread
 from pallas_kernels.mosaic.search import Count
-from pallas_kernels.mosaic.summary import block_maxima, padding, summarise, widen
+from pallas_kernels.mosaic.summary import block_maxima, summarise
 
 
-def top_k(
-    scores: Float[Array, "rows width"], *, k: int, vocab: int
-) -> tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]:
-    """What `lax.top_k` gives for the first `vocab` columns."""
+def top_k(batch: Rows, *, k: int) -> tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]:
+    """What `lax.top_k` gives for each row."""
+    scores, vocab = batch.scores, batch.vocab
 
     def top_k(index: Count, stored: Ref, top: Ref, values: Ref, tokens: Ref, *scratch: Ref) -> None:
         row = Row(
-            stored=stored,
-            source=index,
+            read=raw_reader(stored, index, vocab),
             vocab=vocab,
             fill=padding(stored.dtype, None),
-            convert=widen,
             order=Order(stored.dtype, total=True),
             top=load_summary(top, index),
             scratch=Scratch(*scratch),

@@ -22,7 +22,9 @@ def test_trained_heads_give_the_same_text_in_fewer_passes(run, tmp_path):
     assert status == 0 and "head 3: top-1" in out and "Training: 100%" in err
     (tmp_path / "tree.json").write_text("[]")
     plain, medusa, small = (
-        json.loads(run("generate", "Explain w1", "--max-new-tokens", "30", "--top-k=1", "--json", *more)[1])
+        json.loads(
+            run("generate", "Explain w1", "--max-new-tokens", "30", "--top-k=1", "--json", *more)[1]
+        )
         for more in ([], ["--medusa", "heads"], ["--medusa=heads", "--medusa-tree=tree.json"])
     )
     assert plain["tokens"] == medusa["tokens"] == small["tokens"]

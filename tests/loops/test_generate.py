@@ -120,7 +120,7 @@ def test_rows_with_their_own_keys_ignore_the_batch_the_mesh_and_vmap():
     np.testing.assert_array_equal(run(keys[1:2], prompts[1:2, :1], 1.0), together[1:2])
     mapped = jax.vmap(run)(keys[:, None], prompts[:, None], temperatures)
     np.testing.assert_array_equal(mapped[:, 0], together)
-    mesh = jax.sharding.Mesh(jax.devices(), ("batch",))
+    mesh = jax.sharding.Mesh(jax.devices()[:4], ("batch",))
     sharded = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=P("batch"), out_specs=P("batch")))
     np.testing.assert_array_equal(sharded(keys, prompts, temperatures), together)
 

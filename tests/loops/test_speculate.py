@@ -157,7 +157,7 @@ def test_statistics_limits_and_a_narrower_draft_model():
     assert reasons == ["EOS", "EOS", "INVALID", "INVALID"]
     assert (output.drafted[1].tolist(), output.accepted[1].tolist()) == ([2] * 4, [1, 1, 0, 0])
     assert output.acceptance_rate == np.float32(8 / output.drafted.sum().item())
-    mesh = jax.sharding.Mesh(jax.devices(), ("batch",))
+    mesh = jax.sharding.Mesh(jax.devices()[:4], ("batch",))
     sharded = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=P("batch"), out_specs=P("batch")))
     np.testing.assert_array_equal(sharded(*arguments).tokens, output.tokens)
 

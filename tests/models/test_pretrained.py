@@ -55,6 +55,19 @@ def test_beams_equal_transformers(name):
             np.testing.assert_allclose(scores, case["scores"], rtol=5e-5, atol=5e-5)
 
 
+@pytest.mark.parametrize("name", [references.GPT2, references.T5])
+def test_loops_under_processors_equal_transformers(name):
+    model, eos = jd.models.load_model(name), jd.models.load_tokenizer(name).eos
+    greedy, beams = references.load("processors")[name]
+    processors = [jd.MinLength(16, eos), jd.NoRepeatNgram(2), jd.Penalties(repetition=1.4)]
+    options = {"max_new_tokens": 16, "processors": processors}
+    given = [greedy["ids"]], jd.SamplingParams(temperature=0)
+    output = jd.generate(jax.random.key(0), model, *given, eos=eos, **options)
+    assert output.tokens[0].tolist() == greedy["tokens"]
+    found = jd.beam_search(model, [beams["ids"]], jd.BeamParams(eos=eos), num_beams=3, **options)
+    assert found.tokens[0, 0].tolist() == beams["tokens"]
+
+
 def test_medusa_equals_plain_greedy_decoding():
     """Random heads on the model's own projection guess near its next token, so some drafts pass."""
     model, tokenizer = (

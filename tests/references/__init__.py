@@ -28,3 +28,13 @@ def write_model(folder, config, tensors):
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def processor_inputs():
+    """Prompts and outputs full of repeats, logits, and the logits after a negative prompt."""
+    rng = np.random.RandomState(0)
+    prompts, outputs = (
+        [rng.randint(3, size=n).tolist() for n in rng.randint(*span, size=12)]
+        for span in [(3, 12), (0, 12)]
+    )
+    return prompts, outputs, *rng.normal(0, 1.5, (2, 12, 14)).astype("f4")

@@ -68,7 +68,7 @@ def test_shard_map(compiled, logits):
         drawn = compiled.sample_with_logprobs(keys, logits, params)
         return drawn, compiled.logprobs(logits, drawn.token, top_n=2), compiled.entropy(logits)
 
-    mesh, keys = jax.sharding.Mesh(jax.devices(), ("batch",)), jax.random.split(KEY, 8)
+    mesh, keys = jax.sharding.Mesh(jax.devices()[:4], ("batch",)), jax.random.split(KEY, 8)
     specs = {"in_specs": (P("batch"), P("batch"), P()), "out_specs": P("batch")}
     sharded = jax.jit(jax.shard_map(steps, mesh=mesh, **specs))(keys, logits, PARAMS)
     for got, expected in zip(

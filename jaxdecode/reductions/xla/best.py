@@ -5,26 +5,16 @@ from jaxtyping import Array, Float32, Int32
 
 from jaxdecode.reductions.rows import Rows
 from jaxdecode.reductions.xla.summary import Group, map_groups
-from jaxdecode.reductions.xla.top_k import best_of_blocks
 
 
 def best(batch: Rows, *, k: int) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
     """The log-probabilities of each row's k most likely tokens, and the tokens."""
 
     def select(group: Group) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
-        def read(blocks: Int32[Array, "rows chosen"]) -> tuple[Array, Array]:
-            scores, tokens = group.read(blocks)
-            return _one_zero(scores), tokens
-
-        scores, tokens = best_of_blocks(_one_zero(group.top), read, k)
+        scores, tokens = group.best(k)
         logprobs = group.rule.log_weight(scores, group.peak) - jnp.log(group.mass)
         possible = group.is_valid & (scores >= group.rule.lowest)
         missing = jnp.where(jnp.isnan(group.total.sum(1, keepdims=True)), jnp.nan, -jnp.inf)
         return jnp.where(possible, logprobs, missing), jnp.where(possible, tokens, -1)
 
     return map_groups(select, batch)
-
-
-def _one_zero(scores: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
-    """`lax.top_k` would put +0 before -0, where they should tie."""
-    return jnp.where(scores == 0, 0.0, scores)

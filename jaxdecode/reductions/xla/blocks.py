@@ -1,11 +1,13 @@
 """Reading rows as blocks of 128 scores."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int32, Shaped
+from jaxtyping import Array, Float, Float32, Int32, Shaped
+
+from jaxdecode.reductions.columns import Columns
 
 BLOCK = 128
 
@@ -52,3 +54,54 @@ def first_best(values: Float[Array, "rows columns"]) -> Int32[Array, "rows 1"]:
     columns = lax.broadcasted_iota(jnp.int32, values.shape, 1)
     is_best = values == values.max(1, keepdims=True)
     return jnp.where(is_best, columns, values.shape[1] - 1).min(1, keepdims=True)
+
+
+class Share(NamedTuple):
+    """The blocks of the whole row that one device's columns fall in.
+
+    Blocks are counted over the whole vocabulary, so that sharding does not change the noise. Two
+    devices can each hold a part of one.
+    """
+
+    columns: Columns
+
+    def blocks(
+        self, values: Shaped[Array, "rows width"], fill: Any
+    ) -> Shaped[Array, "rows blocks size"]:
+        """This device's columns as blocks, with `fill` for padding and for others' parts."""
+        columns = self.columns
+        if not columns.is_split:
+            return as_blocks(values[:, : columns.vocab], fill)
+        values = jnp.where(columns.tokens(values.shape) < columns.vocab, values, fill)
+        padded = jnp.pad(
+            values, ((0, 0), (BLOCK, self._count * BLOCK - columns.width)), constant_values=fill
+        )
+        aligned = lax.dynamic_slice_in_dim(
+            padded, BLOCK - columns.first % BLOCK, self._count * BLOCK, 1
+        )
+        return aligned.reshape(len(values), -1, BLOCK)
+
+    def spread(self, values: Shaped[Array, "rows blocks"], fill: Any) -> Shaped[Array, "rows all"]:
+        """A value for each of these blocks, in its place among all the row's blocks."""
+        if not self.columns.is_split:
+            return values
+        places = jnp.arange(-(-self.columns.vocab // BLOCK), dtype=jnp.int32)
+        places -= self.columns.first // BLOCK
+        return values.at[:, places].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+
+    @property
+    def _count(self) -> int:
+        return -(-self.columns.width // BLOCK) + 1
+
+
+def read_split_blocks(
+    scores: Float[Array, "stored width"],
+    source: Int32[Array, " rows"],
+    blocks: Int32[Array, "rows chosen"],
+    columns: Columns,
+) -> tuple[Float32[Array, "rows pool"], Int32[Array, "rows pool"]]:
+    """`read_blocks`, for blocks that may lie on other devices."""
+    lanes = lax.broadcasted_iota(jnp.int32, (*blocks.shape, BLOCK), 2)
+    tokens = lax.collapse(blocks[..., None] * BLOCK + lanes, 1)
+    mine = scores.at[source[:, None], columns.local(tokens)].get(mode="fill", fill_value=0)
+    return columns.add(mine.astype(jnp.float32)), jnp.where(tokens < columns.vocab, tokens, -1)

@@ -31,4 +31,4 @@ def _floor_and_mass(
     group: Group, _: Int32[Array, " rows"], kept: Kept
 ) -> tuple[Float32[Array, "rows 1"], Float32[Array, "rows 1"]]:
     weights = group.rule.weight(kept.scores, group.peak)
-    return kept.floor, row_sum(jnp.where(kept.scores >= kept.floor, weights, 0.0))
+    return kept.floor, kept.columns.add(row_sum(jnp.where(kept.scores >= kept.floor, weights, 0.0)))

@@ -47,7 +47,11 @@ def _draw(group: Group, noise: Noise) -> Int32[Array, "rows 1"]:
     def settle(some: Group, rows: Int32[Array, " some"], kept: Kept) -> Int32[Array, "some 1"]:
         race = some.rule.log_weight(kept.scores, some.peak)
         race += _rows_of(noise, rows).for_race(kept.tokens)
-        winner = take(kept.tokens, first_best(jnp.where(kept.scores >= kept.floor, race, -jnp.inf)))
+        race = jnp.where(kept.scores >= kept.floor, race, -jnp.inf)
+        winner = take(kept.tokens, first_best(race))
+        if kept.columns.is_split:
+            leads = (best := race.max(1, keepdims=True)) == kept.columns.largest(best)
+            winner = -kept.columns.largest(jnp.where(leads, -winner, -kept.columns.vocab))
         stands = ~last.rejected[rows] & (last.score[rows] >= kept.floor)
         return jnp.where(stands, last.token[rows], winner)
 
@@ -57,7 +61,7 @@ def _draw(group: Group, noise: Noise) -> Int32[Array, "rows 1"]:
 def _rejection_rounds(group: Group, noise: Noise, wanted: Bool[Array, "rows 1"]) -> _Proposal:
     """Proposes tokens until one is not rejected, or the rounds run out."""
     rule = group.rule
-    least = rule.min_p_floor(group.peak)
+    least = rule.least(group.peak)
 
     def unfinished(state: tuple[Int32[Array, ""], _Proposal]) -> Bool[Array, ""]:
         return (state[0] < ROUNDS) & (wanted & state[1].rejected).any()
@@ -114,8 +118,9 @@ def _judge(
 
     def count_up(rows: Int32[Array, " some"]) -> tuple[Array, Array]:
         some = group[rows]
-        scores = some.read_all()
+        scores, _ = some.read_all()
         above = row_sum(jnp.where(scores > score[rows], some.rule.weight(scores, some.peak), 0.0))
+        above = group.batch.columns.add(above)
         return above, above
 
     at_least, at_most = update_rows(

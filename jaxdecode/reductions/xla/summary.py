@@ -9,11 +9,20 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
+from jaxdecode.reductions.columns import Columns
 from jaxdecode.reductions.rows import Rows
 from jaxdecode.reductions.rule import Rule
-from jaxdecode.reductions.xla.blocks import as_blocks, first_best, read_blocks, take
+from jaxdecode.reductions.xla.blocks import (
+    Share,
+    as_blocks,
+    first_best,
+    read_blocks,
+    read_split_blocks,
+    take,
+)
 from jaxdecode.reductions.xla.control import update_rows
 from jaxdecode.reductions.xla.entries import rule_of, source_of
+from jaxdecode.reductions.xla.top_k import best_of_blocks, best_of_devices
 
 Tree = TypeVar("Tree")
 
@@ -63,17 +72,38 @@ class Group:
         """Each row's sum of weights."""
         return self.block_mass.sum(1, keepdims=True)
 
-    def read_all(self) -> Float32[Array, "rows vocab"]:
-        """The rows' scores."""
-        stored = self.batch.scores[source_of(self.batch, self.index)]
-        return self.rule.read(stored[:, : self.batch.vocab])
+    def read_all(self) -> tuple[Float32[Array, "rows width"], Int32[Array, "rows width"]]:
+        """The scores and tokens of all of this device's columns. Padding has a dead score."""
+        columns, stored = self.batch.columns, self.batch.scores[source_of(self.batch, self.index)]
+        scores = self.rule.read(stored if columns.is_split else stored[:, : columns.vocab])
+        tokens = columns.tokens(scores.shape)
+        if columns.is_split:
+            scores = jnp.where(tokens < columns.vocab, scores, self.rule.dead)
+        return scores, tokens
+
+    def best(self, k: int) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
+        """The k best scores and their tokens. Ties go to the lowest token."""
+        if self.batch.columns.is_split:
+            return best_of_devices(_one_zero(self.read_all()[0]), k, self.batch.columns)
+
+        def read(blocks: Int32[Array, "rows chosen"]) -> tuple[Array, Array]:
+            scores, tokens = self.read(blocks)
+            return _one_zero(scores), tokens
+
+        return best_of_blocks(_one_zero(self.top), read, k)
 
     def read(
         self, blocks: Int32[Array, "rows chosen"]
     ) -> tuple[Float32[Array, "rows pool"], Int32[Array, "rows pool"]]:
         """The scores and tokens of the chosen blocks. Token -1 is padding, with a dead score."""
-        source = source_of(self.batch, self.index)
-        stored, tokens = read_blocks(self.batch.scores, source, blocks, self.batch.vocab)
+        given, columns = (
+            (self.batch.scores, source_of(self.batch, self.index), blocks),
+            self.batch.columns,
+        )
+        if columns.is_split:
+            stored, tokens = read_split_blocks(*given, columns)
+        else:
+            stored, tokens = read_blocks(*given, columns.vocab)
         return jnp.where(tokens >= 0, self.rule.read(stored), self.rule.dead), tokens
 
     def best_token(self) -> Int32[Array, "rows 1"]:
@@ -89,21 +119,24 @@ def row_sum(weights: Float32[Array, "rows vocab"]) -> Float32[Array, "rows 1"]:
 
 def map_groups(select: Callable[[Group], Tree], batch: Rows) -> Tree:
     """Summarises the batch, and runs `select`, a second stage, on all of its rows."""
+    if batch.edits is not None:
+        edited = batch.edits.apply(batch.scores, batch.columns)
+        batch = dataclasses.replace(batch, scores=edited, edits=None)
     everything = jnp.arange(batch.count, dtype=jnp.int32)
     if batch.source is None:
-        summary = _summarise(batch.scores, rule_of(batch, everything))
+        summary = _summarise(batch.scores, rule_of(batch, everything), batch.columns)
         return select(_group(batch, everything, *summary))
 
     # The summary depends on the temperature alone, so rows that agree on it can share theirs.
     temperature = batch.settings.get("temperature")
     shared = None
     if temperature is None or len(temperature) == 1:
-        shared = _summarise(batch.scores, rule_of(batch, everything[:1]))
+        shared = _summarise(batch.scores, rule_of(batch, everything[:1]), batch.columns)
 
     def run(index: Int32[Array, " rows"]) -> Tree:
         source = source_of(batch, index)
         if shared is None:
-            top, total = _summarise(batch.scores[source], rule_of(batch, index))
+            top, total = _summarise(batch.scores[source], rule_of(batch, index), batch.columns)
         else:
             top, total = shared[0][source], shared[1][source]
         return select(_group(batch, index, top, total))
@@ -116,14 +149,25 @@ def map_groups(select: Callable[[Group], Tree], batch: Rows) -> Tree:
 
 
 def _summarise(
-    stored: Float[Array, "rows width"], rule: Rule
+    stored: Float[Array, "rows width"], rule: Rule, columns: Columns
 ) -> tuple[Float32[Array, "rows blocks"], Float32[Array, "rows blocks"]]:
-    blocks = as_blocks(rule.read(stored[:, : rule.vocab]), rule.dead)
-    top = blocks.max(2, keepdims=True)
+    share = Share(columns)
+    blocks = share.blocks(rule.read(stored), rule.dead)
+    top, each = blocks.max(2, keepdims=True), rule
     if rule.temperature is not None:
-        rule = dataclasses.replace(rule, temperature=rule.temperature[..., None])
+        each = dataclasses.replace(rule, temperature=rule.temperature[..., None])
     # Without the barrier, XLA turns each reduction of the summary into a pass over the row.
-    return lax.optimization_barrier((top[..., 0], rule.weight(blocks, top).sum(2)))
+    top, total = lax.optimization_barrier((top[..., 0], each.weight(blocks, top).sum(2)))
+    if not columns.is_split:
+        return top, total
+    mine, total = share.spread(top, rule.dead), share.spread(total, 0.0)
+    top = columns.largest(mine)
+    return top, columns.add(total * rule.weight(mine, top))
+
+
+def _one_zero(scores: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    """`lax.top_k` would put +0 before -0, where they should tie."""
+    return jnp.where(scores == 0, 0.0, scores)
 
 
 def _group(

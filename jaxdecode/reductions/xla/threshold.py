@@ -11,11 +11,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
+from jaxdecode.reductions.columns import Columns
 from jaxdecode.reductions.sharding import vary_like
 from jaxdecode.reductions.xla.blocks import BLOCK, take
 from jaxdecode.reductions.xla.control import group_size, update_rows
 from jaxdecode.reductions.xla.summary import Group, row_sum
-from jaxdecode.reductions.xla.top_k import best_of_blocks, from_ordinal, to_ordinal
+from jaxdecode.reductions.xla.top_k import from_ordinal, to_ordinal
 
 Tree = TypeVar("Tree")
 
@@ -24,11 +25,15 @@ _SHORTLISTS = (64, 256)
 
 
 class Kept(NamedTuple):
-    """Candidates among which are all of a row's kept tokens: those that reach `floor`."""
+    """Candidates among which are all of a row's kept tokens: those that reach `floor`.
+
+    `columns` says whether other devices hold some of the candidates.
+    """
 
     scores: Float32[Array, "rows candidates"]
     tokens: Int32[Array, "rows candidates"]
     floor: Float32[Array, "rows 1"]
+    columns: Columns
 
 
 def map_kept(
@@ -61,7 +66,7 @@ def map_kept(
 def _shortlist(group: Group, length: int) -> tuple[Kept, Bool[Array, "rows 1"]]:
     """The filters applied to the best `length` tokens, and whether no other token matters."""
     rule = group.rule
-    scores, tokens = best_of_blocks(group.top, group.read, length)
+    scores, tokens = group.best(length)
     weights = rule.weight(scores, group.peak)
     places = jnp.broadcast_to(jnp.minimum(rule.count_limit, length) - 1, group.peak.shape)
     k_floor = jnp.where(rule.count_limit <= length, take(scores, places), rule.lowest)
@@ -69,22 +74,23 @@ def _shortlist(group: Group, length: int) -> tuple[Kept, Bool[Array, "rows 1"]]:
     limit = rule.mass_limit(jnp.where(rule.is_nested, k_mass, group.mass))
     # The token that brings the mass to the limit is the last one kept, along with its ties.
     p_floor = jnp.where(weights.cumsum(1) >= limit, scores, rule.lowest).max(1, keepdims=True)
-    floor = jnp.maximum(jnp.maximum(k_floor, p_floor), rule.min_p_floor(group.peak))
+    floor = jnp.maximum(jnp.maximum(k_floor, p_floor), rule.least(group.peak))
     needed = jnp.where(rule.is_nested, jnp.maximum(k_floor, rule.lowest), floor)
-    return Kept(scores, tokens, floor), (scores[:, -1:] < needed) | (length == rule.vocab)
+    kept = Kept(scores, tokens, floor, Columns(length, length))
+    return kept, (scores[:, -1:] < needed) | (length == rule.vocab)
 
 
 def _bisect(group: Group) -> Kept:
-    rule, scores = group.rule, group.read_all()
+    rule, columns, (scores, tokens) = group.rule, group.batch.columns, group.read_all()
     weights = rule.weight(scores, group.peak)
 
     def mass_from(floor: Float32[Array, "rows 1"]) -> Float32[Array, "rows 1"]:
-        return row_sum(jnp.where(scores >= floor, weights, 0.0))
+        return columns.add(row_sum(jnp.where(scores >= floor, weights, 0.0)))
 
     def count_from(floor: Float32[Array, "rows 1"]) -> Int32[Array, "rows 1"]:
-        return (scores >= floor).sum(1, keepdims=True, dtype=jnp.int32)
+        return columns.sum(scores >= floor)
 
-    floor, mass = rule.min_p_floor(group.peak), group.mass
+    floor, mass = rule.least(group.peak), group.mass
     if rule.top_k is not None:
         k_floor = _highest(lambda floor: count_from(floor) >= rule.count_limit, group)
         mass = jnp.where(rule.is_nested, mass_from(k_floor), mass)
@@ -92,7 +98,7 @@ def _bisect(group: Group) -> Kept:
     if rule.top_p is not None:
         limit = rule.mass_limit(mass)
         floor = jnp.maximum(floor, _highest(lambda floor: mass_from(floor) >= limit, group))
-    return Kept(scores, lax.broadcasted_iota(jnp.int32, scores.shape, 1), floor)
+    return Kept(scores, tokens, floor, columns)
 
 
 def _highest(

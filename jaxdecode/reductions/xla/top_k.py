@@ -7,6 +7,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
+from jaxdecode.reductions.columns import Columns
+from jaxdecode.reductions.rows import Rows
 from jaxdecode.reductions.xla.blocks import BLOCK, as_blocks, read_blocks, take
 
 _INT32 = np.iinfo(np.int32)
@@ -58,14 +60,33 @@ def best_of_blocks(
     return lax.optimization_barrier(values), take(tokens, places)
 
 
-def top_k(
-    scores: Float[Array, "rows width"], *, k: int, vocab: int
-) -> tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]:
-    """What `lax.top_k` gives for the first `vocab` columns."""
+def best_of_devices(
+    scores: Float32[Array, "rows width"], k: int, columns: Columns
+) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
+    """The k best scores of a split row and their tokens, from each device's own k best."""
+    is_token = columns.tokens(scores.shape) < columns.vocab
+    scores = from_ordinal(jnp.where(is_token, to_ordinal(scores), _INT32.min))
+    values, places = _top_k(scores, min(k, columns.width), columns.width)
+    ordinals, tokens = (columns.join(part) for part in (to_ordinal(values), places + columns.first))
+    values, places = _ordered_top_k(from_ordinal(ordinals), k)
+    return lax.optimization_barrier(values), take(tokens, places)
+
+
+def top_k(batch: Rows, *, k: int) -> tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]:
+    """What `lax.top_k` gives for each row."""
+    if batch.columns.is_split:
+        values, tokens = best_of_devices(batch.scores.astype(jnp.float32), k, batch.columns)
+    else:
+        values, tokens = _top_k(batch.scores, k, batch.vocab)
+    return values.astype(batch.scores.dtype), tokens
+
+
+def _top_k(
+    scores: Float[Array, "rows width"], k: int, vocab: int
+) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
     if 2 * k * BLOCK > vocab:  # The best blocks would be most of the row.
         # In float32, because XLA's CPU top-k is 40 times slower on 16-bit floats.
-        values, tokens = _ordered_top_k(scores[:, :vocab].astype(jnp.float32), k)
-        return values.astype(scores.dtype), tokens
+        return _ordered_top_k(scores[:, :vocab].astype(jnp.float32), k)
 
     def read(
         blocks: Int32[Array, "rows chosen"],
@@ -74,5 +95,4 @@ def top_k(
         return from_ordinal(jnp.where(tokens >= 0, to_ordinal(pool), _INT32.min)), tokens
 
     tops = from_ordinal(as_blocks(to_ordinal(scores[:, :vocab]), _INT32.min).max(-1))
-    values, tokens = best_of_blocks(tops, read, k)
-    return values.astype(scores.dtype), tokens
+    return best_of_blocks(tops, read, k)

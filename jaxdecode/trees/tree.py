@@ -13,8 +13,8 @@ from jaxtyping import Array, ArrayLike, Bool, Int32
 
 from jaxdecode.arguments import as_float32, check_count
 from jaxdecode.pytrees import pytree, static
-from jaxdecode.speculative import drawing
 from jaxdecode.textfiles import read_json
+from jaxdecode.trees import drawing
 
 Choice: TypeAlias = tuple[int, ...]
 
@@ -167,16 +167,20 @@ def check_tree(tree: Tree) -> None:
         raise TypeError(f"tree must come from jd.Tree.from_choices, got {type(tree).__name__}.")
 
 
+def with_batch_axis(tree: Tree) -> Tree:
+    """A shared tree as a stack of one."""
+    check_tree(tree)
+    return tree if tree.parents.ndim > 1 else jax.tree.map(lambda leaf: leaf[None], tree)
+
+
 def tree_per_request(tree: Tree, batch: int) -> Tree:
     """Checks a tree against the batch, and gives each request its own."""
-    check_tree(tree)
-    if tree.parents.ndim == 1:
-        return jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, (batch,)), tree)
-    if len(tree.parents) != batch:
+    tree = with_batch_axis(tree)
+    if len(tree.parents) not in (1, batch):
         raise ValueError(
             f"tree stacks {len(tree.parents)} trees, but the batch has {batch} requests."
         )
-    return tree
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (batch, *leaf.shape[1:])), tree)
 
 
 def prune(tree: Tree, depth: int) -> Tree:

@@ -1,0 +1,139 @@
+"""One pass of the target over drafts, and what it adds to a generation."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Float32, Int32, PRNGKeyArray
+
+from jaxdecode.loops import generation
+from jaxdecode.loops.generate import GenerateState
+from jaxdecode.loops.guided import separate
+from jaxdecode.loops.model import Cache, SpeculativeModel, TreeModel, decode, extend, extend_tree
+from jaxdecode.processors.pipeline import Pipeline, stop_tokens
+from jaxdecode.pytrees import pytree, static
+from jaxdecode.sampling.ranking import logprobs
+from jaxdecode.speculative.branches import judge_tree, keys_by_depth
+from jaxdecode.speculative.chain import Method, verify_chain
+from jaxdecode.speculative.paths import at_nodes
+from jaxdecode.speculative.policies import Policy
+from jaxdecode.speculative.verdict import Limits, Verdict, count_leading
+from jaxdecode.stopping import is_eos
+from jaxdecode.trees.tree import Tree
+
+Logits = Float[Array, "batch positions vocab"]
+
+
+@pytree
+class Options:
+    """How many tokens to draft, how to judge them, and whether to do so even if none were found."""
+
+    policy: Policy
+    threshold: Float32[Array, "..."] | None
+    method: Method = static()
+    always_verify: bool = static()
+
+
+class Outcome(NamedTuple):
+    """What a pass of the target leaves."""
+
+    target: GenerateState
+    accepted: Int32[Array, " batch"]
+    hidden: Float[Array, "batch width"] | None
+
+
+def over_chain(
+    keys: PRNGKeyArray,
+    model: SpeculativeModel,
+    state: GenerateState,
+    fed: Int32[Array, "batch drafts+1"],
+    draft_logits: Logits | None,
+    options: Options,
+    bitmask: Any,
+) -> Outcome:
+    """Runs the model over the newest token and the drafts, and keeps what is accepted."""
+    request, drafts = state._request, fed[:, 1:]
+    if drafts.size:
+        logits, cache = extend(model, fed, state.cache)
+    else:
+        logits, cache = decode(model, fed[:, 0], state.cache)
+        logits = logits[:, None]
+    raw, processed = _process(state, logits, drafts, None, bitmask)
+    verdict = verify_chain(
+        keys,
+        drafts,
+        draft_logits,
+        processed,
+        request.params,
+        method=options.method,
+        threshold=options.threshold,
+        **request.reading._asdict(),
+        **_limits(state)._asdict(),
+    )
+    cache = model.drop(cache, fed.shape[1] - verdict.length)
+    return Outcome(
+        *_emit(state, verdict, processed if request.filtered_logprobs else raw, cache), None
+    )
+
+
+def over_tree(
+    keys: PRNGKeyArray,
+    model: TreeModel,
+    state: GenerateState,
+    fed: Int32[Array, "batch nodes"],
+    draft_logits: Logits | None,
+    options: Options,
+    bitmask: Any,
+    tree: Tree,
+) -> Outcome:
+    """Runs the model over the tree, and compacts the cache to the accepted path."""
+    request = state._request
+    logits, hidden, cache = extend_tree(model, fed, tree, state.cache)
+    raw, processed = _process(state, logits, fed, tree, bitmask)
+    if draft_logits is None:  # With the keys of `generate`, matching draws its very tokens.
+        keys, draft = keys_by_depth(request.key, state.output.lengths, tree), None
+    else:
+        keys, draft = keys[:, None], (draft_logits, request.params)
+    given = fed, draft, (processed, request.params), tree, options.threshold, _limits(state)
+    verdict = judge_tree(keys, *given, request.reading)
+    along = at_nodes(processed if request.filtered_logprobs else raw, verdict.nodes, 0)
+    hidden = None if hidden is None else at_nodes(hidden, verdict.node, 0)
+    return Outcome(*_emit(state, verdict, along, model.keep_path(cache, verdict.nodes)), hidden)
+
+
+def _process(
+    state: GenerateState,
+    logits: Logits,
+    drafts: Int32[Array, "batch n"],
+    tree: Tree | None,
+    bitmask: Any,
+) -> tuple[Logits, Logits]:
+    """The model's own logits, and those after processors that see each position's own history."""
+    raw, processors = separate(logits, state._request.processors)
+    pipeline = Pipeline.of(
+        processors, state._history and state._history.branch(drafts, tree), bitmask
+    )
+    return raw, raw if pipeline.is_empty else pipeline.apply(
+        raw, state._request.reading.columns(raw)
+    )
+
+
+def _limits(state: GenerateState) -> Limits:
+    output, request = state.output, state._request
+    return Limits(request.eos, jnp.where(output.done, 0, request.budget - output.lengths))
+
+
+def _emit(
+    state: GenerateState, verdict: Verdict, logits: Logits, cache: Cache
+) -> tuple[GenerateState, Int32[Array, " batch"]]:
+    """Adds a verdict's tokens, up to any stop sequence, and counts the drafts among them."""
+    request, history, tokens = state._request, state._history, verdict.tokens
+    enders = stop_tokens(request.processors, history and history.branch(tokens[:, :-1]))
+    stops = jnp.zeros(tokens.shape, bool) if enders is None else is_eos(tokens, enders)
+    length = count_leading(~stops) + 1
+    tokens = jnp.where(jnp.indices(tokens.shape, jnp.int32)[1] < length[:, None], tokens, -1)
+    params = request.params if request.filtered_logprobs else None
+    scored = logprobs(logits, tokens, params, **request.reading._asdict()).value
+    limits = request.eos, request.budget, verdict.done, stops.any(1)
+    output = generation.append(state.output, tokens, scored, *limits)
+    after = GenerateState(output, cache, request, history and history.append(tokens))
+    return after, jnp.minimum(verdict.num_accepted, length)

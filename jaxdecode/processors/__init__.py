@@ -1,0 +1,1 @@
+"""Logit processors: what changes the logits before the temperature and the filters."""

@@ -1,0 +1,115 @@
+"""Ruling tokens out, and ending a request on a sequence."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int32
+
+from jaxdecode.arguments import as_int32
+from jaxdecode.processors.history import History
+from jaxdecode.processors.matching import as_sequences, completions, repeat_lengths
+from jaxdecode.processors.settings import Logits, at_tokens, or_invalid, per_request
+from jaxdecode.pytrees import checked_pytree
+from jaxdecode.stopping import as_eos
+
+
+@checked_pytree
+class MinLength:
+    """Bans the EOS ids until the output has `min_new_tokens` tokens, shared or per request.
+
+    Example:
+      >>> jd.process(jnp.zeros((1, 3)), [jd.MinLength(1, eos=2)], jd.history_init([[0]], 1))
+      Array([[  0.,   0., -inf]], dtype=float32)
+    """
+
+    min_new_tokens: Int32[Array, " #batch"]
+    eos: Int32[Array, "#batch ids"]
+
+    def __init__(self, min_new_tokens: Any, eos: Any) -> None:
+        least = per_request("min_new_tokens", as_int32("min_new_tokens", min_new_tokens, 0))
+        vars(self).update(min_new_tokens=least, eos=as_eos(eos))
+
+    def __call__(self, logits: Logits, history: History) -> Logits:
+        """See `Processor`."""
+        is_short = history.lengths - history.prompt_lengths < self.min_new_tokens
+        banned = _ban(logits, jnp.where(is_short[:, None], self.eos, -1), history)
+        return or_invalid(banned, self.min_new_tokens >= 0)
+
+
+@checked_pytree
+class BannedWords:
+    """Bans the last token of each word once its others have just come, in the prompt or after.
+
+    Attributes:
+      words: a list of token lists, one such list for each request, or an array padded with -1.
+
+    Example:
+      >>> banned = jd.BannedWords([[0, 1], [1, 2]])
+      >>> jd.process(jnp.zeros((1, 3)), [banned], jd.history_init([[0]], 0))
+      Array([[  0., -inf,   0.]], dtype=float32)
+    """
+
+    words: Int32[Array, "#batch words length"]
+
+    def __init__(self, words: Any) -> None:
+        vars(self).update(words=as_sequences("words", words))
+
+    def __call__(self, logits: Logits, history: History) -> Logits:
+        """See `Processor`."""
+        return _ban(logits, completions(history, self.words), history)
+
+
+@checked_pytree
+class NoRepeatNgram:
+    """Bans a token that would repeat a run of `size` tokens, of the prompt or the output.
+
+    `size` is shared or per request, and changing it never recompiles. It is off at 0.
+
+    Example:
+      >>> jd.process(jnp.zeros((1, 3)), [jd.NoRepeatNgram(2)], jd.history_init([[0, 2, 0]], 0))
+      Array([[  0.,   0., -inf]], dtype=float32)
+    """
+
+    size: Int32[Array, " #batch"]
+
+    def __init__(self, size: Any) -> None:
+        vars(self).update(size=per_request("size", as_int32("size", size, 0)))
+
+    def __call__(self, logits: Logits, history: History) -> Logits:
+        """See `Processor`."""
+        lengths, size = (
+            repeat_lengths(history, self.size - 1, history.tokens >= 0),
+            self.size[:, None],
+        )
+        tokens = jnp.where((size > 0) & (lengths >= size - 1), history.tokens, -1)
+        return or_invalid(_ban(logits, tokens, history), self.size >= 0)
+
+
+@checked_pytree
+class StopSequences:
+    """Ends a request once its output ends in one of these, which it includes, as it would an EOS.
+
+    Attributes:
+      sequences: a list of token lists, one such list for each request, or an array padded with -1.
+
+    Example:
+      >>> jd.StopSequences([[1, 2], [3, 4]]).stops(jd.history_init([[0]], 1).append([1]))
+      Array([[ 2, -1]], dtype=int32)
+    """
+
+    sequences: Int32[Array, "#batch sequences length"]
+
+    def __init__(self, sequences: Any) -> None:
+        vars(self).update(sequences=as_sequences("sequences", sequences))
+
+    def __call__(self, logits: Logits, history: History) -> Logits:
+        """It leaves the logits alone."""
+        return logits
+
+    def stops(self, history: History) -> Int32[Array, "batch sequences"]:
+        """See `Processor`."""
+        return completions(history, self.sequences, in_output=True)
+
+
+def _ban(logits: Logits, tokens: Int32[Array, "batch some"], history: History) -> Logits:
+    return at_tokens(logits, tokens, history).set(-jnp.inf, mode="drop")

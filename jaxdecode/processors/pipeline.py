@@ -1,0 +1,275 @@
+"""Running processors in order."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Float32, Int32
+
+from jaxdecode.arguments import check_leading
+from jaxdecode.devices import over_devices
+from jaxdecode.processors.bans import BannedWords, MinLength, NoRepeatNgram, StopSequences
+from jaxdecode.processors.bias import LogitBias
+from jaxdecode.processors.guidance import Guidance, guide
+from jaxdecode.processors.history import History
+from jaxdecode.processors.penalties import DRY, Penalties
+from jaxdecode.processors.settings import Logits
+from jaxdecode.pytrees import pytree, replace
+from jaxdecode.reductions import AxisName, Columns, Edits, Strengths, mask
+
+# Transformers' order. Users' own come after these, as they were given.
+_ORDER = (Guidance, LogitBias, Penalties, DRY, NoRepeatNgram, BannedWords, MinLength, StopSequences)
+
+
+class Processor(Protocol):
+    """A pytree that changes each row's logits, given that row's history.
+
+    For beams and drafts it is mapped over them, so it always sees one row for each request. In
+    slots or on sharded batches, each of its arrays must be a scalar or lead with an axis of size 1
+    or of the batch's size.
+
+    It may also have a method `stops(history) -> int32[batch, n]`: the tokens that would end each
+    request if they came next, padded with -1.
+    """
+
+    def __call__(self, logits: Logits, history: History) -> Logits: ...
+
+
+Processors: TypeAlias = Sequence[Processor | Guidance]
+
+
+@pytree
+class Pipeline:
+    """Checked processors in order, with all that they read.
+
+    Attributes:
+      negative_logits: taken out of the `Guidance`. They lead, since they are sharded as logits are.
+    """
+
+    negative_logits: Float[Array, "*batch width"] | None
+    processors: tuple[Any, ...]
+    history: History | None
+    bitmask: Int32[Array, "*batch words"] | None
+
+    @classmethod
+    def of(cls, processors: Processors, history: History | None, bitmask: Any) -> "Pipeline":
+        """Checks a caller's arguments."""
+        ordered, negative = in_order(processors), None
+        if history is not None and not isinstance(history, History):
+            raise TypeError(
+                f"history must come from jd.history_init, got {type(history).__name__}."
+            )
+        if history is None and (needy := [p for p in ordered if _needs_history(p)]):
+            raise ValueError(f"{type(needy[0]).__name__} needs history=jd.history_init(...).")
+        if ordered and isinstance(first := ordered[0], Guidance):
+            if (negative := first.negative_logits) is None:
+                raise ValueError("Outside a loop, Guidance needs negative_logits.")
+            ordered = (replace(first, negative_logits=None), *ordered[1:])
+        return cls(negative, ordered, history if ordered else None, as_bitmask(bitmask))
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it leaves the logits alone."""
+        return not _changing(self.processors) and self.bitmask is None
+
+    def apply(
+        self, logits: Float[Array, "*batch width"], columns: Columns
+    ) -> Float32[Array, "*batch width"]:
+        """All of it, written out."""
+        self._check(logits.shape[:-1], columns)
+        logits, processors = logits.astype(jnp.float32), _changing(self.processors)
+        if self.negative_logits is not None:
+            negative = self.negative_logits.astype(jnp.float32)
+            logits, processors = (
+                guide(logits, negative, processors[0].scale, columns),
+                processors[1:],
+            )
+
+        def run(logits: Logits, history: History) -> Logits:
+            for processor in processors:
+                result = processor(logits, dataclasses.replace(history, _columns=columns))
+                if jnp.shape(result) != logits.shape:
+                    raise ValueError(
+                        f"{type(processor).__name__} must return logits of shape {logits.shape}, "
+                        f"got {jnp.shape(result)}."
+                    )
+                logits = result.astype(jnp.float32)
+            return logits
+
+        if processors:
+            logits = _map_rows(run, logits, self.history or _no_history(len(logits)))
+        return (
+            logits if self.bitmask is None else mask(logits, self._spread_bitmask(logits), columns)
+        )
+
+    def defer(
+        self, logits: Float[Array, "*batch width"], columns: Columns
+    ) -> tuple[Float[Array, "*batch width"], Edits | None]:
+        """Leaves to the draw what it can do as it reads, so that the logits need not be copied."""
+        self._check(logits.shape[:-1], columns)
+        counts = None if self.history is None else self.history._counts
+        strengths, bitmask = None, self.bitmask
+        if (
+            counts is not None
+            and counts.shape[:-1] == logits.shape[:-1]
+            and only_penalises(self.processors)
+        ):
+            first = self.processors[0]
+            strengths = Strengths(first.repetition, first.presence, first.frequency)
+            counts = counts.reshape(-1, counts.shape[-1])
+        elif _changing(self.processors):
+            logits = dataclasses.replace(self, bitmask=None).apply(logits, columns)
+        if bitmask is not None:
+            bitmask = self._spread_bitmask(logits).reshape(-1, bitmask.shape[-1])
+        if strengths is None:
+            return logits, None if bitmask is None else Edits(None, None, bitmask)
+        return logits, Edits(strengths, counts, bitmask)
+
+    def _spread_bitmask(self, logits: Float[Array, "*batch width"]) -> Int32[Array, "*batch words"]:
+        assert self.bitmask is not None
+        shape, rank = (*logits.shape[:-1], self.bitmask.shape[-1]), self.bitmask.ndim
+        return jax.lax.broadcast_in_dim(self.bitmask, shape, (*range(rank - 1), len(shape) - 1))
+
+    def _check(self, batch: tuple[int, ...], columns: Columns) -> None:
+        if self.bitmask is not None:
+            check_leading("bitmask, less its last axis,", self.bitmask.shape[:-1], batch)
+        if self.processors and not batch:
+            raise ValueError("Processors need logits with a batch axis. Pass logits[None].")
+        if self.history is not None:
+            check_leading("history", self.history.lengths.shape, batch)
+            if self.history._counts is not None and self.history._counts.shape[-1] < columns.vocab:
+                raise ValueError(f"history_init needs vocab_size={columns.vocab} for these logits.")
+        negative = self.negative_logits
+        if negative is not None and negative.shape != (*batch, columns.width):
+            raise ValueError(
+                f"negative_logits must be shaped like the logits, got {negative.shape}."
+            )
+        for processor in (each for each in self.processors if type(each) in _ORDER):
+            for name, value in vars(processor).items():
+                if value is not None and len(value) not in (1, batch[0]):
+                    raise ValueError(
+                        f"{type(processor).__name__} has {len(value)} values of {name}, but the "
+                        f"batch has {batch[0]} requests."
+                    )
+
+
+def process(
+    logits: Float[Array, "*batch vocab"],
+    processors: Processors = (),
+    history: History | None = None,
+    *,
+    bitmask: ArrayLike | None = None,
+    vocab_size: int | None = None,
+    axis_name: AxisName = None,
+) -> Float32[Array, "*batch vocab"]:
+    """The logits after the processors and the bitmask, in float32, for any step to take.
+
+    Whatever order they are given in, processors run in Transformers': guidance, bias, penalties,
+    DRY, bans, and then your own. The bitmask comes last.
+
+    Args:
+      logits: `[batch, vocab]`, or with further axes for beams or draft positions.
+      processors: a list of processors, whose settings are shared or per request.
+      history: aligned with the leading axes of the logits.
+      bitmask: the packed int32 mask of llguidance and XGrammar, `[..., ceil(vocab / 32)]`. Bit
+        `i % 32` of word `i // 32` allows token `i`. Tokens past its end are forbidden.
+      vocab_size: columns from here on are padding. Static.
+      axis_name: the mesh axis that the vocabulary is split over, if JAX cannot tell. Static.
+
+    Example:
+      >>> jd.process(jnp.zeros(3), bitmask=[0b101])
+      Array([  0., -inf,   0.], dtype=float32)
+    """
+    return _process(logits, Pipeline.of(processors, history, bitmask), vocab_size, axis_name)
+
+
+def in_order(processors: Processors) -> tuple[Any, ...]:
+    """Checks a list of processors, and sorts it."""
+    if not isinstance(processors, list | tuple) or hasattr(processors, "_fields"):
+        raise TypeError(
+            f"processors must be a list, got {type(processors).__name__}. Wrap it in []."
+        )
+    for each in processors:
+        if not (callable(each) or isinstance(each, Guidance)) or jax.tree_util.all_leaves([each]):
+            raise TypeError(
+                f"Each of processors must be a callable pytree, and {type(each).__name__} is not. "
+                "Wrap a function in jax.tree_util.Partial. See jd.Processor."
+            )
+    if sum(isinstance(each, Guidance) for each in processors) > 1:
+        raise ValueError("processors may hold only one Guidance.")
+    ranks = {kind: rank for rank, kind in enumerate(_ORDER)}
+    return tuple(sorted(processors, key=lambda each: ranks.get(type(each), len(ranks))))
+
+
+def as_bitmask(bitmask: Any) -> Int32[Array, "*batch words"] | None:
+    """Checks a bitmask. An unsigned one keeps its bits."""
+    if bitmask is None:
+        return None
+    words = bitmask if isinstance(bitmask, jax.Array) else np.asarray(bitmask)
+    is_list = isinstance(bitmask, list | tuple) and words.dtype.kind == "i"
+    if (
+        not (is_list or words.dtype in (np.int32, np.uint32))
+        or not words.ndim
+        or not words.shape[-1]
+    ):
+        raise TypeError(
+            f"bitmask must be int32 words of 32 tokens, got {words.dtype} of shape {words.shape}."
+        )
+    # A copy, since grammar libraries fill one buffer again and again.
+    return jnp.asarray(words.astype(np.int32))
+
+
+def only_penalises(processors: tuple[Any, ...]) -> bool:
+    """Whether one `Penalties` is all that changes the logits."""
+    return [type(each) for each in _changing(processors)] == [Penalties]
+
+
+def stop_tokens(
+    processors: tuple[Any, ...], history: History | None
+) -> Int32[Array, "*batch ids"] | None:
+    """The tokens that would end each row if they came next, or `None` if no processor stops."""
+    stoppers = [each for each in processors if hasattr(each, "stops")]
+    if not stoppers or history is None:
+        return None
+
+    def run(_: Array, history: History) -> Int32[Array, "batch ids"]:
+        return jnp.concatenate([each.stops(history) for each in stoppers], axis=1)
+
+    return _map_rows(run, history.tokens, history)
+
+
+@over_devices("logits", "vocab_size", wide=("logits", "pipeline"), wide_result=True)
+def _process(
+    logits: Float[Array, "*batch vocab"],
+    pipeline: Pipeline,
+    vocab_size: int | None,
+    axis_name: AxisName,
+) -> Float32[Array, "*batch vocab"]:
+    return pipeline.apply(logits, Columns.of("logits", logits, vocab_size, axis_name))
+
+
+def _map_rows(run: Callable[[Array, History], Array], rows: Array, history: History) -> Array:
+    """Maps `run` over every batch axis but the first."""
+    history = dataclasses.replace(history, _counts=None)
+    if rows.ndim == 2:
+        return run(rows, history)
+    axes = 1, 1 if history.lengths.ndim > 1 else None
+    return jax.vmap(lambda *row: _map_rows(run, *row), axes, 1)(rows, history)
+
+
+def _changing(processors: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(each for each in processors if type(each) is not StopSequences)
+
+
+def _needs_history(processor: Any) -> bool:
+    if type(processor) in (LogitBias, BannedWords):
+        return jax.tree.leaves(processor)[0].shape[-1] > 1
+    return not isinstance(processor, Guidance)
+
+
+def _no_history(batch: int) -> History:
+    zeros = jnp.zeros(batch, jnp.int32)
+    return History(zeros[:, None] - 1, zeros, zeros)

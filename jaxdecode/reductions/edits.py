@@ -1,0 +1,76 @@
+"""Penalties and a grammar's bitmask, which a pass can apply as it reads the logits."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float32, Int32, Shaped
+
+from jaxdecode.reductions.columns import Columns
+
+Floats = Float32[Array, "..."]
+
+
+class Strengths(NamedTuple):
+    """The repetition, presence and frequency penalties."""
+
+    repetition: Floats
+    presence: Floats
+    frequency: Floats
+
+    def apply(self, logits: Floats, counts: Shaped[Array, "..."]) -> Floats:
+        """`counts` is twice a token's count in the output, plus 1 if it is in the prompt."""
+        counts = counts.astype(jnp.int32)
+        scaled = logits * jnp.where(logits < 0, self.repetition, 1 / self.repetition)
+        # A bad value makes the whole row NaN.
+        is_valid = (self.repetition > 0) & (self.repetition + jnp.abs(self.presence) < np.inf)
+        frequency = jnp.where(is_valid, self.frequency, np.float32(np.nan))
+        cost = (counts >> 1).astype(jnp.float32) * frequency
+        return jnp.where(counts > 0, scaled, logits) - jnp.where(
+            counts > 1, cost + self.presence, cost
+        )
+
+
+class Edits(NamedTuple):
+    """What to do to each stored row of a batch. A part that is `None` is left out.
+
+    Attributes:
+      strengths: entries that serve equal runs of neighbouring rows.
+      counts: what `Strengths.apply` takes.
+      bitmask: bit `i % 32` of word `i // 32` allows token `i`.
+    """
+
+    strengths: Strengths | None
+    counts: Shaped[Array, "rows width"] | None
+    bitmask: Int32[Array, "rows words"] | None
+
+    def apply(self, stored: Array, columns: Columns) -> Floats:
+        """Whole rows, edited."""
+        logits = stored.astype(jnp.float32)
+        if self.strengths is not None and self.counts is not None:
+            per_row = (
+                jnp.repeat(each, len(stored) // len(each))[:, None] for each in self.strengths
+            )
+            logits = Strengths(*per_row).apply(logits, _own(self.counts, columns))
+        return logits if self.bitmask is None else mask(logits, self.bitmask, columns)
+
+    @staticmethod
+    def allows(words: Int32[Array, "..."], tokens: Int32[Array, "..."]) -> Bool[Array, "..."]:
+        """Whether each token's word allows it."""
+        return (words >> (tokens & 31)) & 1 == 1
+
+
+def mask(
+    logits: Float32[Array, "*batch width"], bitmask: Int32[Array, "*batch words"], columns: Columns
+) -> Float32[Array, "*batch width"]:
+    """-inf for the tokens that the bitmask forbids, which include those past its end."""
+    words = _own(jnp.repeat(bitmask, 32, -1), columns)
+    return jnp.where(Edits.allows(words, columns.tokens(words.shape)), logits, -jnp.inf)
+
+
+def _own(values: Shaped[Array, "*batch tokens"], columns: Columns) -> Shaped[Array, "*batch width"]:
+    """This device's columns of a value for each token, with 0 past the last."""
+    missing = max(columns.width * columns.devices - values.shape[-1], 0)
+    padded = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, missing)])
+    return lax.dynamic_slice_in_dim(padded, columns.first, columns.width, -1)
