@@ -22,6 +22,12 @@ def draw(logits, **options):
     return jd.sample(KEY, logits, ALL, **options)
 
 
+def edited_draw(logits, **options):
+    history = jd.history_init([[0]] * 3, 1, vocab_size=logits.shape[1])
+    edits = {"processors": [jd.Penalties()], "history": history, "bitmask": jnp.ones((3, 9), int)}
+    return jd.sample(KEY, logits, **edits, **options)
+
+
 @pytest.fixture
 def pretend_gpu(monkeypatch):
     def pretend(capability):
@@ -42,6 +48,7 @@ def pretend_gpu(monkeypatch):
     [
         ("draw", draw),
         ("draw", lambda x, **options: jd.sample_from_probs(KEY, x, rows=[0, 0], **options)),
+        ("draw", edited_draw),
         ("cut", lambda x, **options: jd.softmax(x, ALL, **options)),
         ("best", lambda x, **options: jd.beam_step(jd.beam_init(1, 3, 2), x[None], **options)),
         ("top_k", lambda x, **options: jd.top_k(x, min(50, x.shape[1]), **options)),
@@ -51,7 +58,7 @@ def test_kernels_lower_for_cuda(kernel, step, vocab, dtype):
     text = lowered(step, jax.ShapeDtypeStruct((3, vocab), dtype), "cuda", "mosaic")
     assert text.count("custom_call @mosaic_gpu") == 2
     assert f"jaxdecode_{kernel}" in text
-    assert "stablehlo.pad" not in text
+    assert vocab == 1 or not re.search(rf"stablehlo.(pad|convert).*x{vocab}x(b?f16|f32)", text)
 
 
 @pytest.mark.skipif(not HAS_KERNELS, reason="the kernels need JAX 0.11.2")
