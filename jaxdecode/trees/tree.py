@@ -74,7 +74,8 @@ class Tree:
           >>> jd.Tree.from_accuracies([[0.6, 0.2], [0.5, 0.1]], 4).choices
           [[0], [1], [0, 0]]
         """
-        table = np.asarray(as_float32("accuracies", np.asarray(accuracies), 0, 1), np.float64)
+        table = np.asarray(accuracies, np.float64)
+        as_float32("accuracies", table, 0, 1)
         if table.ndim != 2:
             raise ValueError(f"accuracies must have shape [heads, ranks], got {table.shape}.")
         check_count("num_nodes", num_nodes, 1, MAX_NODES)
