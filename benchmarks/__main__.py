@@ -1,61 +1,91 @@
-"""Times each step beside `jnp.argmax` and today's JAX recipes: `python -m benchmarks`."""
+"""Times each step beside FlashInfer and today's JAX recipes: `python -m benchmarks`."""
 
 import argparse
-import concurrent.futures
 import os
 import re
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import logits, report, timing
+# Several processes share the GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+
+from benchmarks import logits, report, workers
 from benchmarks.operations import operations
+from benchmarks.workers import Cell
 
 
 def main() -> None:
     """Compiles everything, then times it."""
     platform = jax.default_backend()
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--logits", type=Path, help="rows in a .npy file (default: make them)")
-    parser.add_argument(
-        "--batches", type=int, nargs="+", default=[16] if platform == "cpu" else [1, 16, 64, 256]
-    )
-    parser.add_argument("--only", default="", help="a pattern that names must match")
-    parser.add_argument("--write", type=Path, help="a Markdown page to put the table in")
+    add, on_cpu = parser.add_argument, platform == "cpu"
+    add("--logits", type=Path, help="rows in a .npy file (default: make them)")
+    add("--batches", type=int, nargs="+", default=[16] if on_cpu else [1, 16, 64, 256])
+    add("--only", default="^(?!Hard)" if on_cpu else "", help="a pattern that names must match")
+    add("--also", nargs="*", default=[], help="back ends to time on the main draws as well")
+    add("--jobs", type=int, default=1 if on_cpu else os.cpu_count(), help="processes that compile")
+    add("--write", type=Path, help="a Markdown page to put the table in")
+    add("--chart", type=Path, help="an image to draw the main rows in, with matplotlib")
     options = parser.parse_args()
 
-    rows = (np.load(options.logits) if options.logits else logits.make()).astype(jnp.bfloat16)
-    rng = np.random.default_rng(0)
-    inputs = {
-        size: [jnp.asarray(rows[rng.integers(len(rows), size=size)]) for _ in range(timing.COPIES)]
-        for size in options.batches
-    }
+    rows = np.load(options.logits) if options.logits else logits.make()
     chosen = [operation for operation in operations() if re.search(options.only, operation.name)]
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        timers = {
-            (operation.name, size): pool.submit(timing.compile_timer, operation, copies[0])
-            for operation in chosen
-            for size, copies in inputs.items()
-            if size % operation.rows_per_request == 0 and size <= operation.most_rows
-        }
-
-    sweeps = [
-        {(name, size): timer.result()(inputs[size]) for (name, size), timer in timers.items()}
-        for _ in range(timing.SWEEPS)
+    cells = [
+        Cell(operation.name, backend, size)
+        for operation in chosen
+        for backend in [None, *(options.also if operation.is_main else [])]
+        for size in options.batches
+        if operation.runs_at(size)
     ]
+    results = workers.measure(cells, rows, options.jobs)
 
-    def cell(name: str, size: int) -> str:
-        if (name, size) not in timers:
-            return "-"
-        time = min(sweep[name, size] for sweep in sweeps)
-        return f"{time:,.1f}" if time < 100 else f"{time:,.0f}"
+    def series(name: str, column: str | None) -> str:
+        found = [results.get(Cell(name, column, size)) for size in options.batches]
+        return (
+            " / ".join(_microseconds(each.time) if each else "-" for each in found)
+            if any(found)
+            else ""
+        )
 
-    cells = [[each.name, *(cell(each.name, size) for size in inputs)] for each in chosen]
-    caption = f"Microseconds per call, {rows.shape[1]:,} tokens. {report.hardware()}."
-    header = ["Call", *(f"Batch {size}" for size in inputs)]
-    report.publish(report.table(caption, header, cells), f"steps on {platform}", options.write)
+    def costs(name: str) -> list[str]:
+        found = [result for cell, result in results.items() if cell[:2] == (name, None)]
+        return [
+            f"{max(r.compile_seconds for r in found):.1f}",
+            f"{max(r.scratch for r in found) / 1e6:,.0f}",
+        ]
+
+    peers = [workers.PEER] if any(cell.column == workers.PEER for cell in results) else []
+    table = [
+        [name, series(name, None), *(series(name, peer) for peer in peers), *costs(name)]
+        for name in dict.fromkeys(cell.name for cell in cells)
+    ]
+    for backend in options.also:
+        names = [each.name for each in chosen if each.is_main]
+        table += [
+            [f"{name}, on `{backend}`", series(name, backend), *[""] * (len(peers) + 2)]
+            for name in names
+        ]
+    batches = " / ".join(map(str, options.batches))
+    caption = (
+        f"Microseconds per call at batch {batches}, {rows.shape[1]:,} tokens. {report.hardware()}."
+    )
+    header = ["Call", "Time", *peers, "Compile, s", "Scratch, MB"]
+    report.publish(report.table(caption, header, table), f"steps on {platform}", options.write)
+    if options.chart:
+        from benchmarks import chart
+
+        chart.draw(
+            {cell: result.time for cell, result in results.items()},
+            report.hardware(),
+            options.chart,
+        )
+
+
+def _microseconds(time: float) -> str:
+    return f"{time:,.1f}" if time < 100 else f"{time:,.0f}"
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """What the kernels ask of their caller.
 
 The kernels know how to move data. What a weight is, where a filter cuts and how noise is made are
-handed to them as elementwise functions, so that they and the XLA back end cannot drift apart.
+handed to them as elementwise functions, so that the Mosaic kernels and XLA cannot drift apart.
 `jaxdecode.reductions` documents each member.
 """
 
@@ -58,6 +58,7 @@ class Rows(Protocol):
     edits: Edits | None
     count: int
     vocab: int
+    joint: bool
     from_probs: bool
     has_filters: bool
 
@@ -89,5 +90,6 @@ class Keys(Protocol):
     """A pytree of the rows' keys."""
 
     words: Any
+    shared: bool
 
     def noise(self, threefry: Callable[[Pair, Pair], Pair], key: Pair, place: Ints) -> Noise: ...

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import importlib.util
 
 import jax
 
 import jaxdecode as jd
 
 HAS_KERNELS = jax.__version_info__ >= (0, 11, 2)
+HAS_TRITON = HAS_KERNELS and importlib.util.find_spec("jax_triton") is not None
 ON_HOPPER = (
     HAS_KERNELS
     and jax.default_backend() == "gpu"

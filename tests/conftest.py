@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import hypothesis
 import jax
@@ -11,7 +12,11 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 
 from jaxdecode.reductions import noise  # noqa: E402
-from tests.backends import HAS_KERNELS, ON_HOPPER, Backend  # noqa: E402
+from tests import triton_on_cpu  # noqa: E402
+from tests.backends import HAS_KERNELS, HAS_TRITON, ON_HOPPER, Backend  # noqa: E402
+
+if not ON_HOPPER:
+    os.environ["TRITON_INTERPRET"] = "1"
 
 hypothesis.settings.register_profile(
     "suite",
@@ -29,14 +34,29 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
 
 
-@pytest.fixture(params=["xla", "mosaic"])
-def backend(request, capfd):
-    """Each back end in turn. Without a Hopper GPU, the kernels are interpreted."""
-    interpreted = request.param == "mosaic" and not ON_HOPPER
-    if request.param == "mosaic" and not HAS_KERNELS:
+def pytest_addoption(parser):
+    parser.addoption("--triton", action="store_true", help="interpret Triton in every kernel test")
+
+
+def need(name):
+    if name != "xla" and not HAS_KERNELS:
         pytest.skip("the kernels need JAX 0.11.2")
+    if name == "triton" and not HAS_TRITON:
+        pytest.skip("needs jax-triton")
+    return name
+
+
+@pytest.fixture(params=["xla", "mosaic", "triton"])
+def backend(request, capfd, monkeypatch):
+    """Each back end in turn. Without a Hopper GPU, the kernels are interpreted."""
+    interpreted = need(request.param) != "xla" and not ON_HOPPER
+    wants_triton = request.config.getoption("triton") or request.node.get_closest_marker("triton")
+    if interpreted and request.param == "triton" and not wants_triton:
+        pytest.skip("slow to interpret: pass --triton")
     with contextlib.ExitStack() as stack:
-        if interpreted:
+        if interpreted and request.param == "triton":
+            monkeypatch.setattr("jax_triton.triton_call", triton_on_cpu.interpret)
+        elif interpreted:
             from jax.experimental.pallas import mosaic_gpu as plgpu
 
             params = plgpu.InterpretGPUParams(detect_races=True)
@@ -45,10 +65,12 @@ def backend(request, capfd):
     assert "RACE DETECTED" not in capfd.readouterr().out  # The interpreter only prints it.
 
 
-@pytest.fixture(params=["xla", pytest.param("mosaic", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=["xla", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("mosaic", "triton"))]
+)
 def compiled(request):
     """Each back end that runs at full speed here, for tests too large to interpret."""
-    return Backend(request.param, interpreted=False)
+    return Backend(need(request.param), interpreted=False)
 
 
 @pytest.fixture(params=[0, 2**32 - 1])
@@ -59,6 +81,10 @@ def stuck_bits(request, monkeypatch):
         return uniform(*((word & np.uint32(0)) | np.uint32(request.param) for word in (high, low)))
 
     monkeypatch.setattr(noise, "uniform", stuck)
+    if HAS_TRITON:
+        from tests import triton_stuck
+
+        monkeypatch.setattr("pallas_kernels.triton.noise._uniform", triton_stuck.of(request.param))
     return request.param
 
 

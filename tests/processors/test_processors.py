@@ -76,6 +76,7 @@ def test_each_beam_and_each_draft_sees_its_own_history():
 
 
 @pytest.mark.parametrize(("vocab", "dtype"), [(1001, jnp.bfloat16), (256, jnp.float32)])
+@pytest.mark.triton
 def test_a_draw_applies_penalties_and_a_bitmask_as_it_reads(backend, vocab, dtype):
     check_edits(backend, vocab, dtype, 6)
 

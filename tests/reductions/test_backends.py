@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 import warnings
 
 import jax
@@ -7,7 +10,8 @@ import pytest
 
 import jaxdecode as jd
 from jaxdecode.reductions import backends
-from tests.backends import HAS_KERNELS, ON_HOPPER
+from tests.backends import HAS_KERNELS, HAS_TRITON, ON_HOPPER
+from tests.test_package import ROOT
 
 KEY = jax.random.key(0)
 ALL = jd.SamplingParams(temperature=0.7, top_k=50, top_p=0.9, min_p=0.01)
@@ -32,10 +36,10 @@ def edited_draw(logits, **options):
 def pretend_gpu(monkeypatch):
     def pretend(capability):
         monkeypatch.setattr(backends, "_gpu_generations", lambda: [capability])
-        backends._kernels_are_default.cache_clear()
+        backends._default.cache_clear()
 
     yield pretend
-    backends._kernels_are_default.cache_clear()
+    backends._default.cache_clear()
     jax.clear_caches()
 
 
@@ -91,10 +95,30 @@ def test_the_default_is_the_kernel_on_hopper_and_xla_elsewhere(pretend_gpu):
 
 
 def test_older_gpus_use_xla_and_refuse_the_kernels(pretend_gpu):
-    pretend_gpu(8.0)
+    pretend_gpu(7.5)
     assert "mosaic_gpu" not in lowered(draw, jnp.zeros(78), "cuda")
-    with pytest.raises(ValueError, match=r"has capability 8\.0"):
-        draw(jnp.zeros(78), implementation="mosaic")
+    for kind in ("mosaic", "triton"):
+        with pytest.raises(ValueError, match=rf"'{kind}' cannot run.*has capability 7\.5"):
+            draw(jnp.zeros(78), implementation=kind)
+
+
+@pytest.mark.skipif(not HAS_TRITON, reason="needs jax-triton")
+@pytest.mark.parametrize("capability", [8.0, 8.9])
+def test_triton_is_the_default_on_ampere_and_ada_if_installed(pretend_gpu, monkeypatch, capability):
+    pretend_gpu(capability)
+    assert backends._default() == "triton"
+    pretend_gpu(capability)
+    monkeypatch.setitem(sys.modules, "jax_triton", None)
+    assert backends._default() == "xla"
+    with pytest.raises(ValueError, match="`triton` extra"):
+        draw(jnp.zeros(79), implementation="triton")
+
+
+@pytest.mark.skipif(not HAS_TRITON or ON_HOPPER, reason="needs jax-triton, and is for CPUs")
+def test_triton_kernels_compile_for_ampere_and_ada():
+    command, environment = [sys.executable, "-m", "tests.triton_on_cpu"], {"TRITON_INTERPRET": "0"}
+    lines = subprocess.check_output(command, cwd=ROOT, env=os.environ | environment, text=True)
+    assert len(set(lines.splitlines())) == 2 * 6
 
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])

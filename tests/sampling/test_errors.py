@@ -47,7 +47,6 @@ def test_bad_settings_are_named(name, value, error):
         (lambda: jd.sample(KEY, LOGITS[0], rows=[0]), ValueError, "rows needs"),
         (lambda: jd.sample(KEY, LOGITS, vocab_size=6), ValueError, "vocab_size must be between"),
         (lambda: jd.sample(KEY, LOGITS, implementation="cuda"), ValueError, "implementation must"),
-        (lambda: jd.sample(KEY, LOGITS, implementation="triton"), ValueError, "triton. cannot run"),
         (lambda: jd.top_k(LOGITS, 6), ValueError, "k must be between 0 and 5"),
         (lambda: jd.top_k(LOGITS, 2.0), TypeError, "k sets a shape"),
         (lambda: jd.logprobs(LOGITS, jnp.zeros(3, jnp.int32)), ValueError, "tokens must have"),

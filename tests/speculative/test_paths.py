@@ -69,6 +69,7 @@ def test_a_tree_of_the_root_alone():
     assert jd.pack_paths(verdict).cumulative_lengths.tolist() == [0, 0]
 
 
+@pytest.mark.triton
 def test_each_heads_best_tokens_fill_each_requests_tree(backend):
     logits = np.random.default_rng(0).normal(size=(2, 3, 2, 300)).astype(jnp.bfloat16)
     logits[0, 0], logits[1, 1, 1] = np.nan, np.nan

@@ -1,0 +1,40 @@
+"""The main rows of the table as a picture."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.workers import PEER, Cell
+
+# Each panel's operation, and the recipe that JAX users would write for it.
+_PANELS = {
+    "`sample`": "JAX: `categorical`",
+    "`sample`, top-p": "JAX: top-p by sorting",
+    "`sample`, top-k then top-p": "JAX: `lax.top_k` then top-p",
+}
+
+
+def draw(times: dict[Cell, float], hardware: str, path: Path) -> None:
+    """Time against batch size, on logarithmic axes."""
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    for axes, (name, recipe) in zip(
+        figure.subplots(1, 3, sharey=True), _PANELS.items(), strict=True
+    ):
+        lines = {
+            "JAX recipe": (recipe, None),
+            PEER: (name, PEER),
+            "jaxdecode, Triton": (name, "triton"),
+        }
+        lines |= {"jaxdecode": (name, None), "one read (argmax)": ("`jnp.argmax` (one read)", None)}
+        for (label, line), colour in zip(
+            lines.items(), ("C3", "C1", "C9", "C0", "0.5"), strict=True
+        ):
+            if points := {cell.size: time for cell, time in times.items() if cell[:2] == line}:
+                axes.loglog(list(points), list(points.values()), "o-", color=colour, label=label)
+                axes.set_xticks(list(points), list(map(str, points)))
+        axes.set(title=name.replace("`", ""), xlabel="batch")
+        axes.tick_params(which="minor", bottom=False)
+    figure.axes[0].set_ylabel("microseconds per call")
+    figure.axes[0].legend(frameon=False, fontsize="small")
+    figure.suptitle(hardware, fontsize="medium")
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,78 @@
+"""Reading some scores of a row, and editing them on the way."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from pallas_kernels.triton.rule import INF, dead, entry, from_bits, lowest, nan
+
+
+class Reader(NamedTuple):
+    """Where one stored row and its edits lie, and its penalties."""
+
+    scores: Any
+    counts: Any
+    bitmask: Any
+    repetition: Any
+    presence: Any
+    frequency: Any
+
+
+@triton.jit
+def source_of(batch: tl.tuple, row: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """The row of the scores to read, which is always in range, and whether it was as given."""
+    source = row
+    if spec.source != 0:
+        source = tl.load(batch[1] + row // spec.source)
+    exists = (source >= 0) & (source < spec.stored)
+    return tl.where(exists, source, 0), exists
+
+
+@triton.jit
+def reader_of(batch: tl.tuple, source: tl.tensor, spec: tl.constexpr) -> Reader:
+    """For one stored row. Offsets are 64-bit."""
+    repetition = entry(batch[7], source, spec.repetition, 1, tl.float32)
+    presence = entry(batch[8], source, spec.presence, 0, tl.float32)
+    frequency = entry(batch[9], source, spec.frequency, 0, tl.float32)
+    is_valid = (repetition > 0) & (repetition + tl.abs(presence) < INF)
+    row = source.to(tl.int64)
+    scores, counts = batch[0] + row * spec.width, batch[10] + row * spec.counts_width
+    bitmask = batch[11] + row * spec.bitmask_width
+    return Reader(
+        scores, counts, bitmask, repetition, presence, tl.where(is_valid, frequency, nan())
+    )
+
+
+@triton.jit
+def read(reader: Reader, tokens: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """Scores in float32. Past the vocabulary they are dead, or the bottom of the total order."""
+    inside = tokens < spec.vocab
+    scores = _widen(tl.load(reader.scores + tokens, inside), spec)
+    if spec.from_probs:
+        scores = tl.where(scores >= lowest(spec), scores, tl.where(scores >= 0, 0.0, nan()))
+    if spec.counts_width != 0:
+        counts = tl.load(reader.counts + tokens, tokens < spec.counts_width, 0).to(tl.int32)
+        scaled = scores * tl.where(scores < 0, reader.repetition, 1 / reader.repetition)
+        cost = (counts >> 1).to(tl.float32) * reader.frequency
+        scores = tl.where(counts > 0, scaled, scores) - tl.where(
+            counts > 1, cost + reader.presence, cost
+        )
+    if spec.bitmask_width != 0:
+        words = tl.load(reader.bitmask + tokens // 32, tokens < 32 * spec.bitmask_width, 0)
+        inside &= ((words >> (tokens & 31)) & 1) == 1
+    return tl.where(inside, scores, from_bits(-1) if spec.total else dead(spec))
+
+
+@triton.jit
+def _widen(stored: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """To float32, keeping the sign of a NaN, which the hardware's conversion drops."""
+    if stored.dtype == tl.bfloat16:
+        wide = (stored.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    elif stored.dtype == tl.float16 and spec.total:
+        sign = stored.to(tl.int16, bitcast=True).to(tl.int32) & -(2**31)
+        rest = stored.to(tl.float32).to(tl.int32, bitcast=True) & (2**31 - 1)
+        wide = (sign | rest).to(tl.float32, bitcast=True)
+    else:
+        wide = stored.to(tl.float32)
+    return wide

@@ -1,0 +1,151 @@
+"""The last position whose residual is large enough, and a token from that residual."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jaxtyping import Array, Int32
+
+from pallas_kernels.contract import Keys, Residuals, Rows
+from pallas_kernels.triton.launch import describe, key_options, launch
+from pallas_kernels.triton.noise import ROUNDS, gumbel, key_of
+from pallas_kernels.triton.reading import read, reader_of, source_of
+from pallas_kernels.triton.row import WARPS
+from pallas_kernels.triton.rule import INF, rule_of, weight
+from pallas_kernels.triton.summary import BLOCK, TILE_BLOCKS, tile_quarter
+
+_TRACE = tl.constexpr(1e-18)
+
+
+def residual(
+    target: Rows, draft: Rows | None, residuals: Residuals, keys: Keys
+) -> tuple[Int32[Array, " requests"], Int32[Array, " requests"]]:
+    """Each request's chosen position, and its token there, or -1 if the target is invalid."""
+    requests, positions = residuals.need.shape
+    (targets, spec), (drafts, draft_spec) = describe(target), describe(draft or target)
+    # The leaves are the need, the scale, and the fields of the target's and the draft's cuts.
+    inputs = targets, drafts, tuple(jax.tree.leaves(residuals))
+    static: Any = {
+        "spec": spec,
+        "draft_spec": draft_spec,
+        "has_draft": draft is not None,
+        "positions": positions,
+    }
+    sums = jax.ShapeDtypeStruct((requests * positions, spec.blocks), jnp.float32)
+    [masses] = launch(
+        jaxdecode_residual_masses, requests * spec.tiles, inputs, (sums,), 4, **static
+    )
+    outputs, static = (
+        (jax.ShapeDtypeStruct((requests,), jnp.int32),) * 2,
+        static | key_options(keys, requests),
+    )
+    position, token = launch(
+        jaxdecode_residual, requests, (*inputs, keys.words, masses), outputs, WARPS, **static
+    )
+    return position, token
+
+
+@triton.jit
+def jaxdecode_residual_masses(
+    target: tl.tuple,
+    draft: tl.tuple,
+    plan: tl.tuple,
+    masses: tl.tensor,
+    spec: tl.constexpr,
+    draft_spec: tl.constexpr,
+    has_draft: tl.constexpr,
+    positions: tl.constexpr,
+) -> None:
+    """One tile of one request. The rows of positions that are ruled out are left unwritten."""
+    place = tl.program_id(0) // spec.tiles * positions
+    blocks, tokens = tile_quarter(tl.program_id(0) % spec.tiles)
+    for _position in range(positions):
+        if tl.load(plan[0] + place) < INF:
+            total = tl.zeros(tokens.shape, tl.float32)
+            for quarter in tl.static_range(4):
+                some = tokens + quarter * (BLOCK // 4)
+                total += _weights(
+                    target, draft, plan, place, some, spec, draft_spec, has_draft, positions
+                )
+            tl.store(masses + place.to(tl.int64) * spec.blocks + blocks, tl.sum(total, 1))
+        place += 1
+
+
+@triton.jit
+def jaxdecode_residual(
+    target: tl.tuple,
+    draft: tl.tuple,
+    plan: tl.tuple,
+    words: tl.tensor,
+    masses: tl.tensor,
+    chosen: tl.tensor,
+    drawn: tl.tensor,
+    spec: tl.constexpr,
+    draft_spec: tl.constexpr,
+    has_draft: tl.constexpr,
+    positions: tl.constexpr,
+    rows_per_key: tl.constexpr,
+    folds: tl.constexpr,
+) -> None:
+    """One request."""
+    request, blocks = tl.program_id(0), tl.arange(0, spec.blocks)
+    key, first = key_of(words, request, rows_per_key, folds), request * positions
+    place, mass, falls_short = first + positions, tl.zeros(blocks.shape, tl.float32), request >= 0
+    while falls_short & (place > first):
+        place -= 1
+        need = tl.load(plan[0] + place)
+        if need < INF:
+            mass = tl.load(
+                masses + place.to(tl.int64) * spec.blocks + blocks,
+                blocks < spec.tiles * TILE_BLOCKS,
+                0.0,
+            )
+            falls_short = tl.sum(mass) <= need
+    stream = request * 0 + 2 * (ROUNDS + 1)
+    block = tl.argmax(tl.log(mass) + gumbel(key, stream, blocks), 0)
+    tokens = block * BLOCK + tl.arange(0, BLOCK)
+    weights = _weights(target, draft, plan, place, tokens, spec, draft_spec, has_draft, positions)
+    token = block * BLOCK + tl.argmax(tl.log(weights) + gumbel(key, stream + 1, tokens), 0)
+    tl.store(chosen + request, place - first)
+    tl.store(drawn + request, tl.where(tl.sum(mass) > 0, token, -1))
+
+
+@triton.jit
+def _weights(
+    target: tl.tuple,
+    draft: tl.tuple,
+    plan: tl.tuple,
+    place: tl.tensor,
+    tokens: tl.tensor,
+    spec: tl.constexpr,
+    draft_spec: tl.constexpr,
+    has_draft: tl.constexpr,
+    positions: tl.constexpr,
+) -> tl.tensor:
+    """The residual of some tokens at one position of one request."""
+    p = _probabilities(target, place, plan, 2, place, tokens, spec)
+    if has_draft:  # It lacks the last position.
+        row = place // positions * (positions - 1) + tl.minimum(place % positions, positions - 2)
+        q = _probabilities(draft, row, plan, 6, place, tokens, draft_spec)
+    else:
+        q = (tokens == tl.load(plan[9] + place)).to(tl.float32)
+    return tl.maximum(tl.load(plan[1] + place) * p - q, _TRACE * p)
+
+
+@triton.jit
+def _probabilities(
+    batch: tl.tuple,
+    row: tl.tensor,
+    plan: tl.tuple,
+    cut: tl.constexpr,
+    place: tl.tensor,
+    tokens: tl.tensor,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    peak, floor = tl.load(plan[cut] + place), tl.load(plan[cut + 1] + place)
+    mass, only = tl.load(plan[cut + 2] + place), tl.load(plan[cut + 3] + place)
+    scores = read(reader_of(batch, source_of(batch, row, spec)[0], spec), tokens, spec)
+    keeps = ((only < 0) | (tokens == only)) & (scores >= floor) & (peak >= floor)
+    return tl.where(keeps, weight(rule_of(batch, row, spec), scores, peak, spec) * (1 / mass), 0.0)
