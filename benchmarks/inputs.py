@@ -43,6 +43,7 @@ def limited(logits: Rows) -> tuple[Rows, jd.History, Array]:
     prompts, output = jnp.split(
         jnp.asarray(rng.zipf(1.2, (batch, 1024)) % vocab, jnp.int32), 2, axis=1
     )
+    prompts, output = jax.lax.optimization_barrier((prompts, output))  # Too large to fold.
     history = jd.history_init(prompts, 1024, vocab_size=vocab).append(output)
     return (
         logits,

@@ -154,7 +154,7 @@ def operations(backend: Any = None) -> list[Operation]:
 
 def _mixed(size: int) -> jd.SamplingParams:
     rng = np.random.default_rng(0)
-    choices = {
+    choices: Any = {
         "temperature": [0.3, 0.7, 1.0],
         "top_k": [1, 50, 200, 131072],
         "top_p": [0.8, 0.95, 1],

@@ -44,6 +44,7 @@ class Edits(Protocol):
 
     strengths: Any | None  # A pytree of entries, with `apply(scores, counts)`.
     counts: Any | None
+    touched: Any | None
     bitmask: Any | None
 
     def allows(self, words: Ints, tokens: Ints) -> Flags: ...

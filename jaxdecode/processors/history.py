@@ -28,6 +28,7 @@ class History:
     lengths: Int32[Array, "*batch"]
     prompt_lengths: Int32[Array, "*batch"]
     _counts: Int16[Array, "*batch padded_vocab"] | None = None  # As `Strengths.apply` takes them.
+    _touched: Int32[Array, "*batch runs"] | None = None  # As in `Edits`.
     _columns: Columns | None = static(default=None)  # Set while processors run.
 
     def last(self, count: int) -> Int32[Array, "*batch count"]:
@@ -128,7 +129,8 @@ def _init(prompts: Int32[Array, "batch length"], room: int, vocab: int | None) -
         return history
     # Whole blocks, so that a kernel's loads are aligned.
     counts = count_tokens(history, vocab + -vocab % 128).astype(jnp.int16)
-    return dataclasses.replace(history, _counts=counts)
+    touched = counts.reshape(len(counts), -1, 32).max(2).astype(jnp.int32)
+    return dataclasses.replace(history, _counts=counts, _touched=touched)
 
 
 @jitted()
@@ -136,14 +138,17 @@ def _append(history: History, new: Int32[Array, "*batch new"]) -> History:
     *rows, offsets = jnp.indices(new.shape, jnp.int32)
     size, places = history.tokens.shape[-1], history.lengths[..., None] + offsets
     used = (jnp.cumsum(new < 0, -1, jnp.int32) == 0) & (places < size)
-    counts = history._counts
-    if counts is not None:
-        counts = counts.at[*rows, jnp.where(used, new, counts.shape[-1])].add(2, mode="drop")
+    counts, touched = history._counts, history._touched
+    if counts is not None and touched is not None:
+        columns = jnp.where(used, new, counts.shape[-1])
+        counts = counts.at[*rows, columns].add(2, mode="drop")
+        touched = touched.at[*rows, columns >> 5].set(1, mode="drop")
     return dataclasses.replace(
         history,
         tokens=history.tokens.at[*rows, jnp.where(used, places, size)].set(new, mode="drop"),
         lengths=history.lengths + used.sum(-1, dtype=jnp.int32),
         _counts=counts,
+        _touched=touched,
     )
 
 

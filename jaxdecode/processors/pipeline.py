@@ -110,23 +110,21 @@ class Pipeline:
     ) -> tuple[Float[Array, "*batch width"], Edits | None]:
         """Leaves to the draw what it can do as it reads, so that the logits need not be copied."""
         self._check(logits.shape[:-1], columns)
-        counts = None if self.history is None else self.history._counts
-        strengths, bitmask = None, self.bitmask
+        history: Any = self.history
+        is_counted = history is not None and history._counts is not None
+        edits = Edits(None, None, None, None)
         if (
-            counts is not None
-            and counts.shape[:-1] == logits.shape[:-1]
+            is_counted
+            and history.lengths.shape == logits.shape[:-1]
             and only_penalises(self.processors)
         ):
-            first = self.processors[0]
-            strengths = Strengths(first.repetition, first.presence, first.frequency)
-            counts = counts.reshape(-1, counts.shape[-1])
+            strengths = Strengths(**vars(self.processors[0]))
+            edits = Edits(strengths, _flat(history._counts), _flat(history._touched), None)
         elif _changing(self.processors):
             logits = dataclasses.replace(self, bitmask=None).apply(logits, columns)
-        if bitmask is not None:
-            bitmask = self._spread_bitmask(logits).reshape(-1, bitmask.shape[-1])
-        if strengths is None:
-            return logits, None if bitmask is None else Edits(None, None, bitmask)
-        return logits, Edits(strengths, counts, bitmask)
+        if self.bitmask is not None:
+            edits = edits._replace(bitmask=_flat(self._spread_bitmask(logits)))
+        return logits, edits if jax.tree.leaves(edits) else None
 
     def _spread_bitmask(self, logits: Float[Array, "*batch width"]) -> Int32[Array, "*batch words"]:
         assert self.bitmask is not None
@@ -253,11 +251,15 @@ def _process(
 
 def _map_rows(run: Callable[[Array, History], Array], rows: Array, history: History) -> Array:
     """Maps `run` over every batch axis but the first."""
-    history = dataclasses.replace(history, _counts=None)
+    history = dataclasses.replace(history, _counts=None, _touched=None)
     if rows.ndim == 2:
         return run(rows, history)
     axes = 1, 1 if history.lengths.ndim > 1 else None
     return jax.vmap(lambda *row: _map_rows(run, *row), axes, 1)(rows, history)
+
+
+def _flat(rows: Array) -> Array:
+    return rows.reshape(-1, rows.shape[-1])
 
 
 def _changing(processors: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -38,11 +38,13 @@ class Edits(NamedTuple):
     Attributes:
       strengths: entries that serve equal runs of neighbouring rows.
       counts: what `Strengths.apply` takes.
+      touched: for each run of 32 tokens, 0 if all of its counts are.
       bitmask: bit `i % 32` of word `i // 32` allows token `i`.
     """
 
     strengths: Strengths | None
     counts: Shaped[Array, "rows width"] | None
+    touched: Int32[Array, "rows runs"] | None
     bitmask: Int32[Array, "rows words"] | None
 
     def apply(self, stored: Array, columns: Columns) -> Floats:

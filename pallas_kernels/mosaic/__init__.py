@@ -1,7 +1,7 @@
 """The passes in Pallas Mosaic GPU, for Hopper and later.
 
-Each is two launches. `summary` streams the scores once over the whole GPU. Then one warpgroup
-per row selects from that summary, and rereads only the blocks that it must.
+Each is two launches. `summary` streams the scores once over the whole GPU. Then a few
+warpgroups per row select from that summary, and reread only the blocks that it must.
 """
 
 from pallas_kernels.mosaic.cut import cut

@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float32, Int32, Shaped
 
 from pallas_kernels.contract import Rows
-from pallas_kernels.mosaic.filters import FilteredRow, scratch_types
+from pallas_kernels.mosaic.filters import FilteredRow, scratch_types, warpgroups
 from pallas_kernels.mosaic.launch import launch
 from pallas_kernels.mosaic.primitives import Ref
 from pallas_kernels.mosaic.summary import summarise
@@ -36,7 +36,14 @@ def cut(batch: Rows) -> tuple[Shaped[Array, " rows"], ...]:
 
     dtypes = (jnp.float32, jnp.float32, jnp.float32, jnp.int32)
     outputs = tuple(jax.ShapeDtypeStruct((batch.count,), dtype) for dtype in dtypes)
-    return launch(cut, batch.count, (batch, *summarise(batch)), outputs, scratch_types(batch))
+    return launch(
+        cut,
+        batch.count,
+        (batch, *summarise(batch)),
+        outputs,
+        scratch_types(batch),
+        warpgroups(batch),
+    )
 
 
 def _floor_and_mass(filtered: FilteredRow) -> tuple[Float32[Array, ""], Float32[Array, ""]]:

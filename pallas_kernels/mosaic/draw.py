@@ -8,7 +8,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
 from pallas_kernels.contract import Keys, Noise, Rows
-from pallas_kernels.mosaic.filters import FilteredRow, Kept, scratch_types
+from pallas_kernels.mosaic import team
+from pallas_kernels.mosaic.filters import FilteredRow, Kept, scratch_types, warpgroups
 from pallas_kernels.mosaic.launch import launch, noise_of
 from pallas_kernels.mosaic.primitives import Layout, Ref
 from pallas_kernels.mosaic.row import NO_TOKEN, first_best, per_thread
@@ -54,7 +55,7 @@ def draw(batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
 
     output = jax.ShapeDtypeStruct((batch.count,), jnp.int32)
     inputs = (batch, keys, *summarise(batch))
-    return launch(draw, batch.count, inputs, (output,), scratch_types(batch))[0]
+    return launch(draw, batch.count, inputs, (output,), scratch_types(batch), warpgroups(batch))[0]
 
 
 def _draw_filtered(filtered: FilteredRow, noise: Noise) -> Int32[Array, ""]:
@@ -98,7 +99,7 @@ def _propose(
     scores, tokens = row.read_block(first_best(jnp.where(offered, race, -jnp.inf), row.blocks))
     race = noise.for_tokens(attempt, tokens) + rule.log_weight(scores, filtered.peak)
     token = first_best(race, tokens)
-    return token, jnp.where(tokens == token, scores, -jnp.inf).max()
+    return token, team.largest(jnp.where(tokens == token, scores, -jnp.inf))
 
 
 def _judge(filtered: FilteredRow, score: Float32[Array, ""], possible: Flag) -> tuple[Flag, Flag]:
@@ -107,8 +108,8 @@ def _judge(filtered: FilteredRow, score: Float32[Array, ""], possible: Flag) -> 
     if rule.top_p is None:
         return possible, ~possible
     limit, higher = rule.mass_limit(filtered.mass), row.top > score
-    at_most = jnp.where(higher, weights.blocks, 0.0).sum()
-    at_least = jnp.where(higher, weights.sure(row.top, score), 0.0).sum()
+    at_most = team.total(jnp.where(higher, weights.blocks, 0.0))
+    at_least = team.total(jnp.where(higher, weights.sure(row.top, score), 0.0))
     is_best = score == filtered.peak
     decided = is_best | rule.surely_under(at_most, limit) | rule.surely_over(at_least, limit)
 

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.contract import Rows, Rule
+from pallas_kernels.mosaic import team
 from pallas_kernels.mosaic.launch import rule_of, source_of
 from pallas_kernels.mosaic.order import Order
 from pallas_kernels.mosaic.primitives import Ref
@@ -24,7 +25,7 @@ from pallas_kernels.mosaic.search import (
     search,
     tally_pool,
 )
-from pallas_kernels.mosaic.summary import shares_summary
+from pallas_kernels.mosaic.summary import shares_summary, team_size
 
 
 class Kept(NamedTuple):
@@ -37,7 +38,17 @@ class Kept(NamedTuple):
 
 def scratch_types(batch: Rows) -> tuple[Any, ...]:
     """The shared memory that `FilteredRow.open` takes."""
-    return Scratch.types(batch.vocab) if batch.has_filters else ()
+    return Scratch.types(batch.vocab, warpgroups(batch)) if batch.has_filters else ()
+
+
+def warpgroups(batch: Rows) -> int:
+    """How many work on each row. The batch has no say, since this sets the order of sums.
+
+    Top-p alone can reread a whole row, which more threads speed up. Under top-k a row's time goes
+    to short steps, which they slow down.
+    """
+    is_open = "top_p" in batch.settings and "top_k" not in batch.settings
+    return team_size(batch.vocab) if is_open else 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,9 +94,9 @@ class FilteredRow:
             top=top,
             scratch=Scratch(*scratch) if scratch else None,
         )
-        peak = top.max()
+        peak = team.largest(top)
         weights = Weights(lambda scores: rule.weight(scores, peak), rule.weight(top, peak) * total)
-        mass = weights.blocks.sum()
+        mass = team.total(weights.blocks)
         is_valid = exists & rule.is_valid(peak) & (mass > 0)  # A NaN anywhere reaches the mass.
         return cls(row, rule, peak, total, weights, mass, is_valid)
 

@@ -10,7 +10,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32
 
 from pallas_kernels.contract import Keys, Noise, Rows, Rule
-from pallas_kernels.mosaic.primitives import Ref
+from pallas_kernels.mosaic import team
+from pallas_kernels.mosaic.primitives import Ref, is_interpreted
 from pallas_kernels.threefry import threefry
 
 
@@ -20,6 +21,7 @@ def launch(
     inputs: tuple[Any, ...],
     outputs: tuple[jax.ShapeDtypeStruct, ...],
     scratch: tuple[Any, ...] = (),
+    warpgroups: int = 1,
 ) -> tuple[Array, ...]:
     """Runs `body(program, *inputs, *outputs, *scratch)` on references. Inputs may be pytrees."""
     leaves, tree = jax.tree.flatten(inputs)
@@ -31,6 +33,7 @@ def launch(
             *refs[len(leaves) :],
         )
 
+    threads: Any = {} if is_interpreted() else {"num_threads": warpgroups, "thread_name": team.AXIS}
     kernel = plgpu.kernel(
         program,
         out_type=outputs,
@@ -41,6 +44,7 @@ def launch(
         compiler_params=plgpu.CompilerParams(
             approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
         ),
+        **threads,
     )
     return tuple(kernel(*leaves))
 

@@ -11,7 +11,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, memref, nvvm, vector
+from jaxlib.mlir.dialects import arith, gpu, llvm, memref, nvvm, vector
 from jaxtyping import Array, Bool, Int32, Shaped
 
 Ref: TypeAlias = Any
@@ -20,7 +20,7 @@ Layout: TypeAlias = Any
 THREADS = 128
 LOAD_BYTES = 16
 _WARP = 32
-_SCALAR = plgpu.Layout.WG_SPLAT(())
+SCALAR = plgpu.Layout.WG_SPLAT(())
 _REF = plgpu.RefType()
 # Newer JAX refuses a kernel that might write to an input, unless it is told otherwise.
 _INPUT = plgpu.RefType(**dict[str, Any](write=False)) if hasattr(_REF, "write") else _REF
@@ -56,7 +56,7 @@ def gather_runs(
     bits = np.dtype(f"i{size}")
 
     @plgpu.inline_mgpu(
-        arg_types=(_INPUT, _SCALAR, layout),
+        arg_types=(_INPUT, SCALAR, layout),
         return_type=plgpu.ShapeDtypeStruct(columns.shape, ref.dtype, layout),
     )
     def emit(_: Any, ref: ir.Value, row: Any, columns: Any) -> Any:
@@ -93,7 +93,7 @@ def gather_words(
         return jnp.where(index < limit, ref[row][jnp.minimum(index, limit - 1)], 0)
 
     @plgpu.inline_mgpu(
-        arg_types=(_INPUT, _SCALAR, layout),
+        arg_types=(_INPUT, SCALAR, layout),
         return_type=plgpu.ShapeDtypeStruct(index.shape, ref.dtype, layout),
     )
     def emit(_: Any, ref: ir.Value, row: Any, index: Any) -> Any:
@@ -120,7 +120,7 @@ def lookup_runs(
         return jnp.where(index < length, ref[...][index], capacity)
 
     @plgpu.inline_mgpu(
-        arg_types=(_REF, layout, _SCALAR),
+        arg_types=(_REF, layout, SCALAR),
         return_type=plgpu.ShapeDtypeStruct(index.shape, ref.dtype, layout),
     )
     def emit(_: Any, ref: ir.Value, index: Any, length: Any) -> Any:
@@ -146,7 +146,7 @@ def thread_sum(values: Shaped[Array, " size"], layout: Layout) -> Shaped[Array, 
         return_type=plgpu.ShapeDtypeStruct((THREADS,), values.dtype, strided(THREADS)),
     )
     def emit(_: Any, values: Any) -> Any:
-        total = _sum(_elements(values))
+        total = _sum(elements(values))
         run = vector.broadcast(ir.VectorType.get((1,), total.type), total)
         return mgpu.FragmentedArray(
             _registers=_objects([run]),
@@ -165,7 +165,7 @@ def append(
     layout: Layout,
     warp_counts: Ref,
 ) -> Int32[Array, ""]:
-    """Appends the chosen elements of each array to its list in shared memory.
+    """Appends every warpgroup's chosen elements of each array to its list in shared memory.
 
     Returns the new length, which also counts what did not fit. Places come from a prefix sum and
     not from atomics, so their order, and with it the rounding of later sums, never varies.
@@ -178,21 +178,21 @@ def append(
         return length + chosen.sum(dtype=jnp.int32)
 
     @plgpu.inline_mgpu(
-        arg_types=([_REF] * len(lists), _SCALAR, layout, [layout] * len(lists), _REF),
-        return_type=plgpu.ShapeDtypeStruct((), jnp.int32, _SCALAR),
+        arg_types=([_REF] * len(lists), SCALAR, layout, [layout] * len(lists), _REF),
+        return_type=plgpu.ShapeDtypeStruct((), jnp.int32, SCALAR),
     )
     def emit(_: Any, lists: Any, length: Any, chosen: Any, values: Any, warp_counts: Any) -> Any:
-        flags, length = _elements(chosen), length.registers.item()
+        flags, length = elements(chosen), length.registers.item()
         ones = [arith.extui(_int(32), flag) for flag in flags]
         before, total = _prefix_sum(_sum(ones), warp_counts)
         place = _add(length, before)
-        for flag, one, *row in zip(flags, ones, *map(_elements, values), strict=True):
+        for flag, one, *row in zip(flags, ones, *map(elements, values), strict=True):
             fits = arith.cmpi(arith.CmpIPredicate.ult, place, _like(place, capacity))
             with utils.when(arith.andi(flag, fits)):
                 for ref, value in zip(lists, row, strict=True):
                     memref.store(value, ref, [_as_index(place)])
             place = _add(place, one)
-        utils.warpgroup_barrier()
+        gpu.barrier()
         return mgpu.FragmentedArray.splat(_add(length, total), (), is_signed=True)
 
     return emit(list(lists), length, chosen, list(values), warp_counts)
@@ -206,7 +206,7 @@ def scatter(ref: Ref, index: Int32[Array, " threads"], values: Shaped[Array, " t
 
     @plgpu.inline_mgpu(arg_types=(_REF, strided(THREADS), strided(THREADS)))
     def emit(_: Any, ref: ir.Value, index: Any, values: Any) -> None:
-        [place], [value] = _elements(index), _elements(values)
+        [place], [value] = elements(index), elements(values)
         with utils.when(arith.cmpi(arith.CmpIPredicate.ult, place, _like(place, *ref.type.shape))):
             memref.store(value, ref, [_as_index(place)])
 
@@ -283,9 +283,9 @@ def _prefix_sum(count: ir.Value, warp_counts: ir.Value) -> tuple[ir.Value, ir.Va
         running = _add(running, arith.select(exists, other, zero))
     with utils.when(arith.cmpi(arith.CmpIPredicate.eq, lane, _like(lane, _WARP - 1))):
         memref.store(running, warp_counts, [_as_index(warp)])
-    utils.warpgroup_barrier()
+    gpu.barrier()
     before, total = arith.subi(running, count), zero
-    for other_warp in (_like(warp, i) for i in range(THREADS // _WARP)):
+    for other_warp in (_like(warp, i) for i in range(*warp_counts.type.shape)):
         theirs = memref.load(warp_counts, [_as_index(other_warp)])
         is_earlier = arith.cmpi(arith.CmpIPredicate.ult, other_warp, warp)
         before, total = _add(before, arith.select(is_earlier, theirs, zero)), _add(total, theirs)
@@ -322,7 +322,8 @@ def _element(run: ir.Value, position: int) -> ir.Value:
     return vector.extract(run, [], ir.DenseI64ArrayAttr.get([position]))
 
 
-def _elements(array: Any) -> list[ir.Value]:
+def elements(array: Any) -> list[ir.Value]:
+    """What this thread holds of an array inside `inline_mgpu`."""
     return [_element(run, i) for run in array.registers.flat for i in range(run.type.shape[0])]
 
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float32, Int32
 
+from pallas_kernels.mosaic import team
 from pallas_kernels.mosaic.primitives import THREADS, Layout, strided
 from pallas_kernels.mosaic.row import NO_TOKEN, Row, per_thread
 from pallas_kernels.mosaic.search import Count, Flag, Level, Pool, Tally, collect, search
@@ -22,7 +23,7 @@ def rank_best(row: Row, low: Level, k: int, write: Write) -> Count:
     Ties go to the lowest token.
     """
     goal = Tally(jnp.int32(k), jnp.float32(jnp.inf))
-    peak = row.order.level(row.top).max()
+    peak = team.largest(row.order.level(row.top))
     span, pool = search(row, None, low, peak, goal, Pool.unfilled())
 
     def refill() -> Count:
@@ -55,16 +56,19 @@ def rank_best(row: Row, low: Level, k: int, write: Write) -> Count:
 def _add_ties(row: Row, size: Count, level: Level, k: int) -> Count:
     """Adds the tokens at `level` to the pool, a block at a time from the first, until it has k."""
     holds_level = row.order.level(row.top) >= level
+    count = len(row.top) * team.size()
 
     def too_few(state: tuple[Count, Count]) -> Flag:
-        return (state[0] < k) & (state[1] < len(row.top))
+        return (state[0] < k) & (state[1] < count)
 
     def add_next(state: tuple[Count, Count]) -> tuple[Count, Count]:
         size, start = state
-        block = jnp.where(holds_level & (row.blocks >= start), row.blocks, NO_TOKEN).min()
-        block = jnp.minimum(block, len(row.top))
+        block = team.smallest(jnp.where(holds_level & (row.blocks >= start), row.blocks, NO_TOKEN))
+        block = jnp.minimum(block, count)
         scores, tokens = row.read_block(block)
-        tied = row.order.level(scores) == level
+        tied = (row.order.level(scores) == level) & (
+            tokens < jnp.where(team.member() == 0, row.vocab, 0)
+        )
         return row.add_to_pool(size, tied, scores, tokens, strided(THREADS)), block + 1
 
     return lax.while_loop(too_few, add_next, (size, jnp.int32(0)))[0]

@@ -30,8 +30,11 @@ def score_dtype(batch: Rows) -> Any:
     return jnp.float32 if is_penalised else batch.scores.dtype
 
 
-def reader(batch: Rows, rule: Rule, source: Int32[Array, ""]) -> Read:
-    """Reads one stored row, with its penalties and its bitmask if it has them."""
+def reader(batch: Rows, rule: Rule, source: Int32[Array, ""], sparsely: bool = False) -> Read:
+    """Reads one stored row, with its penalties and its bitmask if it has them.
+
+    `sparsely` looks up which counts are worth loading first, which trades latency for traffic.
+    """
     edits, fill = batch.edits, padding(batch.scores.dtype, rule.dead)
     strengths: Any = edits and jax.tree.map(lambda ref: entry(batch, ref, source), edits.strengths)
 
@@ -40,9 +43,12 @@ def reader(batch: Rows, rule: Rule, source: Int32[Array, ""]) -> Read:
             primitives.gather_runs(batch.scores, source, tokens, layout, batch.vocab, fill)
         )
         if edits is not None and edits.counts is not None:
-            limit = edits.counts.shape[1]
+            limit, places = edits.counts.shape[1], tokens
+            if sparsely:
+                touched = primitives.gather_words(edits.touched, source, tokens >> 5, layout)
+                places = jnp.where(touched != 0, tokens, limit)
             counts = primitives.gather_runs(
-                edits.counts, source, tokens, layout, limit, np.int16(0)
+                edits.counts, source, places, layout, limit, np.int16(0)
             )
             scores = strengths.apply(scores, counts)
         if edits is not None and edits.bitmask is not None:

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.contract import Keys, Residuals, Rows, Rule
-from pallas_kernels.mosaic import primitives
+from pallas_kernels.mosaic import primitives, team
 from pallas_kernels.mosaic.launch import launch, noise_of, rule_of, source_of, split_index
 from pallas_kernels.mosaic.primitives import Layout, Ref, strided
 from pallas_kernels.mosaic.reading import padding
@@ -41,7 +41,7 @@ def residual(
 
         def falls_short(position: Count) -> Flag:
             def total() -> Float32[Array, ""]:
-                return load_summary(masses, request * positions + position).sum()
+                return team.total(load_summary(masses, request * positions + position))
 
             wanted = need[request, position]
             must_count = (wanted >= 0) & (wanted < jnp.inf)
@@ -56,7 +56,7 @@ def residual(
         tokens = block * BLOCK + iota(BLOCK, strided(BLOCK))
         weights = _weights(operands, request, position, tokens, strided(BLOCK))
         token = first_best(jnp.log(weights) + noise.for_tokens(attempt, tokens), tokens)
-        chosen[request], drawn[request] = position, jnp.where(mass.sum() > 0, token, -1)
+        chosen[request], drawn[request] = position, jnp.where(team.total(mass) > 0, token, -1)
 
     operands = (target, draft, residuals)
     output = jax.ShapeDtypeStruct((requests,), jnp.int32)

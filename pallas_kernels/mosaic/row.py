@@ -1,7 +1,6 @@
 """Stage 2's view of one row: its summary in registers, and ways to reread some of its blocks."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float32, Int32, Shaped
 
-from pallas_kernels.mosaic import primitives
+from pallas_kernels.mosaic import primitives, team
 from pallas_kernels.mosaic.order import Order
 from pallas_kernels.mosaic.primitives import LOAD_BYTES, THREADS, Layout, Ref, strided
 from pallas_kernels.mosaic.reading import Read
@@ -45,9 +44,9 @@ class Scratch(NamedTuple):
     warp_counts: Ref
 
     @staticmethod
-    def types(vocab: int) -> tuple[Any, ...]:
+    def types(vocab: int, warpgroups: int = 1) -> tuple[Any, ...]:
         """What to allocate for the fields."""
-        sizes = (count_blocks(vocab), POOL, POOL, 4)
+        sizes = (count_blocks(vocab), POOL, POOL, 4 * warpgroups)
         dtypes = (jnp.int32, jnp.float32, jnp.int32, jnp.int32)
         return tuple(plgpu.SMEM((size,), dtype) for size, dtype in zip(sizes, dtypes, strict=True))
 
@@ -64,21 +63,19 @@ def per_thread(value: Any, dtype: Any) -> Shaped[Array, " threads"]:
 
 def first_best(values: Shaped[Array, " size"], index: Int32[Array, " size"]) -> Int32[Array, ""]:
     """The lowest index among the maxima."""
-    return jnp.where(values == values.max(), index, NO_TOKEN).min()
+    return team.smallest(jnp.where(values == team.largest(values), index, NO_TOKEN))
 
 
 def load_summary(ref: Ref, row: Int32[Array, ""]) -> Float32[Array, " blocks"]:
-    """One row of a summary."""
-    return plgpu.load(ref.at[row], layout=_summary_layout(ref.shape[1]), optimized=False)
+    """This warpgroup's share of one row of a summary."""
+    share = ref.shape[1] // team.size()
+    own = ref.at[row, pl.ds(team.member() * share, share)]
+    return plgpu.load(own, layout=team.share_layout(share), optimized=False)
 
 
-def block_indices(blocks: int) -> Int32[Array, " blocks"]:
+def block_indices(share: int) -> Int32[Array, " blocks"]:
     """The index of each element that `load_summary` gives."""
-    return iota(blocks, _summary_layout(blocks))
-
-
-def _summary_layout(blocks: int) -> Layout:
-    return strided(blocks, math.gcd(blocks // THREADS, 4))
+    return team.member() * share + iota(share, team.share_layout(share))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +87,7 @@ class Row:
       vocab: its length.
       fill: what is stored, in effect, past its end.
       order: the order of scores.
-      top: each block's largest score.
+      top: the largest score of each of this warpgroup's blocks.
       scratch: shared memory, if the kernel has any.
     """
 
@@ -109,14 +106,14 @@ class Row:
     def read_block(
         self, block: Int32[Array, ""]
     ) -> tuple[Float32[Array, " threads"], Int32[Array, " threads"]]:
-        """The scores and tokens of one block."""
+        """The scores and tokens of one block. Every warpgroup gets them all."""
         tokens = block * BLOCK + iota(BLOCK, strided(BLOCK))
         return self.read(tokens, strided(BLOCK)), tokens
 
     def list_blocks(self, level: Int32[Array, ""]) -> Int32[Array, ""]:
         """Lists the blocks that reach a level, and returns how many they are."""
         chosen = self.order.reaches(self.top, level)
-        layout, scratch = _summary_layout(len(self.top)), self.scratch
+        layout, scratch = team.share_layout(len(self.top)), self.scratch
         return primitives.append(
             [scratch.blocks], jnp.int32(0), chosen, [self.blocks], layout, scratch.warp_counts
         )
@@ -128,18 +125,18 @@ class Row:
         carry: Carry,
         blocks: int = SWEEP_BLOCKS,
     ) -> Carry:
-        """Visits the listed blocks, `blocks` at a time. Spare places hold padding."""
+        """Visits the listed blocks, `blocks` to a warpgroup at once. Spare places hold padding."""
         run = min(LOAD_BYTES // self.fill.itemsize, blocks)
         layout = strided(blocks * BLOCK, run)
 
         def step(tile: Int32[Array, ""], carry: Carry) -> Carry:
             place = iota(blocks * BLOCK, layout)
-            slot = tile * blocks + (place >> 7)
+            slot = (tile * team.size() + team.member()) * blocks + (place >> 7)
             block = primitives.lookup_runs(self.scratch.blocks, slot, listed, layout)
             tokens = block * BLOCK + (place & (BLOCK - 1))
             return visit(carry, self.read(tokens, layout), tokens, layout)
 
-        return lax.fori_loop(jnp.int32(0), _chunks(listed, blocks), step, carry)
+        return lax.fori_loop(jnp.int32(0), _chunks(listed, blocks * team.size()), step, carry)
 
     def add_to_pool(
         self,
@@ -156,20 +153,25 @@ class Row:
     def scan_pool(
         self, size: Int32[Array, ""], visit: Visit[Carry], carry: Carry, run: int = 1
     ) -> Carry:
-        """Visits a pool of `size`, `run` to a thread at a time. Spare places hold padding."""
+        """Visits a pool of `size`, `run` to a thread at a time. Spare places hold padding.
+
+        A warpgroup with no share of it takes no turn, so `visit` must not wait for the others.
+        """
         chunk = THREADS * run
         layout = strided(chunk, run)
 
         def step(index: Int32[Array, ""], carry: Carry) -> Carry:
+            start = (index * team.size() + team.member()) * chunk
             scores, tokens = (
-                plgpu.load(ref.at[pl.ds(index * chunk, chunk)], layout=layout, optimized=False)
+                plgpu.load(ref.at[pl.ds(start, chunk)], layout=layout, optimized=False)
                 for ref in (self.scratch.scores, self.scratch.tokens)
             )
-            used = index * chunk + iota(chunk, layout) < size
+            used = start + iota(chunk, layout) < size
             scores = jnp.where(used, scores, np.float32(self.fill))
             return visit(carry, scores, jnp.where(used, tokens, NO_TOKEN), layout)
 
-        return lax.fori_loop(jnp.int32(0), _chunks(size, chunk), step, carry)
+        turns = _chunks(size - team.member() * chunk, chunk * team.size())
+        return lax.fori_loop(jnp.int32(0), turns, step, carry)
 
 
 def _chunks(count: Int32[Array, ""], size: int) -> Int32[Array, ""]:

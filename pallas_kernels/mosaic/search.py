@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
-from pallas_kernels.mosaic import primitives
+from pallas_kernels.mosaic import primitives, team
 from pallas_kernels.mosaic.order import Order
 from pallas_kernels.mosaic.primitives import Layout
-from pallas_kernels.mosaic.row import POOL, Row, per_thread
+from pallas_kernels.mosaic.row import POOL, SWEEP_BLOCKS, Row, per_thread
 from pallas_kernels.mosaic.summary import BLOCK
 
 Count: TypeAlias = Int32[Array, ""]
@@ -25,8 +25,10 @@ Mass: TypeAlias = Float32[Array, ""]
 
 _SUMMARY_STEPS = 12
 _SPARE_BLOCKS = 12
+# The usual k of 50 and its ties, in one turn.
+_COLLECT_BLOCKS = 64
 # With no more blocks than this in play, their candidates nearly always fit the pool.
-_HOPEFUL_BLOCKS = 128
+_HOPEFUL_BLOCKS, _HOPEFUL_FOR_COUNTS = 128, 768
 
 
 class Weights(NamedTuple):
@@ -140,7 +142,9 @@ def collect(row: Row, low: Level, last: Level) -> Count:
         levels = row.order.level(scores)
         return row.add_to_pool(size, (levels >= low) & (levels <= last), scores, tokens, layout)
 
-    return row.sweep(row.list_blocks(low), visit, jnp.int32(0))
+    return row.sweep(
+        row.list_blocks(low), visit, jnp.int32(0), min(SWEEP_BLOCKS, _COLLECT_BLOCKS // team.size())
+    )
 
 
 def _fill_pool(row: Row, weights: Weights | None, span: Span, goal: Tally) -> tuple[Span, Pool]:
@@ -163,7 +167,9 @@ def _fill_pool(row: Row, weights: Weights | None, span: Span, goal: Tally) -> tu
         return span._replace(reaching=span.above.count + size), size, state[2] + 1
 
     # A hopeful first turn narrows nothing. If it overflows, the second turn knows the true count.
-    hopeful = (bound.reaching <= _HOPEFUL_BLOCKS) | (goal.mass == jnp.inf)
+    hopeful = bound.reaching <= jnp.where(
+        goal.mass == jnp.inf, _HOPEFUL_FOR_COUNTS, _HOPEFUL_BLOCKS
+    )
     span = span._replace(low=bound.low, reaching=jnp.where(hopeful, 0, row.vocab))
     zero = jnp.int32(0)
     span, size, _ = lax.while_loop(overflowed, narrow_and_collect, (span, zero, zero))
@@ -175,11 +181,11 @@ def _summary_bound(row: Row, weights: Weights | None, span: Span, goal: Tally) -
     levels = row.order.level(row.top)
 
     def at_least(level: Level) -> Tally:
-        count = (levels >= level).astype(jnp.int32).sum()
+        count = team.total((levels >= level).astype(jnp.int32))
         if weights is None:
             return Tally(count, jnp.float32(0))
         sure = jnp.where(levels >= level, weights.sure(row.top, row.order.score(level)), 0.0)
-        return Tally(count, sure.sum() * 0.9999)  # Stay a bound, in spite of rounding.
+        return Tally(count, team.total(sure) * 0.9999)  # Stay a bound, in spite of rounding.
 
     def is_close(span: Span, step: Count) -> Flag:
         few_blocks = (span.reaching - _SPARE_BLOCKS <= goal.count) & (goal.mass == jnp.inf)
@@ -234,4 +240,5 @@ def _no_partials() -> Tally:
 
 
 def _total(partials: Tally, weights: Weights | None) -> Tally:
-    return Tally(partials.count.sum(), jnp.float32(0) if weights is None else partials.mass.sum())
+    mass = jnp.float32(0) if weights is None else team.total(partials.mass)
+    return Tally(team.total(partials.count), mass)

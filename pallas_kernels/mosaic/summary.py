@@ -12,9 +12,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.contract import Rows
+from pallas_kernels.mosaic import team
 from pallas_kernels.mosaic.launch import launch, rule_of, source_of, split_index
 from pallas_kernels.mosaic.order import Order
-from pallas_kernels.mosaic.primitives import LOAD_BYTES, THREADS, Layout, Ref
+from pallas_kernels.mosaic.primitives import LOAD_BYTES, THREADS, Layout, Ref, is_interpreted
 from pallas_kernels.mosaic.reading import raw_reader, reader
 
 BLOCK = 128
@@ -23,7 +24,17 @@ TILE_BLOCKS = 32
 
 def count_blocks(vocab: int) -> int:
     """A row's blocks, with dead ones added so that every thread of stage 2 holds as many."""
-    return pl.cdiv(vocab, BLOCK * THREADS) * THREADS
+    threads = THREADS * team_size(vocab)
+    return pl.cdiv(vocab, BLOCK * threads) * threads
+
+
+def team_size(vocab: int) -> int:
+    """The most warpgroups that share a row."""
+    return (
+        1
+        if is_interpreted()
+        else min(pl.next_power_of_2(pl.cdiv(vocab, BLOCK * THREADS)), team.MOST)
+    )
 
 
 def shares_summary(batch: Rows) -> bool:
@@ -43,7 +54,9 @@ def summarise(batch: Rows) -> tuple[Float32[Array, "rows blocks"], ...]:
         rule = rule_of(batch, jnp.int32(0) if shared else row)
         source = row if shared else source_of(batch, row)[0]
         layout = tile_layout(batch.scores.dtype)
-        scores = reader(batch, rule, source)(tile_tokens(tile, batch.scores.dtype), layout)
+        scores = reader(batch, rule, source, sparsely=True)(
+            tile_tokens(tile, batch.scores.dtype), layout
+        )
         top = scores.max(axis=1)
         wide = lax.broadcast_in_dim(top, scores.shape, (0,))
         wide = plgpu.layout_cast(wide, layout)

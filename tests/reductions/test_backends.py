@@ -62,7 +62,8 @@ def test_kernels_lower_for_cuda(kernel, step, vocab, dtype):
     text = lowered(step, jax.ShapeDtypeStruct((3, vocab), dtype), "cuda", "mosaic")
     assert text.count("custom_call @mosaic_gpu") == 2
     assert f"jaxdecode_{kernel}" in text
-    assert vocab == 1 or not re.search(rf"stablehlo.(pad|convert).*x{vocab}x(b?f16|f32)", text)
+    copies = "pad" if kernel == "cut" else "pad|convert"  # A softmax is written out anyway.
+    assert vocab == 1 or not re.search(rf"stablehlo.({copies}).*x{vocab}x(b?f16|f32)", text)
 
 
 @pytest.mark.skipif(not HAS_KERNELS, reason="the kernels need JAX 0.11.2")

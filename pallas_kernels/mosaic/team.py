@@ -1,0 +1,132 @@
+"""The warpgroups that work on one row in stage 2, and reductions over all of their threads.
+
+They run the same steps in lockstep, each on its own share of an array. Pallas reduces only within
+a lone warpgroup, so these are PTX. In interpret mode a team is one warpgroup.
+"""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import llvm
+from jaxtyping import Array, Int32, Shaped
+
+from pallas_kernels.mosaic.primitives import (
+    SCALAR,
+    THREADS,
+    Layout,
+    elements,
+    is_interpreted,
+    strided,
+)
+
+AXIS = "warpgroup"
+MOST = 4
+
+
+def size() -> int:
+    """How many warpgroups there are."""
+    return 1 if is_interpreted() else lax.axis_size(AXIS)
+
+
+def member() -> Int32[Array, ""]:
+    """Which of them this is."""
+    return jnp.int32(0) if size() == 1 else lax.axis_index(AXIS)
+
+
+def share_layout(length: int) -> Layout:
+    """The layout of every array that is reduced."""
+    return strided(length, math.gcd(length // THREADS, 4))
+
+
+def total(values: Shaped[Array, " share"]) -> Shaped[Array, ""]:
+    """The sum, always in the same order."""
+    return values.sum(dtype=values.dtype) if is_interpreted() else _reduce(values, "add")
+
+
+def smallest(values: Int32[Array, " share"]) -> Int32[Array, ""]:
+    """The minimum."""
+    return values.min() if is_interpreted() else _reduce(values, "min")
+
+
+def largest(values: Shaped[Array, " share"]) -> Shaped[Array, ""]:
+    """The maximum. With a NaN among them it is arbitrary."""
+    if is_interpreted():
+        return values.max()
+    if values.dtype == jnp.int32:
+        return _reduce(values, "max")
+    # A warp reduces integers in one instruction.
+    best = _reduce(_mirror_negatives(lax.bitcast_convert_type(values, jnp.int32)), "max")
+    return lax.bitcast_convert_type(_mirror_negatives(best), jnp.float32)
+
+
+def _mirror_negatives(bits: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
+    return bits ^ ((bits >> 31) & (2**31 - 1))
+
+
+def _reduce(values: Shaped[Array, " share"], operation: str) -> Shaped[Array, ""]:
+    is_float, layout, warps = values.dtype == jnp.float32, share_layout(len(values)), 4 * size()
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct((), values.dtype, SCALAR)
+    )
+    def emit(_: Any, values: Any) -> Any:
+        own, register = elements(values), "f" if is_float else "r"
+        result = llvm.inline_asm(
+            own[0].type,
+            own,
+            reduction_ptx(operation, is_float, len(own), warps),
+            ",".join([f"={register}", *[register] * len(own), "~{memory}"]),
+            has_side_effects=True,
+        )
+        return mgpu.FragmentedArray.splat(result, (), is_signed=None if is_float else True)
+
+    return emit(plgpu.layout_cast(values, layout))
+
+
+def reduction_ptx(operation: str, is_float: bool, count: int, warps: int) -> str:
+    """Reduces each thread's operands 1 to `count`, then each warp, then all, into operand 0."""
+    combine = f"{operation}.{'f32' if is_float else 's32'}"
+
+    def tree(length: int) -> list[str]:
+        steps = (1 << step for step in range((length - 1).bit_length()))
+        return [
+            f"{combine} v{i}, v{i}, v{i + gap};"
+            for gap in steps
+            for i in range(0, length - gap, 2 * gap)
+        ]
+
+    def across(lanes: int) -> list[str]:
+        if not is_float:
+            return [f"redux.sync.{combine} v0, v0, -1;"]
+        gaps = (lanes >> step for step in range(1, lanes.bit_length()))
+        return [f"shfl.sync.bfly.b32 v1, v0, {gap}, 31, -1; {combine} v0, v0, v1;" for gap in gaps]
+
+    if warps == 4:
+        gather, finish = ["ld.shared.v4.b32 {v0, v1, v2, v3}, [parts];"], tree(4)
+    else:  # Warpgroups compete for instruction slots, so each lane takes only one warp's part.
+        gather = [
+            f"and.b32 place, lane, {warps - 1}; mad.lo.u32 place, place, 4, base;",
+            "ld.shared.b32 v0, [place];",
+        ]
+        if operation == "add" and not is_float:
+            gather.append(f"setp.lt.u32 leads, lane, {warps}; selp.b32 v0, v0, 0, leads;")
+        finish = across(warps)
+    lines = [
+        f"{{ .shared .align 16 .b32 parts[{warps}];",
+        f".reg .b32 v<{max(count, 4)}>, lane, place, base; .reg .pred leads;",
+        *(f"mov.b32 v{i}, ${i + 1};" for i in range(count)),
+        *tree(count),
+        *across(32),
+        "mov.u32 place, %tid.x; and.b32 lane, place, 31; setp.eq.u32 leads, lane, 0;",
+        "shr.u32 place, place, 3; mov.u32 base, parts; add.u32 place, place, base;",
+        "@leads st.shared.b32 [place], v0; bar.sync 0;",
+        *gather,
+        "bar.sync 0;",
+        *finish,
+        "mov.b32 $0, v0; }",
+    ]
+    return "\n".join(lines)
