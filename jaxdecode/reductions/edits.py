@@ -60,7 +60,8 @@ class Edits(NamedTuple):
     @staticmethod
     def allows(words: Int32[Array, "..."], tokens: Int32[Array, "..."]) -> Bool[Array, "..."]:
         """Whether each token's word allows it."""
-        return (words >> (tokens & 31)) & 1 == 1
+        # In two steps, since neighbouring tokens share the first and the second is then a constant.
+        return (words >> (tokens & 24)) & (1 << (tokens & 7)) != 0
 
 
 def mask(

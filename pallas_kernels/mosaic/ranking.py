@@ -1,4 +1,4 @@
-"""A row's k best tokens, in order."""
+"""A row's k best tokens, in order. It takes one warpgroup."""
 
 from collections.abc import Callable
 
@@ -56,19 +56,16 @@ def rank_best(row: Row, low: Level, k: int, write: Write) -> Count:
 def _add_ties(row: Row, size: Count, level: Level, k: int) -> Count:
     """Adds the tokens at `level` to the pool, a block at a time from the first, until it has k."""
     holds_level = row.order.level(row.top) >= level
-    count = len(row.top) * team.size()
 
     def too_few(state: tuple[Count, Count]) -> Flag:
-        return (state[0] < k) & (state[1] < count)
+        return (state[0] < k) & (state[1] < len(row.top))
 
     def add_next(state: tuple[Count, Count]) -> tuple[Count, Count]:
         size, start = state
         block = team.smallest(jnp.where(holds_level & (row.blocks >= start), row.blocks, NO_TOKEN))
-        block = jnp.minimum(block, count)
+        block = jnp.minimum(block, len(row.top))
         scores, tokens = row.read_block(block)
-        tied = (row.order.level(scores) == level) & (
-            tokens < jnp.where(team.member() == 0, row.vocab, 0)
-        )
+        tied = row.order.level(scores) == level
         return row.add_to_pool(size, tied, scores, tokens, strided(THREADS)), block + 1
 
     return lax.while_loop(too_few, add_next, (size, jnp.int32(0)))[0]

@@ -29,7 +29,7 @@ def draw(logits, **options):
 def edited_draw(logits, **options):
     history = jd.history_init([[0]] * 3, 1, vocab_size=logits.shape[1])
     edits = {"processors": [jd.Penalties()], "history": history, "bitmask": jnp.ones((3, 9), int)}
-    return jd.sample(KEY, logits, **edits, **options)
+    return jd.sample(KEY, logits, jd.SamplingParams(top_p=0.9), **edits, **options)
 
 
 @pytest.fixture
