@@ -4,18 +4,22 @@ import json
 from pathlib import Path
 from typing import Any
 
+SMALL, LARGE = 2**24, 2**30
 
-def read_text(path: Path) -> str:
+
+def read_text(path: Path, most_bytes: int = LARGE) -> str:
     """A UTF-8 file, with or without a byte-order mark, whatever its line endings."""
+    if (size := path.stat().st_size) > most_bytes:
+        raise ValueError(f"{path} has {size:,} bytes, and the limit is {most_bytes:,}.")
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text: {error}.") from error
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, most_bytes: int = LARGE) -> Any:
     """The value in a JSON file."""
     try:
-        return json.loads(read_text(path))
+        return json.loads(read_text(path, most_bytes))
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}.") from error

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxdecode as jd
+from scripts import api_reference
 
 ROOT = Path(__file__).parent.parent
 SOURCES = sorted(
@@ -69,3 +70,15 @@ def test_examples_in_the_docs_run(page):
     code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.S))
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         exec(code, {"__name__": "__main__"})
+
+
+def test_the_api_reference_is_current():
+    assert api_reference.PAGE.read_text("utf-8") == api_reference.page(), (
+        "run scripts.api_reference"
+    )
+
+
+def test_public_signatures_are_pinned():
+    """Released calls must keep working: only add names and optional arguments to that file."""
+    found = [api_reference.signature(*each) for each in api_reference.public()]
+    assert found == (ROOT / "tests/references/signatures.txt").read_text().splitlines()

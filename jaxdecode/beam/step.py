@@ -145,7 +145,7 @@ def _best(
 
 
 def _align_bias(bias: Float[Array, "..."], shape: tuple[int, ...]) -> Float32[Array, "..."]:
-    bias = as_float32("bias", bias if isinstance(bias, list | tuple) else jnp.asarray(bias))
+    bias = as_float32("bias", jnp.asarray(bias))  # As an array, it may hold -inf.
     if bias.shape[-1:] != shape[-1:]:
         raise ValueError(f"bias must end in the logits' width, {shape[-1]}, got {bias.shape}.")
     check_leading("bias, less its last axis,", bias.shape[:-1], shape[:-1])

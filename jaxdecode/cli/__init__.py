@@ -5,6 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
+from jax.errors import JaxRuntimeError
+
 from jaxdecode.cli.options import parse
 
 
@@ -21,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Python would fail again as it flushed standard output on the way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, ModuleNotFoundError) as error:
+    except (ValueError, OSError, ModuleNotFoundError, MemoryError, JaxRuntimeError) as error:
         print("jaxdecode: error:", " ".join(str(error).split()), file=sys.stderr)
         return 2
     return 0

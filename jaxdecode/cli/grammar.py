@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Int32
 
 from jaxdecode.models import files
-from jaxdecode.textfiles import read_json
+from jaxdecode.textfiles import SMALL, read_json
 
 # With free whitespace, a small model can spend its whole budget on it.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -27,7 +27,7 @@ class Grammar:
             raise ModuleNotFoundError(
                 '--json-schema needs llguidance: install it with `pip install ".[grammar]"`.'
             ) from error
-        if not isinstance(wanted := read_json(schema.expanduser()), dict | bool):
+        if not isinstance(wanted := read_json(schema.expanduser(), SMALL), dict | bool):
             raise ValueError(f"{schema} must hold a JSON schema, got {type(wanted).__name__}.")
         if not eos:
             raise ValueError("--json-schema needs a model with an EOS token, to end its answers.")

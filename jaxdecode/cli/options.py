@@ -6,8 +6,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from jaxdecode.textfiles import SMALL, read_text
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_NEW_TOKENS = 128
+_MOST_PROMPTS = 1024
 _SAMPLING = {"temperature": 0.7, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _BEAMS = {"length_penalty": 1.0, "early_stopping": "false"}
 
@@ -31,7 +34,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def _add_generate(generate: argparse.ArgumentParser) -> None:
     add = generate.add_argument
-    add("prompts", nargs="+", metavar="PROMPT", help="several prompts run as one batch")
+    add("prompts", nargs="*", metavar="PROMPT", help="several prompts run as one batch")
+    add("--prompts-file", type=Path, metavar="FILE", help="more prompts, one to a line")
     add("--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)")
     add(
         "--max-new-tokens",
@@ -89,6 +93,16 @@ def _add_train_medusa(train: argparse.ArgumentParser) -> None:
 
 def _settle(options: argparse.Namespace) -> argparse.Namespace:
     """Refuses flags that would be ignored, and fills in the defaults."""
+    if options.prompts_file is not None:
+        lines = read_text(options.prompts_file.expanduser(), SMALL).split("\n")
+        if not (filled := [line for line in lines if line.strip()]):
+            raise ValueError(f"{options.prompts_file} holds no prompts.")
+        options.prompts += filled
+    if not 1 <= len(options.prompts) <= _MOST_PROMPTS:
+        raise ValueError(
+            f"Give from 1 to {_MOST_PROMPTS:,} prompts, as PROMPT or in --prompts-file. "
+            f"Got {len(options.prompts):,}."
+        )
     if options.medusa_tree and options.medusa is None:
         raise ValueError("--medusa-tree needs --medusa.")
     given = {name: value for name, value in vars(options).items() if value is not None}

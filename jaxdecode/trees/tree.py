@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Int32
 
 from jaxdecode.arguments import as_float32, check_count
 from jaxdecode.pytrees import pytree, static
-from jaxdecode.textfiles import read_json
+from jaxdecode.textfiles import SMALL, read_json
 from jaxdecode.trees import drawing
 
 Choice: TypeAlias = tuple[int, ...]
@@ -56,7 +56,7 @@ class Tree:
         if not isinstance(choices, str | os.PathLike):
             return cls._build(_check_choices(choices))
         path = Path(choices).expanduser()
-        listed = read_json(path)
+        listed = read_json(path, SMALL)
         try:
             return cls._build(_check_choices(listed))
         except (TypeError, ValueError) as error:

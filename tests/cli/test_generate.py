@@ -84,6 +84,22 @@ def test_a_draft_model_with_another_tokenizer_is_refused(run, tmp_path):
     assert status == 2 and "different tokenizers" in err
 
 
+def test_a_prompts_file_as_windows_saves_it(run, tmp_path):
+    path, flags = tmp_path / "déjà.txt", ["--max-new-tokens", "9", "--json"]
+    path.write_text("\nw1 w2 é\n  \nw3", "utf-8-sig", newline="\r\n")
+    assert run("--prompts-file", str(path), *flags)[1] == run("w1 w2 é", "w3", *flags)[1] != ""
+    for content, cause in [
+        (b"\n", "no prompts"),
+        (b"\xff\xfew\0", "not UTF-8"),
+        (b"w\n" * 1025, "1,024"),
+    ]:
+        path.write_bytes(content)
+        status, _, err = run("--prompts-file", str(path))
+        assert status == 2 and cause in err
+    os.truncate(path, 2**24 + 1)
+    assert "the limit is" in run("--prompts-file", str(path))[2]
+
+
 def test_the_default_length_shrinks_to_fit(run):
     status, out, _ = run("w1 " * 64, "--raw", "--json")
     assert status == 0 and len(json.loads(out)["tokens"]) == 1

@@ -1,0 +1,57 @@
+"""Writes docs/api.md from the public docstrings: `python -m scripts.api_reference`."""
+
+import dataclasses
+import enum
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jaxdecode as jd
+
+PAGE = Path(__file__).parent.parent / "docs" / "api.md"
+_INTRODUCTION = """# API reference
+
+Built from the docstrings by `python -m scripts.api_reference`. Examples assume `import jax`,
+`import jax.numpy as jnp` and `import jaxdecode as jd`.
+"""
+
+
+def public() -> Iterator[tuple[str, Any]]:
+    """Each public name and its object, with a class's public methods and properties after it."""
+    for prefix, module in (("jd", jd), ("jd.models", jd.models)):
+        for name in sorted(module.__all__, key=str.lower):
+            yield f"{prefix}.{name}", (thing := getattr(module, name))
+            for member, value in vars(thing).items() if inspect.isclass(thing) else ():
+                is_code = inspect.isfunction(value) or isinstance(value, property | classmethod)
+                if is_code and not member.startswith("_"):
+                    yield f"{prefix}.{name}.{member}", getattr(thing, member)
+
+
+def signature(name: str, thing: Any) -> str:
+    """How it is called, without annotations. A class that users never build lists its fields."""
+    if isinstance(thing, property) or getattr(thing, "_is_protocol", False):
+        return name
+    if isinstance(thing, enum.EnumType):
+        return f"{name}: {', '.join(f'{each.name} = {each.value}' for each in thing)}"
+    given = inspect.signature(thing.__init__ if inspect.isclass(thing) else thing).parameters.values()
+    if dataclasses.is_dataclass(thing) and any(each.name.startswith("_") for each in given):
+        return f"{name}: {', '.join(each.name for each in given if each.name[0] != '_')}".rstrip(
+            ": "
+        )
+    plain = [each.replace(annotation=each.empty) for each in given if each.name != "self"]
+    return f"{name}{inspect.Signature(plain)}"
+
+
+def page() -> str:
+    """The whole reference."""
+    sections = [_INTRODUCTION]
+    for name, thing in public():
+        level = "###" if name.removeprefix("jd.").removeprefix("models.").count(".") else "##"
+        text = f"{signature(name, thing)}\n\n{inspect.getdoc(thing)}"
+        sections.append(f"{level} `{name}`\n\n```text\n{text}\n```\n")
+    return "\n".join(sections)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
