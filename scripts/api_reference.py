@@ -34,7 +34,9 @@ def signature(name: str, thing: Any) -> str:
         return name
     if isinstance(thing, enum.EnumType):
         return f"{name}: {', '.join(f'{each.name} = {each.value}' for each in thing)}"
-    given = inspect.signature(thing.__init__ if inspect.isclass(thing) else thing).parameters.values()
+    given = inspect.signature(
+        thing.__init__ if inspect.isclass(thing) else thing
+    ).parameters.values()
     if dataclasses.is_dataclass(thing) and any(each.name.startswith("_") for each in given):
         return f"{name}: {', '.join(each.name for each in given if each.name[0] != '_')}".rstrip(
             ": "

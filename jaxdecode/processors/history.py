@@ -11,7 +11,7 @@ from jaxdecode.pytrees import pytree, static
 from jaxdecode.reductions import Columns
 from jaxdecode.trees.tree import Tree, tree_per_request
 
-_MOST_COUNTED = 2**14 - 1
+_MOST_COUNTED = 2**15 - 2
 
 
 @pytree
@@ -113,11 +113,11 @@ def history_init(
 
 
 def count_tokens(history: History, width: int) -> Int32[Array, "batch width"]:
-    """Twice each token's count in the output, plus 1 if it is in the prompt."""
+    """0 for a token that has not come up, and else 1 plus its count in the output."""
     rows, places = jnp.indices(history.tokens.shape, jnp.int32)
     is_output = (places >= history.prompt_lengths[:, None]).astype(jnp.int32)
     counts, at = jnp.zeros((len(rows), width), jnp.int32), (rows, history.columns(history.tokens))
-    return counts.at[at].max(1 - is_output, mode="drop").at[at].add(2 * is_output, mode="drop")
+    return counts.at[at].max(1, mode="drop").at[at].add(is_output, mode="drop")
 
 
 @jitted("room", "vocab")
@@ -141,7 +141,9 @@ def _append(history: History, new: Int32[Array, "*batch new"]) -> History:
     counts, touched = history._counts, history._touched
     if counts is not None and touched is not None:
         columns = jnp.where(used, new, counts.shape[-1])
-        counts = counts.at[*rows, columns].add(2, mode="drop")
+        counts = (
+            counts.at[*rows, columns].max(1, mode="drop").at[*rows, columns].add(1, mode="drop")
+        )
         touched = touched.at[*rows, columns >> 5].set(1, mode="drop")
     return dataclasses.replace(
         history,

@@ -20,16 +20,18 @@ class Strengths(NamedTuple):
     frequency: Floats
 
     def apply(self, logits: Floats, counts: Shaped[Array, "..."]) -> Floats:
-        """`counts` is twice a token's count in the output, plus 1 if it is in the prompt."""
-        counts = counts.astype(jnp.int32)
-        scaled = logits * jnp.where(logits < 0, self.repetition, 1 / self.repetition)
+        """`counts` is 0 for a token that has not come up, else 1 plus its count in the output."""
+        # Products in place of selects, which a GPU runs at half the rate.
+        counts = counts.astype(jnp.float32)
+        is_seen = jnp.minimum(counts, 1.0)
+        times = counts - is_seen
+        factor = is_seen * jnp.where(logits < 0, self.repetition, 1 / self.repetition) + (
+            1 - is_seen
+        )
         # A bad value makes the whole row NaN.
         is_valid = (self.repetition > 0) & (self.repetition + jnp.abs(self.presence) < np.inf)
         frequency = jnp.where(is_valid, self.frequency, np.float32(np.nan))
-        cost = (counts >> 1).astype(jnp.float32) * frequency
-        return jnp.where(counts > 0, scaled, logits) - jnp.where(
-            counts > 1, cost + self.presence, cost
-        )
+        return logits * factor - (times * frequency + jnp.minimum(times, 1.0) * self.presence)
 
 
 class Edits(NamedTuple):

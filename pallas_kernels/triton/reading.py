@@ -52,12 +52,11 @@ def read(reader: Reader, tokens: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     if spec.from_probs:
         scores = tl.where(scores >= lowest(spec), scores, tl.where(scores >= 0, 0.0, nan()))
     if spec.counts_width != 0:
-        counts = tl.load(reader.counts + tokens, tokens < spec.counts_width, 0).to(tl.int32)
+        counts = tl.load(reader.counts + tokens, tokens < spec.counts_width, 0).to(tl.float32)
         scaled = scores * tl.where(scores < 0, reader.repetition, 1 / reader.repetition)
-        cost = (counts >> 1).to(tl.float32) * reader.frequency
-        scores = tl.where(counts > 0, scaled, scores) - tl.where(
-            counts > 1, cost + reader.presence, cost
-        )
+        times = tl.maximum(counts - 1, 0.0)
+        cost = times * reader.frequency + tl.minimum(times, 1.0) * reader.presence
+        scores = tl.where(counts > 0, scaled, scores) - cost
     if spec.bitmask_width != 0:
         words = tl.load(reader.bitmask + tokens // 32, tokens < 32 * spec.bitmask_width, 0)
         inside &= ((words >> (tokens & 31)) & 1) == 1
