@@ -2,6 +2,7 @@
 
 import importlib.util
 import multiprocessing
+import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
@@ -67,7 +68,12 @@ def measure(cells: list[Cell], rows: np.ndarray, jobs: int) -> dict[Cell, Result
 def _prepare(cells: list[Cell], rows: np.ndarray) -> None:
     on_device = jnp.asarray(rows.astype(jnp.bfloat16))
     for cell in cells:
-        _timers[cell] = _timer(cell, on_device)
+        try:
+            _timers[cell] = _timer(cell, on_device)
+        except Exception as error:  # The peer builds itself as it runs, and can fail in any way.
+            if cell.column != PEER:
+                raise
+            print(f"Leaving out {cell}: {error!r:.200}", file=sys.stderr)
 
 
 def _timer(cell: Cell, rows: jax.Array) -> Callable[[], Result]:

@@ -27,17 +27,15 @@ def launch(
     leaves, tree = jax.tree.flatten(inputs)
 
     def program(*refs: Ref) -> None:
-        body(
-            lax.axis_index("program"),
-            *jax.tree.unflatten(tree, refs[: len(leaves)]),
-            *refs[len(leaves) :],
-        )
+        given = jax.tree.unflatten(tree, refs[: len(leaves)])
+        with team.reducing_through(refs[-1]):
+            body(lax.axis_index("program"), *given, *refs[len(leaves) : -1])
 
     threads: Any = {} if is_interpreted() else {"num_threads": warpgroups, "thread_name": team.AXIS}
     kernel = plgpu.kernel(
         program,
         out_type=outputs,
-        scratch_types=scratch,
+        scratch_types=(*scratch, team.parts_type(warpgroups)),
         grid=(programs,),
         grid_names=("program",),
         kernel_name=f"jaxdecode_{body.__name__}",

@@ -4,13 +4,18 @@ They run the same steps in lockstep, each on its own share of an array. Pallas r
 a lone warpgroup, so these are PTX. In interpret mode a team is one warpgroup.
 """
 
+import contextlib
+import contextvars
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 from jaxtyping import Array, Int32, Shaped
 
@@ -18,6 +23,7 @@ from pallas_kernels.mosaic.primitives import (
     SCALAR,
     THREADS,
     Layout,
+    Ref,
     elements,
     is_interpreted,
     strided,
@@ -25,6 +31,26 @@ from pallas_kernels.mosaic.primitives import (
 
 AXIS = "warpgroup"
 MOST = 4
+
+_parts: contextvars.ContextVar[Ref] = contextvars.ContextVar("parts")
+
+
+def parts_type(warpgroups: int) -> Any:
+    """Shared memory for each warp's part of a reduction.
+
+    It must come from Pallas. Memory declared in PTX would overlap all that Pallas allocates.
+    """
+    return plgpu.SMEM((4 * warpgroups,), jnp.int32)
+
+
+@contextlib.contextmanager
+def reducing_through(parts: Ref) -> Iterator[None]:
+    """Lends that memory to the reductions of the kernel that is being traced."""
+    token = _parts.set(parts)
+    try:
+        yield
+    finally:
+        _parts.reset(token)
 
 
 def size() -> int:
@@ -71,24 +97,29 @@ def _reduce(values: Shaped[Array, " share"], operation: str) -> Shaped[Array, ""
     is_float, layout, warps = values.dtype == jnp.float32, share_layout(len(values)), 4 * size()
 
     @plgpu.inline_mgpu(
-        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct((), values.dtype, SCALAR)
+        arg_types=(plgpu.RefType(), layout),
+        return_type=plgpu.ShapeDtypeStruct((), values.dtype, SCALAR),
     )
-    def emit(_: Any, values: Any) -> Any:
+    def emit(_: Any, parts: ir.Value, values: Any) -> Any:
+        address = llvm.ptrtoint(ir.IntegerType.get_signless(32), utils.memref_ptr(parts))
         own, register = elements(values), "f" if is_float else "r"
         result = llvm.inline_asm(
             own[0].type,
-            own,
+            [*own, address],
             reduction_ptx(operation, is_float, len(own), warps),
-            ",".join([f"={register}", *[register] * len(own), "~{memory}"]),
+            ",".join([f"={register}", *[register] * len(own), "r", "~{memory}"]),
             has_side_effects=True,
         )
         return mgpu.FragmentedArray.splat(result, (), is_signed=None if is_float else True)
 
-    return emit(plgpu.layout_cast(values, layout))
+    return emit(_parts.get(), plgpu.layout_cast(values, layout))
 
 
 def reduction_ptx(operation: str, is_float: bool, count: int, warps: int) -> str:
-    """Reduces each thread's operands 1 to `count`, then each warp, then all, into operand 0."""
+    """Reduces each thread's operands 1 to `count`, then each warp, then all, into operand 0.
+
+    The last operand is the address of the warps' parts.
+    """
     combine = f"{operation}.{'f32' if is_float else 's32'}"
 
     def tree(length: int) -> list[str]:
@@ -106,7 +137,7 @@ def reduction_ptx(operation: str, is_float: bool, count: int, warps: int) -> str
         return [f"shfl.sync.bfly.b32 v1, v0, {gap}, 31, -1; {combine} v0, v0, v1;" for gap in gaps]
 
     if warps == 4:
-        gather, finish = ["ld.shared.v4.b32 {v0, v1, v2, v3}, [parts];"], tree(4)
+        gather, finish = ["ld.shared.v4.b32 {v0, v1, v2, v3}, [base];"], tree(4)
     else:  # Warpgroups compete for instruction slots, so each lane takes only one warp's part.
         gather = [
             f"and.b32 place, lane, {warps - 1}; mad.lo.u32 place, place, 4, base;",
@@ -116,13 +147,12 @@ def reduction_ptx(operation: str, is_float: bool, count: int, warps: int) -> str
             gather.append(f"setp.lt.u32 leads, lane, {warps}; selp.b32 v0, v0, 0, leads;")
         finish = across(warps)
     lines = [
-        f"{{ .shared .align 16 .b32 parts[{warps}];",
-        f".reg .b32 v<{max(count, 4)}>, lane, place, base; .reg .pred leads;",
+        f"{{ .reg .b32 v<{max(count, 4)}>, lane, place, base; .reg .pred leads;",
         *(f"mov.b32 v{i}, ${i + 1};" for i in range(count)),
         *tree(count),
         *across(32),
         "mov.u32 place, %tid.x; and.b32 lane, place, 31; setp.eq.u32 leads, lane, 0;",
-        "shr.u32 place, place, 3; mov.u32 base, parts; add.u32 place, place, base;",
+        f"shr.u32 place, place, 3; mov.u32 base, ${count + 1}; add.u32 place, place, base;",
         "@leads st.shared.b32 [place], v0; bar.sync 0;",
         *gather,
         "bar.sync 0;",
