@@ -16,6 +16,7 @@ _PANELS = {
 
 def draw(times: dict[Cell, float], hardware: str, path: Path) -> None:
     """Time against batch size, on logarithmic axes."""
+    ordered = sorted(times.items(), key=lambda item: item[0].size)
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     for axes, (name, recipe) in zip(
         figure.subplots(1, 3, sharey=True), _PANELS.items(), strict=True
@@ -29,7 +30,7 @@ def draw(times: dict[Cell, float], hardware: str, path: Path) -> None:
         for (label, line), colour in zip(
             lines.items(), ("C3", "C1", "C9", "C0", "0.5"), strict=True
         ):
-            if points := {cell.size: time for cell, time in times.items() if cell[:2] == line}:
+            if points := {cell.size: time for cell, time in ordered if cell[:2] == line}:
                 axes.loglog(list(points), list(points.values()), "o-", color=colour, label=label)
                 axes.set_xticks(list(points), list(map(str, points)))
         axes.set(title=name.replace("`", ""), xlabel="batch")
