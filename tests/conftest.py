@@ -1,5 +1,6 @@
 import contextlib
 import os
+from pathlib import Path
 
 import hypothesis
 import jax
@@ -29,12 +30,18 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("suite")
 
 
+THOROUGH = tuple(Path(__file__).with_name("thorough.txt").read_text().splitlines())
+
+
 def pytest_runtest_setup(item):
+    if item.nodeid.startswith(THOROUGH) and not (ON_HOPPER or item.config.getoption("thorough")):
+        pytest.skip("slow: pass --thorough")
     if item.get_closest_marker("gpu") and not ON_HOPPER:
         pytest.skip("needs a Hopper GPU")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run the tests of thorough.txt too")
     parser.addoption("--triton", action="store_true", help="interpret Triton in every kernel test")
 
 
@@ -93,3 +100,11 @@ def compile_quickly(request):
     """On a CPU most tests spend their time in LLVM, and only the heavy ones earn that back."""
     is_heavy = any(request.node.get_closest_marker(name) for name in ("heavy", "hub"))
     jax.config.update("jax_disable_most_optimizations", not (is_heavy or ON_HOPPER))
+
+
+@pytest.fixture(autouse=True)
+def release_programs():
+    """Each compiled kernel takes memory maps, and XLA crashes when Linux's 65,530 run out."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()

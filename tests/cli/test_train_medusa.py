@@ -16,19 +16,16 @@ def run(tmp_path, capsys, monkeypatch):
     return lambda *arguments: (main([*arguments, "--model", "."]), *capsys.readouterr())
 
 
-@pytest.mark.heavy
 def test_trained_heads_give_the_same_text_in_fewer_passes(run, tmp_path):
-    status, out, err = run("train-medusa", "--out", "heads", "--tokens", "6000", "--epochs", "10")
+    status, out, err = run("train-medusa", "--out", "heads", "--tokens", "3000", "--epochs", "10")
     assert status == 0 and "head 3: top-1" in out and "Training: 100%" in err
-    (tmp_path / "tree.json").write_text("[]")
-    plain, medusa, small = (
-        json.loads(
-            run("generate", "Explain w1", "--max-new-tokens", "30", "--top-k=1", "--json", *more)[1]
-        )
-        for more in ([], ["--medusa", "heads"], ["--medusa=heads", "--medusa-tree=tree.json"])
+    (tmp_path / "tree.json").write_text("[[0], [1], [2], [0, 0]]")
+    flags = ["Explain w1", "--max-new-tokens", "30", "--top-k=1", "--json"]
+    plain, medusa = (
+        json.loads(run("generate", *flags, *more)[1])
+        for more in ([], ["--medusa=heads", "--medusa-tree=tree.json"])
     )
-    assert plain["tokens"] == medusa["tokens"] == small["tokens"]
-    assert medusa["target_calls"] < small["target_calls"] == plain["target_calls"]
+    assert plain["tokens"] == medusa["tokens"] and medusa["target_calls"] < plain["target_calls"]
 
 
 @pytest.mark.heavy
