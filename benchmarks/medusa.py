@@ -11,7 +11,7 @@ from benchmarks import report
 from benchmarks.speculation import decode, pad
 
 _MODEL, _NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 128
-# They share neither a wording nor a topic with the prompts that training uses.
+# None follows a template of the prompts that training uses.
 _PROMPTS = [
     "Who was Marie Curie?",
     "My laptop will not turn on after I spilled water on it. What now?",
