@@ -128,7 +128,15 @@ def as_keys(key: Any, batch: tuple[int, ...]) -> PRNGKeyArray:
     return key
 
 
-def fold_places(keys: PRNGKeyArray, places: Int32[Array, "*batch"]) -> PRNGKeyArray:
+def places_under(keys: PRNGKeyArray, batch: tuple[int, ...]) -> Int32[np.ndarray, "*batch"] | None:
+    """Each row's place among the rows that share its key, or `None` if each has its own."""
+    if keys.shape == batch:
+        return None
+    sharing = batch[keys.ndim :]
+    return np.broadcast_to(np.arange(math.prod(sharing), dtype=np.int32).reshape(sharing), batch)
+
+
+def fold_places(keys: PRNGKeyArray, places: Int32[Array | np.ndarray, "*batch"]) -> PRNGKeyArray:
     """A key for each place, from keys that are aligned with the leading axes."""
     spread_keys = jnp.broadcast_to(
         keys.reshape(keys.shape + (1,) * (places.ndim - keys.ndim)), places.shape

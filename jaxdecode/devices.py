@@ -6,17 +6,15 @@ it is wrapped in a `shard_map` here. Left to itself, the compiler would gather t
 
 import functools
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxdecode.arguments import as_keys, fold_places
+from jaxdecode.arguments import as_keys, fold_places, places_under
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -129,11 +127,7 @@ def _map(
         raise ValueError("rows cannot name rows of logits whose batch is sharded. Leave it out.")
     if any(layout.batch) and "key" in arrays:
         arrays["key"] = keys = as_keys(arrays["key"], layout.shape)
-        if keys.shape != layout.shape:  # A row folds in its place in the whole batch.
-            sharing = math.prod(layout.shape[keys.ndim :])
-            places = (
-                np.arange(math.prod(layout.shape), dtype=np.int32).reshape(layout.shape) % sharing
-            )
+        places = places_under(keys, layout.shape)  # In the whole batch, not in a share of it.
 
     def specs(name: str, value: Any) -> Any:
         leaves, tree = jax.tree.flatten(value, is_leaf=lambda leaf: leaf is None)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import as_keys, check_leading, fold_places
+from jaxdecode.arguments import as_keys, check_leading, fold_places, places_under
 from jaxdecode.reductions import AxisName, Columns, Edits, Implementation, Keys, Rows
 from jaxdecode.sampling import further
 from jaxdecode.sampling.params import BASIC, SamplingParams, params_or_default
@@ -77,10 +77,8 @@ def flatten(
 def key_per_row(key: PRNGKeyArray, *shape: int) -> PRNGKeyArray:
     """Checks a key, or keys, and gives each row its own, as the passes do."""
     keys = as_keys(key, shape)
-    if keys.shape == shape:
-        return keys
-    places = jnp.arange(math.prod(shape), dtype=jnp.int32) % math.prod(shape[keys.ndim :])
-    return fold_places(keys, places.reshape(shape))
+    places = places_under(keys, shape)
+    return keys if places is None else fold_places(keys, places)
 
 
 def flatten_keys(key: PRNGKeyArray, shape: tuple[int, ...]) -> Keys:

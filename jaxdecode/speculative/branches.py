@@ -2,11 +2,10 @@
 
 from typing import Any, Literal, TypeAlias
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import as_float32
+from jaxdecode.arguments import as_float32, fold_places
 from jaxdecode.devices import over_devices
 from jaxdecode.reductions import AxisName, Implementation
 from jaxdecode.sampling.batch import Reading, flatten, key_per_row
@@ -17,7 +16,7 @@ from jaxdecode.speculative import rejection
 from jaxdecode.speculative.paths import TreeVerdict, as_nodes, at_nodes, conclude_paths, match_paths
 from jaxdecode.speculative.sides import Side, check_sides
 from jaxdecode.speculative.verdict import Limits
-from jaxdecode.trees.tree import Tree, check_tree, tree_per_request, with_batch_axis
+from jaxdecode.trees.tree import Tree, tree_per_request, with_batch_axis
 
 TreeMethod: TypeAlias = Literal["exact", "lossy_typical"]
 
@@ -77,7 +76,6 @@ def verify_tree(
     if draft_params is not None:
         params_or_default(draft_params, "draft_params")
     drafts = as_nodes(draft_tokens)
-    check_tree(tree)
     typical = as_typical(threshold) if method == "lossy_typical" else None
     draft = None if draft_logits is None else (draft_logits, draft_params or params)
     # With a leading axis, no other axis can be taken for the batch's.
@@ -123,8 +121,7 @@ def judge_tree(
 
 def keys_by_depth(keys: PRNGKeyArray, first: ArrayLike, tree: Tree) -> PRNGKeyArray:
     """Each request's key, with `first` plus each node's depth folded in."""
-    numbers = jnp.reshape(first, (-1, 1)) + tree.depths
-    return jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)))(keys, numbers)
+    return fold_places(keys, jnp.reshape(first, (-1, 1)) + tree.depths)
 
 
 @over_devices("target", "vocab_size", "implementation", wide=("target", "draft"), batch_rank=1)
