@@ -13,8 +13,8 @@ from pallas_kernels.mosaic.filters import FilteredRow, Kept, scratch_types, warp
 from pallas_kernels.mosaic.launch import launch, noise_of
 from pallas_kernels.mosaic.primitives import Layout, Ref
 from pallas_kernels.mosaic.row import NO_TOKEN, first_best, per_thread
-from pallas_kernels.mosaic.search import Count, Flag, Mass, tally_blocks
 from pallas_kernels.mosaic.summary import summarise
+from pallas_kernels.mosaic.tally import Count, Flag, Mass, mass_above
 
 
 class _Proposal(NamedTuple):
@@ -114,8 +114,8 @@ def _judge(filtered: FilteredRow, score: Float32[Array, ""], possible: Flag) -> 
     decided = is_best | rule.surely_under(at_most, limit) | rule.surely_over(at_least, limit)
 
     def count_up() -> tuple[Mass, Mass]:
-        above = tally_blocks(row, weights, row.order.level(score) + 1)
-        return above.mass, above.mass
+        above = mass_above(row, weights, score)
+        return above, above
 
     at_least, at_most = lax.cond(possible & ~decided, count_up, lambda: (at_least, at_most))
     accepted = possible & (is_best | rule.surely_under(at_most, limit))

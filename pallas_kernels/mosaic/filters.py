@@ -5,27 +5,29 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.contract import Rows, Rule
 from pallas_kernels.mosaic import team
 from pallas_kernels.mosaic.launch import rule_of, source_of
 from pallas_kernels.mosaic.order import Order
-from pallas_kernels.mosaic.primitives import Ref
+from pallas_kernels.mosaic.primitives import THREADS, Ref, fold_lists, strided
 from pallas_kernels.mosaic.reading import padding, reader, score_dtype
-from pallas_kernels.mosaic.row import NO_TOKEN, POOL, Row, Scratch, first_best, load_summary
-from pallas_kernels.mosaic.search import (
-    Count,
-    Flag,
-    Level,
-    Mass,
-    Pool,
-    Tally,
-    Weights,
-    search,
-    tally_pool,
+from pallas_kernels.mosaic.row import (
+    NO_TOKEN,
+    POOL,
+    Row,
+    Scratch,
+    first_best,
+    iota,
+    load_summary,
+    per_thread,
 )
+from pallas_kernels.mosaic.search import search, thin_pool
 from pallas_kernels.mosaic.summary import shares_summary, team_size
+from pallas_kernels.mosaic.tally import Count, Flag, Level, Mass, Pool, Tally, Weights, tally_pool
 
 
 class Kept(NamedTuple):
@@ -110,23 +112,65 @@ class FilteredRow:
         nested, peak = rule.is_nested, row.order.level(self.peak)
         least = row.order.ceiling(rule.least(self.peak))
         lowest = row.order.ceiling(jnp.float32(rule.lowest))
+        stages = 1 + nested.astype(jnp.int32)
 
-        def apply(stage: Count, kept: Kept) -> Kept:
+        def apply(state: tuple[Count, Kept]) -> tuple[Count, Kept]:
+            stage, kept = state
             count_only = nested & (stage == 0)
             low = jnp.where(count_only, kept.floor, jnp.maximum(kept.floor, least))
             goal = Tally(
                 jnp.where(stage == 0, rule.count_limit, NO_TOKEN),
                 jnp.where(count_only, jnp.inf, rule.mass_limit(kept.mass)),
             )
-            span, pool = search(row, self.weights, low, peak, goal, kept.pool)
-            # A span that never fitted the pool is one level, so its tokens all weigh the same.
-            tied = span.inside.astype(jnp.float32) * self.weights.of(row.order.score(span.low))
-            mass = lax.cond(
-                pool.size <= POOL,
-                lambda: tally_pool(row, self.weights, pool, span.low).mass,
-                lambda: span.above.mass + tied,
-            )
-            return Kept(span.low, mass, pool)
+            few = jnp.where(rule.has_top_k & (stage == 0), THREADS, -1)
+            span, pool = search(row, self.weights, low, peak, goal, kept.pool, few)
 
-        stages = 1 + nested.astype(jnp.int32)
-        return lax.fori_loop(jnp.int32(0), stages, apply, Kept(lowest, self.mass, Pool.unfilled()))
+            def go_on() -> tuple[Count, Kept]:
+                # A span that never fitted the pool is one level, so its tokens weigh the same.
+                tied = span.inside.astype(jnp.float32) * self.weights.of(row.order.score(span.low))
+                mass = lax.cond(
+                    pool.size <= POOL,
+                    lambda: tally_pool(row, self.weights, pool, span.low).mass,
+                    lambda: span.above.mass + tied,
+                )
+                return stage + 1, Kept(span.low, mass, pool)
+
+            def finish() -> tuple[Count, Kept]:
+                size = lax.cond(
+                    pool.size > THREADS,
+                    lambda: thin_pool(row, pool.size, span.low),
+                    lambda: pool.size,
+                )
+                return stages, self._keep_among_few(size, least)
+
+            if rule.top_k is None:
+                return go_on()
+            return lax.cond(pool.is_complete & (span.reaching <= few), finish, go_on)
+
+        start = jnp.int32(0), Kept(lowest, self.mass, Pool.unfilled())
+        return lax.while_loop(lambda state: state[0] < stages, apply, start)[1]
+
+    def _keep_among_few(self, size: Count, least: Level) -> Kept:
+        """Applies all the filters at once, to a pool with a thread for each of its tokens."""
+        rule, layout = self.rule, strided(THREADS)
+        lists = [self.row.scratch.scores.at[pl.ds(start, THREADS)] for start in (0, THREADS)]
+        used = iota(THREADS, layout) < size
+        scores = jnp.where(used, plgpu.load(lists[0], layout=layout, optimized=False), -jnp.inf)
+        weights = jnp.where(used, self.weights.of(scores), 0.0)
+        lists[0][...], lists[1][...] = scores, weights  # The rest of the pool is free.
+
+        def add(above: Tally, _: Count, score: Array, weight: Array) -> Tally:
+            is_higher = scores < score
+            return above.plus(Tally(is_higher.astype(jnp.int32), jnp.where(is_higher, weight, 0.0)))
+
+        nothing = Tally(per_thread(0, jnp.int32), per_thread(0, jnp.float32))
+        above = fold_lists(lists, size, add, nothing)
+        kept = used & (above.count < rule.count_limit)
+        whole = jnp.where(rule.is_nested, team.total(jnp.where(kept, weights, 0.0)), self.mass)
+        levels = self.row.order.level(scores)
+        kept &= ((above.mass < rule.mass_limit(whole)) | (above.count == 0)) & (levels >= least)
+        return Kept(
+            team.smallest(jnp.where(kept, levels, NO_TOKEN)),
+            team.total(jnp.where(kept, weights, 0.0)),
+            Pool(size, Tally.nothing()),
+        )

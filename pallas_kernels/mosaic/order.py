@@ -52,6 +52,12 @@ class Order:
         offset = lax.bitcast_convert_type(scores, jnp.int32) - first
         return offset.astype(jnp.uint32) <= (last - first).astype(jnp.uint32)
 
+    def stays_within(
+        self, scores: Float32[Array, "*shape"], level: Int32[Array, ""]
+    ) -> Bool[Array, "*shape"]:
+        """`self.level(scores) <= level`."""
+        return (level == _INT32.max >> self._unused_bits) | ~self.reaches(scores, level + 1)
+
     def ceiling(self, value: Float32[Array, ""]) -> Int32[Array, ""]:
         """The lowest level whose score is at least `value`."""
         return (self.ordinal(value) + (2**self._unused_bits - 1)) >> self._unused_bits

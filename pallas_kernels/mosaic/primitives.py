@@ -1,11 +1,12 @@
 """The few operations that Pallas lacks, in `inline_mgpu`. Each has a plain twin to interpret."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax._src import config
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
@@ -16,10 +17,12 @@ from jaxtyping import Array, Bool, Int32, Shaped
 
 Ref: TypeAlias = Any
 Layout: TypeAlias = Any
+Carry = TypeVar("Carry")
 
 THREADS = 128
 LOAD_BYTES = 16
 _WARP = 32
+_UNROLL = 8
 SCALAR = plgpu.Layout.WG_SPLAT(())
 _REF = plgpu.RefType()
 # Newer JAX refuses a kernel that might write to an input, unless it is told otherwise.
@@ -167,8 +170,8 @@ def append(
 ) -> Int32[Array, ""]:
     """Appends every warpgroup's chosen elements of each array to its list in shared memory.
 
-    Returns the new length, which also counts what did not fit. Places come from a prefix sum and
-    not from atomics, so their order, and with it the rounding of later sums, never varies.
+    Returns the new length. Past the lists' size, what they hold is arbitrary. Places come from a
+    prefix sum and not from atomics, so their order, and the rounding of later sums, never varies.
     """
     capacity = lists[0].shape[0]
     if is_interpreted():
@@ -183,19 +186,37 @@ def append(
     )
     def emit(_: Any, lists: Any, length: Any, chosen: Any, values: Any, warp_counts: Any) -> Any:
         flags, length = elements(chosen), length.registers.item()
-        ones = [arith.extui(_int(32), flag) for flag in flags]
-        before, total = _prefix_sum(_sum(ones), warp_counts)
-        place = _add(length, before)
-        for flag, one, *row in zip(flags, ones, *map(elements, values), strict=True):
-            fits = arith.cmpi(arith.CmpIPredicate.ult, place, _like(place, capacity))
-            with utils.when(arith.andi(flag, fits)):
-                for ref, value in zip(lists, row, strict=True):
-                    memref.store(value, ref, [_as_index(place)])
-            place = _add(place, one)
+        count = _sum([arith.extui(_int(32), flag) for flag in flags])
+        before, total = _prefix_sum(count, warp_counts)
+        offset = _mul(_add(length, before), 4)
+        starts = [llvm.ptrtoint(_int(32), utils.memref_ptr(ref)) for ref in lists]
+        fits = arith.cmpi(arith.CmpIPredicate.ule, _add(length, total), _like(total, capacity))
+        with utils.when(fits):
+            for flag, *row in zip(flags, *map(elements, values), strict=True):
+                offset = _store_if(flag, offset, starts, row)
         gpu.barrier()
         return mgpu.FragmentedArray.splat(_add(length, total), (), is_signed=True)
 
     return emit(list(lists), length, chosen, list(values), warp_counts)
+
+
+def fold_lists(
+    lists: Sequence[Ref], length: Int32[Array, ""], visit: Callable[..., Carry], carry: Carry
+) -> Carry:
+    """`carry = visit(carry, place, *entries)` for the places of lists in shared memory.
+
+    Steps are unrolled so that they overlap, which takes them a little past `length`.
+    """
+    unroll = 1 if is_interpreted() else _UNROLL
+    sources = [ref[...] for ref in lists] if is_interpreted() else lists
+
+    def steps(turn: Int32[Array, ""], carry: Carry) -> Carry:
+        for place in (turn * unroll + offset for offset in range(unroll)):
+            carry = visit(carry, place, *(source[place] for source in sources))
+        return carry
+
+    turns = lax.div(length + (_UNROLL - 1), jnp.int32(_UNROLL)) * (_UNROLL // unroll)
+    return lax.fori_loop(jnp.int32(0), turns, steps, carry)
 
 
 def scatter(ref: Ref, index: Int32[Array, " threads"], values: Shaped[Array, " threads"]) -> None:
@@ -246,6 +267,23 @@ def _load_if(condition: ir.Value, address: ir.Value, otherwise: ir.Value) -> ir.
         else [result]
     )
     return vector.bitcast(otherwise.type, vector.from_elements(old.type, new))
+
+
+def _store_if(
+    condition: ir.Value, offset: ir.Value, starts: list[ir.Value], words: list[ir.Value]
+) -> ir.Value:
+    """Stores a word in each list in shared memory and moves `offset` on, all without a branch."""
+    stores = "".join(
+        f"@$1 st.shared.b32 [${3 + i}], ${3 + len(words) + i}; " for i in range(len(words))
+    )
+    addresses = [_add(start, offset) for start in starts]
+    return llvm.inline_asm(
+        _int(32),
+        [condition, offset, *addresses, *(arith.bitcast(_int(32), word) for word in words)],
+        f"{stores}@$1 add.s32 $0, $0, 4;",
+        ",".join(["=r", "b", "0", *["r"] * (2 * len(words)), "~{memory}"]),
+        has_side_effects=True,
+    )
 
 
 def _load_unaligned(address: ir.Value, last: ir.Value, like: ir.Value) -> ir.Value:

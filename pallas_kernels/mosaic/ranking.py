@@ -7,9 +7,10 @@ from jax import lax
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.mosaic import team
-from pallas_kernels.mosaic.primitives import THREADS, Layout, strided
+from pallas_kernels.mosaic.primitives import THREADS, Layout, fold_lists, strided
 from pallas_kernels.mosaic.row import NO_TOKEN, Row, per_thread
-from pallas_kernels.mosaic.search import Count, Flag, Level, Pool, Tally, collect, search
+from pallas_kernels.mosaic.search import collect, search, thin_pool
+from pallas_kernels.mosaic.tally import Count, Flag, Level, Pool, Tally
 
 # Takes (ranks, scores, tokens). A rank of k or more is to be dropped.
 Write = Callable[
@@ -24,11 +25,12 @@ def rank_best(row: Row, low: Level, k: int, write: Write) -> Count:
     """
     goal = Tally(jnp.int32(k), jnp.float32(jnp.inf))
     peak = team.largest(row.order.level(row.top))
-    span, pool = search(row, None, low, peak, goal, Pool.unfilled())
+    span, pool = search(row, None, low, peak, goal, Pool.unfilled(), jnp.int32(THREADS))
+
+    # Ranking is quadratic, so take just enough of a large tie.
+    crowded = span.reaching > k + THREADS
 
     def refill() -> Count:
-        # Ranking is quadratic, so take just enough of a large tie.
-        crowded = span.reaching > k + THREADS
         size = lax.cond(
             ~crowded | (span.low < peak),
             lambda: collect(row, span.low + crowded.astype(jnp.int32), peak),
@@ -36,17 +38,21 @@ def rank_best(row: Row, low: Level, k: int, write: Write) -> Count:
         )
         return lax.cond(crowded, lambda: _add_ties(row, size, span.low, k), lambda: size)
 
-    size = lax.cond(~pool.is_complete | (pool.size > THREADS), refill, lambda: pool.size)
+    size = lax.cond(~pool.is_complete | crowded, refill, lambda: pool.size)
+    size = lax.cond(
+        ~crowded & (size > span.reaching), lambda: thin_pool(row, size, span.low), lambda: size
+    )
 
     def place(_: None, scores: Array, tokens: Array, layout: Layout) -> None:
         levels = row.order.level(scores)
 
-        def count_ahead(other: Count, rank: Array) -> Array:
-            level, token = row.order.level(row.scratch.scores[other]), row.scratch.tokens[other]
+        def count_ahead(rank: Array, other: Count, score: Array, token: Array) -> Array:
+            level = row.order.level(score)
             is_ahead = (levels < level) | ((levels == level) & (tokens > token))
-            return rank + is_ahead.astype(jnp.int32)
+            return rank + jnp.where(is_ahead, (other < size).astype(jnp.int32), 0)
 
-        rank = lax.fori_loop(jnp.int32(0), size, count_ahead, per_thread(0, jnp.int32))
+        lists = row.scratch.scores, row.scratch.tokens
+        rank = fold_lists(lists, size, count_ahead, per_thread(0, jnp.int32))
         write(jnp.where(tokens < row.vocab, rank, k), scores, tokens)
 
     row.scan_pool(size, place, None)

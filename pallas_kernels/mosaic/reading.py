@@ -30,21 +30,21 @@ def score_dtype(batch: Rows) -> Any:
     return jnp.float32 if is_penalised else batch.scores.dtype
 
 
-def reader(batch: Rows, rule: Rule, source: Int32[Array, ""], sparsely: bool = False) -> Read:
+def reader(batch: Rows, rule: Rule, source: Int32[Array, ""], is_first: bool = False) -> Read:
     """Reads one stored row, with its penalties and its bitmask if it has them.
 
-    `sparsely` looks up which counts are worth loading first, which trades latency for traffic.
+    The first read, the summary's, turns bad scores into NaN, so that later ones need not. It also
+    looks up which counts are worth loading, which trades latency for traffic.
     """
     edits, fill = batch.edits, padding(batch.scores.dtype, rule.dead)
     strengths: Any = edits and jax.tree.map(lambda ref: entry(batch, ref, source), edits.strengths)
 
     def read(tokens: Int32[Array, "*shape"], layout: Layout) -> Float32[Array, "*shape"]:
-        scores = rule.read(
-            primitives.gather_runs(batch.scores, source, tokens, layout, batch.vocab, fill)
-        )
+        stored = primitives.gather_runs(batch.scores, source, tokens, layout, batch.vocab, fill)
+        scores = rule.read(stored) if is_first else stored.astype(jnp.float32)
         if edits is not None and edits.counts is not None:
             limit, places = edits.counts.shape[1], tokens
-            if sparsely:
+            if is_first:
                 touched = primitives.gather_words(edits.touched, source, tokens >> 5, layout)
                 places = jnp.where(touched != 0, tokens, limit)
             counts = primitives.gather_runs(

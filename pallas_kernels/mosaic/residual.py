@@ -4,6 +4,9 @@ Stage 1 sums the residual by block, for the positions that are not ruled out. Ne
 is ever written out.
 """
 
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -16,7 +19,6 @@ from pallas_kernels.mosaic.launch import launch, noise_of, rule_of, source_of, s
 from pallas_kernels.mosaic.primitives import Layout, Ref, strided
 from pallas_kernels.mosaic.reading import padding
 from pallas_kernels.mosaic.row import block_indices, first_best, iota, load_summary
-from pallas_kernels.mosaic.search import Count, Flag
 from pallas_kernels.mosaic.summary import (
     BLOCK,
     TILE_BLOCKS,
@@ -24,8 +26,32 @@ from pallas_kernels.mosaic.summary import (
     tile_layout,
     tile_tokens,
 )
+from pallas_kernels.mosaic.tally import Count, Flag
 
-Operands = tuple[Rows, Rows | None, Residuals]
+Operands = tuple[Rows, Rows | None, "_Packed"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Packed:
+    """`Residuals` as one array. XLA would make each of its leaves in a launch of its own."""
+
+    words: Any
+    tree: Any = dataclasses.field(metadata={"static": True})
+    dtypes: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, residuals: Residuals) -> "_Packed":
+        leaves, tree = jax.tree.flatten(residuals)
+        words = jnp.stack([lax.bitcast_convert_type(leaf, jnp.int32) for leaf in leaves], axis=-1)
+        return cls(words, tree, tuple(leaf.dtype for leaf in leaves))
+
+    def at(self, request: Count, position: Count) -> Residuals:
+        leaves = [
+            lax.bitcast_convert_type(self.words[request, position, index], dtype)
+            for index, dtype in enumerate(self.dtypes)
+        ]
+        return jax.tree.unflatten(self.tree, leaves)
 
 
 def residual(
@@ -37,13 +63,11 @@ def residual(
     def residual(
         request: Count, operands: Operands, keys: Keys, masses: Ref, chosen: Ref, drawn: Ref
     ) -> None:
-        need = operands[2].need
-
         def falls_short(position: Count) -> Flag:
             def total() -> Float32[Array, ""]:
                 return team.total(load_summary(masses, request * positions + position))
 
-            wanted = need[request, position]
+            wanted = operands[2].at(request, position).need
             must_count = (wanted >= 0) & (wanted < jnp.inf)
             return (position > 0) & (lax.cond(must_count, total, lambda: jnp.float32(0)) <= wanted)
 
@@ -58,7 +82,7 @@ def residual(
         token = first_best(jnp.log(weights) + noise.for_tokens(attempt, tokens), tokens)
         chosen[request], drawn[request] = position, jnp.where(team.total(mass) > 0, token, -1)
 
-    operands = (target, draft, residuals)
+    operands = (target, draft, _Packed.of(residuals))
     output = jax.ShapeDtypeStruct((requests,), jnp.int32)
     position, token = launch(residual, requests, (operands, keys, _masses(operands)), (output,) * 2)
     return position, token
@@ -67,7 +91,7 @@ def residual(
 def _masses(operands: Operands) -> Float32[Array, "rows blocks"]:
     """Each block's residual. The rows of positions that are ruled out are left unwritten."""
     target, _, residuals = operands
-    (requests, positions), dtype = residuals.need.shape, target.scores.dtype
+    (requests, positions, _), dtype = residuals.words.shape, target.scores.dtype
     blocks = count_blocks(target.vocab)
     tiles = blocks // TILE_BLOCKS
 
@@ -76,7 +100,7 @@ def _masses(operands: Operands) -> Float32[Array, "rows blocks"]:
 
         @pl.loop(jnp.int32(0), jnp.int32(positions))
         def _(position: Count) -> None:
-            @pl.when(operands[2].need[request, position] < jnp.inf)
+            @pl.when(operands[2].at(request, position).need < jnp.inf)
             def _() -> None:
                 tokens = tile_tokens(tile, dtype)
                 weights = _weights(operands, request, position, tokens, tile_layout(dtype))
@@ -96,7 +120,7 @@ def _weights(
 ) -> Float32[Array, "*shape"]:
     """The residual of some tokens at one position."""
     target, draft, residuals = operands
-    positions = residuals.need.shape[1]
+    positions = residuals.words.shape[1]
 
     def read(batch: Rows, each: int) -> tuple[Rule, Array]:
         row = request * each + jnp.minimum(position, each - 1)
@@ -104,7 +128,6 @@ def _weights(
         fill = padding(batch.scores.dtype, rule.dead)
         return rule, primitives.gather_runs(batch.scores, source, tokens, layout, batch.vocab, fill)
 
-    here = jax.tree.map(lambda ref: ref[request, position], residuals)
-    return here.weights(
+    return residuals.at(request, position).weights(
         read(target, positions), read(draft, positions - 1) if draft else None, tokens
     )

@@ -54,9 +54,8 @@ def summarise(batch: Rows) -> tuple[Float32[Array, "rows blocks"], ...]:
         rule = rule_of(batch, jnp.int32(0) if shared else row)
         source = row if shared else source_of(batch, row)[0]
         layout = tile_layout(batch.scores.dtype)
-        scores = reader(batch, rule, source, sparsely=True)(
-            tile_tokens(tile, batch.scores.dtype), layout
-        )
+        read = reader(batch, rule, source, is_first=True)
+        scores = read(tile_tokens(tile, batch.scores.dtype), layout)
         top = scores.max(axis=1)
         wide = lax.broadcast_in_dim(top, scores.shape, (0,))
         wide = plgpu.layout_cast(wide, layout)

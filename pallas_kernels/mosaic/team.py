@@ -16,9 +16,10 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
+from jaxlib.mlir.dialects import gpu, llvm
 from jaxtyping import Array, Int32, Shaped
 
+from pallas_kernels.mosaic.order import Order
 from pallas_kernels.mosaic.primitives import (
     SCALAR,
     THREADS,
@@ -68,6 +69,17 @@ def share_layout(length: int) -> Layout:
     return strided(length, math.gcd(length // THREADS, 4))
 
 
+def wait() -> None:
+    """Waits for all of them, and then sees what they wrote to shared memory."""
+    if size() > 1:
+
+        @plgpu.inline_mgpu()
+        def emit(_: Any) -> None:
+            gpu.barrier()
+
+        emit()
+
+
 def total(values: Shaped[Array, " share"]) -> Shaped[Array, ""]:
     """The sum, always in the same order."""
     return values.sum(dtype=values.dtype) if is_interpreted() else _reduce(values, "add")
@@ -85,12 +97,8 @@ def largest(values: Shaped[Array, " share"]) -> Shaped[Array, ""]:
     if values.dtype == jnp.int32:
         return _reduce(values, "max")
     # A warp reduces integers in one instruction.
-    best = _reduce(_mirror_negatives(lax.bitcast_convert_type(values, jnp.int32)), "max")
-    return lax.bitcast_convert_type(_mirror_negatives(best), jnp.float32)
-
-
-def _mirror_negatives(bits: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
-    return bits ^ ((bits >> 31) & (2**31 - 1))
+    order = Order(jnp.float32, total=True)
+    return order.from_ordinal(_reduce(order.ordinal(values), "max"))
 
 
 def _reduce(values: Shaped[Array, " share"], operation: str) -> Shaped[Array, ""]:

@@ -14,8 +14,8 @@ from pallas_kernels.mosaic.primitives import THREADS, Ref, strided
 from pallas_kernels.mosaic.ranking import rank_best
 from pallas_kernels.mosaic.reading import padding, raw_reader
 from pallas_kernels.mosaic.row import Row, Scratch, iota, load_summary, per_thread
-from pallas_kernels.mosaic.search import Count
 from pallas_kernels.mosaic.summary import block_maxima, summarise
+from pallas_kernels.mosaic.tally import Count
 
 
 def top_k(batch: Rows, *, k: int) -> tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]:

@@ -1,0 +1,62 @@
+"""Narrowing down the level at which a tally reaches its goal."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.mosaic.order import Order
+from pallas_kernels.mosaic.tally import Count, Flag, Level, Tally
+
+
+class Span(NamedTuple):
+    """The levels from `low` to `last`, among which is the threshold.
+
+    Attributes:
+      reaching: at least the number of tokens at `low` or above.
+      above: the tokens above `last`.
+    """
+
+    low: Level
+    last: Level
+    reaching: Count
+    above: Tally
+
+    @property
+    def inside(self) -> Count:
+        """At least the number of tokens in the span."""
+        return self.reaching - self.above.count
+
+
+# From a span and the number of the step, to a level that may be a better pivot than the middle.
+Guess: TypeAlias = Callable[[Span, Count], Level]
+
+
+def narrow(
+    order: Order,
+    span: Span,
+    tally: Callable[[Level], Tally],
+    goal: Tally,
+    is_settled: Callable[[Span, Count], Flag],
+    guess: Guess | None = None,
+) -> Span:
+    """Bisects. Each step shrinks the span, and one level is left 44 steps after the last guess."""
+
+    def unfinished(state: tuple[Span, Count]) -> Flag:
+        return (state[0].low < state[0].last) & ~is_settled(*state)
+
+    def bisect(state: tuple[Span, Count]) -> tuple[Span, Count]:
+        span, step = state
+        pivot = order.pivot(span.low, span.last, step)
+        if guess is not None:
+            level = guess(span, step)
+            pivot = jnp.where((level > span.low) & (level <= span.last), level, pivot)
+        found = tally(pivot)
+        raised = span._replace(low=pivot, reaching=found.count)
+        lowered = span._replace(last=pivot - 1, above=found)
+        enough = found.reaches(goal)
+        return jax.tree.map(lambda a, b: jnp.where(enough, a, b), raised, lowered), step + 1
+
+    return lax.while_loop(unfinished, bisect, (span, jnp.int32(0)))[0]
