@@ -28,9 +28,14 @@ def is_on_host(value: Any) -> bool:
     return not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
 
 
+def to_device(tree: Any) -> Any:
+    """Moves the leaves that are on the host. It is explicit, so a transfer guard allows it."""
+    return jax.tree.map(lambda leaf: jax.device_put(leaf) if is_on_host(leaf) else leaf, tree)
+
+
 def _as_numbers(name: str, value: Any, kinds: tuple[type, ...], wanted: str) -> Any:
     try:
-        array = np.asarray(value) if is_on_host(value) else jnp.asarray(value)
+        array = np.asarray(value) if is_on_host(value) else jnp.asarray(to_device(value))
     except ValueError as error:
         raise ValueError(f"{name} must be {wanted} or a rectangular array of them.") from error
     if array.size and not any(jnp.issubdtype(array.dtype, kind) for kind in kinds):
@@ -48,7 +53,7 @@ def as_float32(
         good = (wide >= low) & (wide <= high) & (abs(wide) <= np.finfo(np.float32).max)
         if not good.all():
             raise ValueError(f"{name} must be {_range(low, high)}, got {wide[~good][0]}.")
-        array = array.astype(np.float32)
+        return to_device(array.astype(np.float32))
     return jnp.asarray(array, jnp.float32)
 
 
@@ -60,9 +65,10 @@ def as_int32(
     if isinstance(array, np.ndarray):
         if not (good := (array >= low) & (array <= high)).all():
             raise ValueError(f"{name} must be {_range(low, high)}, got {array[~good][0]}.")
-        return jnp.asarray(np.clip(array.astype(np.float64), _INT32.min, _INT32.max).astype("i4"))
+        return to_device(np.clip(array.astype(np.float64), _INT32.min, _INT32.max).astype("i4"))
     if (limits := jnp.iinfo(array.dtype)).max > _INT32.max:
-        array = jnp.clip(array, max(limits.min, _INT32.min), _INT32.max)
+        bounds = np.array([max(limits.min, _INT32.min), _INT32.max], array.dtype)
+        array = jnp.clip(array, *to_device(tuple(bounds)))
     return jnp.asarray(array, jnp.int32)
 
 
@@ -114,6 +120,14 @@ def spread(name: str, value: Shaped[Array, "..."], batch: tuple[int, ...]) -> Sh
     return jax.lax.broadcast_in_dim(value, batch, tuple(range(value.ndim)))
 
 
+@jitted("shape")
+def pad_to(array: Shaped[Array, "..."], shape: tuple[int, ...]) -> Shaped[Array, "..."]:
+    """Pads the end of each axis: with -1, or with 0 if the dtype is not a signed integer."""
+    fill = -1 if jnp.issubdtype(array.dtype, jnp.signedinteger) else 0
+    padding = [(0, more - less) for less, more in zip(array.shape, shape, strict=True)]
+    return jnp.pad(array, padding, constant_values=array.dtype.type(fill))
+
+
 def as_keys(key: Any, batch: tuple[int, ...]) -> PRNGKeyArray:
     """Typed keys from typed or raw ones, aligned with the leading axes of `batch`."""
     advice = "key must come from jax.random.key or jax.random.PRNGKey"
@@ -121,11 +135,17 @@ def as_keys(key: Any, batch: tuple[int, ...]) -> PRNGKeyArray:
         raise TypeError(f"{advice}, got {type(key).__name__}.")
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         try:
-            key = jax.random.wrap_key_data(jnp.asarray(key))
+            key = jax.random.wrap_key_data(to_device(key))
         except TypeError as error:
             raise TypeError(f"{advice}, got {key.dtype} of shape {key.shape}.") from error
     check_leading("key", key.shape, batch)
     return key
+
+
+@jitted()
+def any_key() -> PRNGKeyArray:
+    """A key for a call whose result does not depend on it."""
+    return jax.random.key(0)
 
 
 def places_under(keys: PRNGKeyArray, batch: tuple[int, ...]) -> Int32[np.ndarray, "*batch"] | None:

@@ -125,6 +125,8 @@ def _map(
     places = None
     if any(layout.batch) and arrays.get("rows") is not None:
         raise ValueError("rows cannot name rows of logits whose batch is sharded. Leave it out.")
+    if jnp.issubdtype(getattr(arrays.get("key"), "dtype", int), jax.dtypes.prng_key):
+        arrays["key"] = jax.random.clone(arrays["key"])  # A `shard_map` counts as using it up.
     if any(layout.batch) and "key" in arrays:
         arrays["key"] = keys = as_keys(arrays["key"], layout.shape)
         places = places_under(keys, layout.shape)  # In the whole batch, not in a share of it.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int32
 
-from jaxdecode.arguments import as_int32, is_on_host
+from jaxdecode.arguments import as_int32, is_on_host, pad_to
 
 Prompts: TypeAlias = ArrayLike | Sequence[Any]
 
@@ -16,7 +16,10 @@ def as_prompts(prompts: Prompts) -> Int32[Array, "batch length"]:
     """An array padded with -1, from one, or from a list of token lists."""
     if isinstance(prompts, list | tuple) and prompts and all(np.ndim(row) == 1 for row in prompts):
         width = max(map(len, prompts))
-        prompts = [[*row, *[-1] * (width - len(row))] for row in prompts]
+        if is_on_host(prompts):
+            prompts = [[*row, *[-1] * (width - len(row))] for row in prompts]
+        else:
+            prompts = [pad_to(as_int32("prompts", row, -1), (width,)) for row in prompts]
     array = as_int32("prompts", prompts, -1)
     if array.ndim != 2 or 0 in array.shape:
         raise ValueError(

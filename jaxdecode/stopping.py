@@ -22,7 +22,7 @@ def as_ids(name: str, given: Any) -> Int32[Array, "#batch ids"]:
         )
     table = jnp.atleast_2d(ids)
     # XLA can crash on an empty array that a `shard_map` closes over.
-    return table if table.shape[1] else jnp.full((len(table), 1), -1, jnp.int32)
+    return table if table.shape[1] else as_int32(name, [[-1]] * len(table))
 
 
 def as_budget(budget: Any) -> Int32[Array, "..."]:
@@ -56,5 +56,6 @@ def is_past_eos(
     tokens: Int32[Array, "*batch_and_more steps"], eos: Int32[Array, "*batch ids"]
 ) -> Bool[Array, "*batch_and_more steps"]:
     """Whether an earlier token of the same sequence ended it."""
-    ends = is_eos(tokens, eos).astype(jnp.int32)
-    return ends.cumsum(-1, dtype=jnp.int32) > ends
+    places, steps = jnp.indices(tokens.shape, jnp.int32)[-1], tokens.shape[-1]
+    first = jnp.where(is_eos(tokens, eos), places, steps).min(-1, keepdims=True, initial=steps)
+    return places > first

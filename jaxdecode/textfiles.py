@@ -12,9 +12,14 @@ def read_text(path: Path, most_bytes: int = LARGE) -> str:
     if (size := path.stat().st_size) > most_bytes:
         raise ValueError(f"{path} has {size:,} bytes, and the limit is {most_bytes:,}.")
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            # A pipe has no size to check first.
+            text = file.read() if size else file.read(most_bytes + 1)
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text: {error}.") from error
+    if len(text) > most_bytes:
+        raise ValueError(f"{path} goes on past the limit of {most_bytes:,} bytes.")
+    return text
 
 
 def read_json(path: Path, most_bytes: int = LARGE) -> Any:

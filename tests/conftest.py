@@ -11,10 +11,14 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
+jax.config.update("jax_debug_key_reuse", "NOGUARD" not in os.environ)
 
 from jaxdecode.reductions import noise  # noqa: E402
-from tests import triton_on_cpu  # noqa: E402
+from tests import guard, triton_on_cpu  # noqa: E402
 from tests.backends import HAS_KERNELS, HAS_TRITON, ON_HOPPER, Backend  # noqa: E402
+
+if "NOGUARD" not in os.environ:
+    guard.install()
 
 if not ON_HOPPER:
     os.environ["TRITON_INTERPRET"] = "1"

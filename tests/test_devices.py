@@ -126,7 +126,7 @@ def test_both_axes_at_once_with_padding(step, positions):
 
 def test_automatic_axes_a_callers_shard_map_and_gradients():
     logits, mesh = logits_of(40), mesh_of(2, 4, AxisType.Auto)
-    keys, tokens = jax.random.split(KEY, BATCH), np.arange(BATCH) * 5
+    keys, tokens = jax.random.split(jax.random.key(0), BATCH), np.arange(BATCH) * 5
     expected = jd.sample(keys, logits)
     assert_same(jd.sample(keys, place(logits, mesh)), expected)
     named = jax.jit(lambda keys, logits: jd.sample(keys, logits, axis_name="vocab"))

@@ -7,9 +7,10 @@ hypothesis needs only its last token and a pointer into it.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
-from jaxdecode.arguments import check_count
+from jaxdecode.arguments import check_count, jitted
 from jaxdecode.pytrees import pytree
 
 
@@ -25,6 +26,17 @@ class Links(NamedTuple):
         """No tokens."""
         zeros = jnp.zeros(shape, jnp.int32)
         return cls(zeros - 1, zeros.astype(jnp.float32), zeros)
+
+    @classmethod
+    def unpack(cls, packed: Int32[Array, "*shape 3"]) -> "Links":
+        """The inverse of `pack`."""
+        tokens, bits, parents = jnp.unstack(packed, axis=-1)
+        return cls(tokens, lax.bitcast_convert_type(bits, jnp.float32), parents)
+
+    def pack(self) -> Int32[Array, "*shape 3"]:
+        """One array, since a GPU takes a launch to write to each."""
+        bits = lax.bitcast_convert_type(self.logprobs, jnp.int32)
+        return jnp.stack([self.tokens, bits, self.parents], axis=-1)
 
 
 class Hypotheses(NamedTuple):
@@ -48,7 +60,7 @@ class BeamState:
     scores: Float32[Array, "batch beams"]
     steps: Int32[Array, " batch"]
     done: Bool[Array, " batch"]
-    _history: Links  # [batch, max_new_tokens, beams]
+    _history: Int32[Array, "batch max_new_tokens beams 3"]  # Packed `Links`.
     _pool: Hypotheses | None
 
 
@@ -63,14 +75,19 @@ def beam_init(batch: int, num_beams: int, max_new_tokens: int, *, pool: bool = T
         its place, as in Transformers. If not, it stays among the beams and repeats its EOS at no
         cost, and a request is done once all of its beams have ended.
     """
-    shape = check_count("batch", batch, 1), check_count("num_beams", num_beams, 1)
-    steps = check_count("max_new_tokens", max_new_tokens, 1)
+    sizes = {"batch": batch, "num_beams": num_beams, "max_new_tokens": max_new_tokens}
+    return _init(*(check_count(name, size, 1) for name, size in sizes.items()), pool)
+
+
+@jitted("batch", "num_beams", "steps", "pool")
+def _init(batch: int, num_beams: int, steps: int, pool: bool) -> BeamState:
+    shape = batch, num_beams
     nothing = jnp.full(shape, -jnp.inf, jnp.float32)
     return BeamState(
         scores=nothing.at[:, 0].set(0),
         steps=jnp.zeros(batch, jnp.int32),
         done=jnp.zeros(batch, bool),
-        _history=Links.empty((batch, steps, num_beams)),
+        _history=Links.empty((batch, steps, num_beams)).pack(),
         _pool=Hypotheses(nothing, jnp.zeros(shape, jnp.int32), Links.empty(shape))
         if pool
         else None,
@@ -81,5 +98,5 @@ def check_state(state: BeamState) -> tuple[int, int, int]:
     """The batch size, `max_new_tokens` and the width."""
     if not isinstance(state, BeamState):
         raise TypeError(f"state must come from jd.beam_init, got {type(state).__name__}.")
-    batch, steps, beams = state._history.tokens.shape
+    batch, steps, beams, _ = state._history.shape
     return batch, steps, beams

@@ -162,7 +162,7 @@ def _merge(
     beams, length = len(tokens), state.steps + 1
     parents, places = jnp.indices(tokens.shape, jnp.int32)
     if state._pool is None:
-        last = state._history.tokens[state.steps - 1]
+        last = Links.unpack(state._history[state.steps - 1]).tokens
         ended = (is_eos(last, settings.eos) & (state.steps > 0))[:, None]
         logprobs = jnp.where(ended, jnp.where(places == 0, 0.0, -jnp.inf), logprobs)
         tokens = jnp.where(ended, last[:, None], tokens)
@@ -196,14 +196,12 @@ def _merge(
     no_link = Links.empty((beams,))._replace(parents=jnp.arange(beams, dtype=jnp.int32))
     is_dead = state.done | (live.totals == -jnp.inf)
     links = jax.tree.map(lambda none, link: jnp.where(is_dead, none, link), no_link, live.links)
-    column = jnp.where(state.done, len(state._history.tokens), state.steps)
+    column = jnp.where(state.done, len(state._history), state.steps)
     state = BeamState(
         scores=unless_done(live.totals, state.scores),
         steps=unless_done(length, state.steps),
         done=state.done | done | is_last,
-        _history=jax.tree.map(
-            lambda h, new: h.at[column].set(new, mode="drop"), state._history, links
-        ),
+        _history=state._history.at[column].set(links.pack(), mode="drop"),
         _pool=jax.tree.map(unless_done, pool, state._pool),
     )
     return state, BeamInfo(links.tokens, links.parents, links.logprobs, state.done)

@@ -1,6 +1,7 @@
 """The `jaxdecode` command."""
 
 import importlib
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -16,9 +17,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = parse(arguments)
         # These load Flax, which `--help` can do without. The first says how to install it.
         importlib.import_module("jaxdecode.models")
+        # It logs each retry of a download, and an error is to be one line.
+        logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
         importlib.import_module(f"jaxdecode.cli.{options.command.replace('-', '_')}").run(options)
-    except KeyboardInterrupt:
-        return 130
     except BrokenPipeError:
         # Python would fail again as it flushed standard output on the way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -37,9 +37,7 @@ def sample(
     model: Model, job: Job, grammar: Grammar | None, options: argparse.Namespace
 ) -> Iterator[list[Answer]]:
     """Draws a token at a time."""
-    state, info = generate_init(
-        model=model, bitmask=_first_mask(grammar), **_sampling(job, options)
-    )
+    state, info = _start_sampling(generate_init, job, grammar, options, model=model)
     step = runtime.compile_with(generate_step, (model,), state, bitmask=_first_mask(grammar))
     yield _answers(state.output)
     while not state.done.all():
@@ -56,8 +54,8 @@ def speculate(
     options: argparse.Namespace,
 ) -> Iterator[list[Answer]]:
     """Draws a token, and any accepted drafts, at a time."""
-    given: Any = _sampling(job, options) | {"bitmask": _first_mask(grammar)}
-    state, info = speculative_init(model=model, drafter=drafter, **given)
+    models = {"model": model, "drafter": drafter}
+    state, info = _start_sampling(speculative_init, job, grammar, options, **models)
     propose: Any = grammar and runtime.compile_with(
         speculative_propose, (drafter,), state, consume=False
     )
@@ -90,8 +88,8 @@ def search(
         budget=job.budget,
     )
     sizes = {"num_beams": options.num_beams, "max_new_tokens": job.room, "top_n": 1}
-    limits: Any = {"processors": _processors(options), "bitmask": _first_mask(grammar)}
-    state, info = beam_search_init(model, job.prompts, params, **sizes, **limits)
+    given = {"model": model, "params": params} | _common(job, grammar, options)
+    state, info = runtime.run_once(beam_search_init, sizes, **given)
     grammar = grammar and grammar.after_beams(info.tokens, info.parents)
     step = runtime.compile_with(
         beam_search_step, (model,), state, bitmask=grammar and grammar.bitmask()
@@ -109,23 +107,31 @@ def search(
     yield answers
 
 
-def _sampling(job: Job, options: argparse.Namespace) -> dict[str, Any]:
-    # All four are always compiled in, so that any flags share one program.
-    return {
-        "key": jax.random.key(options.seed),
-        "prompts": job.prompts,
-        "params": SamplingParams(**{name: vars(options)[name] for name in BASIC}),
-        "max_new_tokens": job.room,
-        "eos": job.eos,
-        "budget": job.budget,
-        "processors": _processors(options),
-    }
+def _start_sampling(
+    init: Callable[..., Any],
+    job: Job,
+    grammar: Grammar | None,
+    options: argparse.Namespace,
+    **models: Any,
+) -> Any:
+    return runtime.run_once(
+        init,
+        {"max_new_tokens": job.room},
+        key=jax.random.key(options.seed),
+        # All four are always compiled in, so that any flags share one program.
+        params=SamplingParams(**{name: vars(options)[name] for name in BASIC}),
+        eos=job.eos,
+        budget=job.budget,
+        **_common(job, grammar, options),
+        **models,
+    )
 
 
-def _processors(options: argparse.Namespace) -> list[Any]:
+def _common(job: Job, grammar: Grammar | None, options: argparse.Namespace) -> dict[str, Any]:
     repetition, size = options.repetition_penalty, options.no_repeat_ngram
-    penalties = [] if repetition == 1 else [Penalties(repetition=repetition)]
-    return penalties + ([NoRepeatNgram(size)] if size else [])
+    processors: list[Any] = [] if repetition == 1 else [Penalties(repetition=repetition)]
+    processors += [NoRepeatNgram(size)] if size else []
+    return {"prompts": job.prompts, "processors": processors, "bitmask": _first_mask(grammar)}
 
 
 def _first_mask(grammar: Grammar | None) -> np.ndarray | None:

@@ -155,7 +155,8 @@ def from_nnx(module: Any, *, positions: str | None = None, **arguments: Any) -> 
 
     if not attention_of(module):
         raise ValueError("module has no nnx.MultiHeadAttention. Use jd.from_step for other caches.")
-    module = set_up(nnx.clone(module), 1)
+    with jax.transfer_guard_host_to_device("allow"):  # Flax fills a cache from Python's zero.
+        module = set_up(nnx.clone(module), 1)
     module.eval()
     graph, first_cache, weights = cast(Any, nnx.split(module, nnx.Cache, ...))
 

@@ -5,12 +5,11 @@ import timeit
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
-from jaxdecode.arguments import check_count
+from jaxdecode.arguments import any_key, check_count, to_device
 from jaxdecode.loops.drafters import Drafter
 from jaxdecode.loops.speculate import speculative_init
 from jaxdecode.loops.speculation import SpeculativeState, Target, advance, propose
@@ -35,16 +34,18 @@ def measure_step_costs(
     """
     room = 1 + _STEPS * (check_count("max_drafts", max_drafts, 1) + 1)
     state, _ = speculative_init(
-        jax.random.key(0), model, drafter, prompts, params, max_new_tokens=room, drafts=max_drafts
+        any_key(), model, drafter, prompts, params, max_new_tokens=room, drafts=max_drafts
     )
     state = dataclasses.replace(
         state, _options=dataclasses.replace(state._options, always_verify=True)
     )
-    program = jax.jit(_take_steps).lower(model, drafter, state, jnp.int32(0)).compile()
+    program = jax.jit(_take_steps).lower(model, drafter, state, to_device(np.int32(0))).compile()
 
     def seconds(length: int) -> float:
+        count = to_device(np.int32(length))
+
         def run() -> Any:
-            return jax.block_until_ready(program(model, drafter, state, jnp.int32(length)))
+            return jax.block_until_ready(program(model, drafter, state, count))
 
         return min(timeit.repeat(run, number=1, repeat=_RUNS)) / _STEPS
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import check_count
+from jaxdecode.arguments import check_count, jitted
 from jaxdecode.pytrees import pytree, static
 from jaxdecode.reductions import Implementation, vary_like
 from jaxdecode.sampling.params import SamplingParams
@@ -98,6 +98,7 @@ class PromptLookup:
     def __post_init__(self) -> None:
         check_count("min_ngram", self.min_ngram, 1, check_count("max_ngram", self.max_ngram, 1))
 
+    @jitted("max_new_tokens")
     def init(
         self, prompts: Int32[Array, "batch length"], max_new_tokens: int
     ) -> Int32[Array, "batch length"]:

@@ -28,9 +28,8 @@ class Generation:
       tokens: the tokens with their EOS, padded with -1.
       logprobs: each token's log-probability, and 0 at padding.
       lengths: how many tokens each row has.
-      finish_reason: a `FinishReason`. `STOP` means a stop sequence. `INVALID` means
-        an empty prompt, a bad setting, or logits
-        with a NaN or nothing but -inf.
+      finish_reason: a `FinishReason`. `STOP` means a stop sequence. `INVALID` means an empty
+        prompt, a bad setting, or logits with a NaN or nothing but -inf.
       target_calls: the model's forward passes after the prompt's, while the row was running.
     """
 
@@ -43,7 +42,7 @@ class Generation:
     @property
     def done(self) -> Bool[Array, " batch"]:
         """Whether each row has stopped."""
-        return self.finish_reason != FinishReason.RUNNING.value
+        return self.finish_reason.astype(bool)  # `RUNNING` is 0.
 
 
 def start(

@@ -4,22 +4,26 @@ import dataclasses
 from typing import Any
 
 import jax
-from jaxtyping import Array, Int32, PRNGKeyArray
+from jaxtyping import Array, Int32, PRNGKeyArray, UInt32
 
 from jaxdecode.arguments import check_count
 from jaxdecode.processors.pipeline import Processors, in_order
 from jaxdecode.pytrees import pytree, static
 from jaxdecode.reductions import Implementation
-from jaxdecode.sampling.batch import Reading, key_per_row
+from jaxdecode.sampling.batch import Reading, flatten_keys, key_per_row
 from jaxdecode.sampling.params import SamplingParams, params_or_default
 from jaxdecode.stopping import as_budget, as_eos, budget_per_request, eos_per_request
 
 
 @pytree
 class Request:
-    """The arguments of `generate` that every step needs."""
+    """The arguments of `generate` that every step needs.
 
-    key: PRNGKeyArray
+    From `per_row` on, `key` is plain words. JAX's key-reuse checker would lose track of typed keys
+    as a state is gathered, scattered and carried round loops.
+    """
+
+    key: PRNGKeyArray | UInt32[Array, "batch 2"]
     params: SamplingParams
     eos: Int32[Array, "#batch ids"]
     budget: Int32[Array, "..."]
@@ -49,7 +53,7 @@ class Request:
         """The same, with a key, EOS ids and a budget for each row, and a known vocabulary."""
         return dataclasses.replace(
             self,
-            key=key_per_row(self.key, batch),
+            key=flatten_keys(key_per_row(self.key, batch), (batch,)).words,
             vocab_size=vocab_size,
             eos=eos_per_request(self.eos, batch),
             budget=budget_per_request(self.budget, batch, self.max_new_tokens),
@@ -60,6 +64,11 @@ class Request:
         """How to read the logits."""
         return Reading(self.vocab_size, self.implementation, None)
 
+    @property
+    def keys(self) -> PRNGKeyArray:
+        """Each row's key."""
+        return jax.random.wrap_key_data(self.key, impl="threefry2x32")
+
     def keys_at(self, lengths: Int32[Array, " batch"]) -> PRNGKeyArray:
         """Each row's key for the step that follows so many tokens. No two steps share one."""
-        return jax.vmap(jax.random.fold_in)(self.key, lengths)
+        return jax.vmap(jax.random.fold_in)(self.keys, lengths)

@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Int32
 
+from jaxdecode.arguments import jitted, pad_to, to_device
 from jaxdecode.beam.params import BeamParams
 from jaxdecode.processors.pipeline import Processors, in_order
 from jaxdecode.pytrees import replace
@@ -50,7 +52,7 @@ class Settings(NamedTuple):
             params = _check_beam_params(params)
             if eos is None:  # Parameters with no EOS id take the slots'.
                 own = _fit((jax.tree_util.GetAttrKey("eos"),), params.eos, self.eos)
-                eos = jnp.where((own < 0).all(), self.eos, own)
+                eos = _own_or_else(own, self.eos)
             budget = params.budget if budget is None else budget
             params = replace(params, eos=self.params.eos)
         else:
@@ -88,12 +90,12 @@ class Settings(NamedTuple):
         check_tree(tree)
         if self.tree is None:
             raise ValueError("tree needs slots whose drafter has a tree.")
-        both = Tree.stack([jax.tree.map(lambda leaf: leaf[0], self.tree), tree])
+        both = Tree.stack([jax.tree.map(lambda leaf: leaf.squeeze(0), self.tree), tree])
         if not _alike(both, self.tree):
             raise ValueError(
                 "tree has more nodes to some depth, or a higher rank, than the drafter's."
             )
-        return jax.tree.map(lambda leaf: leaf[1:], both)
+        return jax.tree.map(lambda leaf: lax.slice_in_dim(leaf, 1, 2), both)
 
 
 def _check_beam_params(params: Any) -> BeamParams:
@@ -102,6 +104,11 @@ def _check_beam_params(params: Any) -> BeamParams:
             f"With num_beams, params must be a jd.BeamParams, got {type(params).__name__}."
         )
     return params
+
+
+@jitted()
+def _own_or_else(own: Int32[Array, "1 ids"], default: Int32[Array, "1 ids"]) -> Array:
+    return jnp.where((own < 0).all(), default, own)
 
 
 def _alike(*trees: Any) -> bool:
@@ -113,8 +120,8 @@ def _over(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:
 
 
 def _fit(path: Any, leaf: Any, like: Array | None) -> Array:
-    """One request's array, padded to the shape of the slots' own: with -1, or if a float with 0."""
-    name, leaf = jax.tree_util.keystr(path).lstrip("."), jnp.atleast_1d(leaf)
+    """One request's array, padded to the shape of the slots' own."""
+    name, leaf = jax.tree_util.keystr(path).lstrip("."), jnp.atleast_1d(to_device(leaf))
     if len(leaf) != 1:
         raise ValueError(
             f"{name} is for one request, so its first axis must be 1. Got {leaf.shape}."
@@ -125,8 +132,5 @@ def _fit(path: Any, leaf: Any, like: Array | None) -> Array:
             f"{name} has shape {leaf.shape[1:]}, and these slots have room for {like.shape[1:]}. "
             "Give slots_init a larger one, padded with -1."
         )
-    if leaf.shape == like.shape:
-        return jnp.asarray(leaf, like.dtype)
-    fill = -1 if jnp.issubdtype(like.dtype, jnp.signedinteger) else 0
-    padding = [(0, b - a) for a, b in zip(leaf.shape, like.shape, strict=True)]
-    return jnp.pad(leaf.astype(like.dtype), padding, constant_values=fill)
+    leaf = jnp.asarray(leaf, like.dtype)
+    return leaf if leaf.shape == like.shape else pad_to(leaf, like.shape)

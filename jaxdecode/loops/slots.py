@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import as_int32, as_keys, check_count, is_on_host, jitted
+from jaxdecode.arguments import any_key, as_int32, as_keys, check_count, is_on_host, jitted, pad_to
 from jaxdecode.beam.params import BeamParams
 from jaxdecode.loops.drafters import Drafter, tree_of
 from jaxdecode.loops.model import Model, check_model
@@ -153,15 +153,18 @@ def slots_admit(
         raise ValueError(
             f"prompt has {length} tokens, but max_prompt_length is {loop.max_prompt_length}."
         )
-    lib: Any = np if is_on_host(prompt) else jnp
-    padded = lib.pad(lib.asarray(prompt), (0, loop.max_prompt_length - length), constant_values=-1)
+    shape = 1, loop.max_prompt_length
+    if is_on_host(prompt):  # So that no length compiles a program of its own.
+        prompts = as_prompts([[*np.asarray(prompt), *[-1] * (shape[1] - length)]])
+    else:
+        prompts = pad_to(as_prompts(as_int32("prompt", prompt)[None]), shape)
     return _admit(
         model,
         drafter,
         slots,
         _as_slot(slot, slots),
-        as_keys(jax.random.key(0) if key is None else key, ()),
-        as_prompts(padded[None]),
+        as_keys(any_key() if key is None else key, ()),
+        prompts,
         # Copies, since the slots' own are about to be donated.
         jax.tree.map(jnp.copy, slots._defaults.for_request(params, eos, budget, processors, tree)),
         as_bitmask(bitmask),
@@ -235,7 +238,7 @@ def _init(
     loop = loop.inspect(model, drafter, empty)
 
     def ended(batch: int) -> Any:
-        given = jax.random.key(0)[None], empty, defaults
+        given = any_key()[None], empty, defaults
         copies = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (batch, *leaf.shape[1:])), given)
         return loop.start(model, drafter, copies[0], copies[1], copies[2], None)[0]
 

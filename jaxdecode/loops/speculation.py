@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32, PRNGKeyArray
 
+from jaxdecode.arguments import fold_places, jitted
 from jaxdecode.loops import generation
 from jaxdecode.loops.drafters import Drafter, DraftRequest
 from jaxdecode.loops.generate import GenerateState, generate_step
@@ -40,6 +41,7 @@ class Speculation(Generation):
     accepted: Int32[Array, "batch max_drafts"]
 
     @property
+    @jitted()
     def acceptance_rate(self) -> Float32[Array, ""]:
         """The share of all drafts that were accepted. The target's own tokens do not count."""
         drafted, accepted = (part.sum(dtype=jnp.float32) for part in (self.drafted, self.accepted))
@@ -172,9 +174,10 @@ def advance(
     )
 
 
-def _keys(state: GenerateState) -> PRNGKeyArray:
+def _keys(state: GenerateState) -> tuple[PRNGKeyArray, ...]:
     """Each row's key to draft with, and its key to verify with."""
-    return jax.vmap(jax.random.split, out_axes=1)(state._request.keys_at(state.output.lengths))
+    keys = state._request.keys_at(state.output.lengths)
+    return tuple(fold_places(keys, jnp.full_like(state.output.lengths, use)) for use in range(2))
 
 
 def _when(condition: Bool[Array, ""], update: Callable[[State], State], state: State) -> State:

@@ -90,7 +90,7 @@ def over_tree(
     logits, hidden, cache = extend_tree(model, fed, tree, state.cache)
     raw, processed = _process(state, logits, fed, tree, bitmask)
     if draft_logits is None:  # With the keys of `generate`, matching draws its very tokens.
-        keys, draft = keys_by_depth(request.key, state.output.lengths, tree), None
+        keys, draft = keys_by_depth(request.keys, state.output.lengths, tree), None
     else:
         keys, draft = keys[:, None], (draft_logits, request.params)
     given = fed, draft, (processed, request.params), tree, options.threshold, _limits(state)

@@ -1,6 +1,7 @@
 """Where a model's weights come from: safetensors files, or a random generator."""
 
 import itertools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
@@ -85,5 +86,6 @@ def weight_files(name: files.Name) -> list[Path]:
     if single := files.find(name, "model.safetensors"):
         return [single]
     index = files.read_settings(files.find(name, "model.safetensors.index.json"))
-    shards = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
-    return [files.require(name, shard) for shard in shards]
+    with files.expecting(name, "weight_map in model.safetensors.index.json"):
+        shards = sorted(set(map(os.fspath, index.get("weight_map", {}).values())))
+    return [files.require(name, shard) for shard in shards or ["model.safetensors"]]

@@ -1,6 +1,8 @@
 """A model's files, from a folder or from the Hugging Face Hub."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,6 +19,11 @@ def find(name: Name, filename: str) -> Path | None:
     if (folder := Path(name).expanduser()).is_dir():
         return folder / filename if (folder / filename).is_file() else None
     try:
+        # Offline, asking again for a file that the cache knows to be absent means many retries.
+        if not isinstance(
+            huggingface_hub.try_to_load_from_cache(os.fspath(name), filename), str | None
+        ):
+            return None
         return Path(huggingface_hub.hf_hub_download(os.fspath(name), filename))
     except errors.EntryNotFoundError:
         # Offline, this also stands for a file that is not in the cache.
@@ -51,6 +58,15 @@ def read_settings(path: Path | None) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise ValueError(f"{path} must hold a JSON object, got {type(settings).__name__}.")
     return settings
+
+
+@contextlib.contextmanager
+def expecting(name: Name, what: str) -> Iterator[None]:
+    """Turns the errors of picking apart valid JSON of the wrong form into one that names it."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"{name} has a malformed {what}: {error!r}.") from error
 
 
 def _first_line(error: Exception) -> str:

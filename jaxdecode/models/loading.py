@@ -58,7 +58,7 @@ def random_model(
 
 def _build(config: Config, weights: Weights) -> Decoder:
     kind = config.get("model_type")
-    if kind not in _KINDS:
+    if not isinstance(kind, str) or kind not in _KINDS:
         raise ValueError(
             f"model_type={kind!r} is not supported. jaxdecode handles: {list(_KINDS)}."
         )

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -68,19 +69,23 @@ def load_tokenizer(name: files.Name) -> Tokenizer:
         eos = settings("config.json").get("eos_token_id")
     if eos is None and "eos_token" in special:
         eos = tokenizer.encode(special["eos_token"], add_special_tokens=False).ids[-1]
-    ids = () if eos is None else tuple(np.atleast_1d(eos).tolist())
+    with files.expecting(name, "eos_token_id"):
+        ids = () if eos is None else tuple(map(operator.index, np.atleast_1d(eos).tolist()))
     return Tokenizer(ids, _chat_template(name, config), special, tokenizer)
 
 
 def vocabulary_digest(name: files.Name) -> str | None:
     """Equal for models whose ids mean the same, added tokens aside. `None` with no tokenizer."""
-    vocab = files.read_settings(files.find(name, "tokenizer.json")).get("model", {}).get("vocab")
-    if vocab is None:
-        return None
-    # A Unigram vocabulary is a list of pieces with their scores.
-    pieces = (
-        sorted(vocab, key=vocab.__getitem__) if isinstance(vocab, dict) else [p for p, _ in vocab]
-    )
+    settings = files.read_settings(files.find(name, "tokenizer.json"))
+    with files.expecting(name, "vocabulary in tokenizer.json"):
+        if (vocab := settings.get("model", {}).get("vocab")) is None:
+            return None
+        # A Unigram vocabulary is a list of pieces with their scores.
+        pieces = (
+            sorted(vocab, key=vocab.__getitem__)
+            if isinstance(vocab, dict)
+            else [p for p, _ in vocab]
+        )
     return hashlib.sha256(json.dumps(pieces).encode()).hexdigest()
 
 
@@ -104,6 +109,7 @@ def _chat_template(name: files.Name, config: Mapping[str, Any]) -> str | None:
     if path := files.find(name, "chat_template.jinja"):
         return read_text(path)
     template = config.get("chat_template")
-    if isinstance(template, list):
+    if template is None or isinstance(template, str):
+        return template
+    with files.expecting(name, "chat_template"):
         return {entry["name"]: entry["template"] for entry in template}.get("default")
-    return template

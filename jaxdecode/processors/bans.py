@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
-from jaxdecode.arguments import as_int32
+from jaxdecode.arguments import as_int32, jitted
 from jaxdecode.processors.history import History
 from jaxdecode.processors.matching import as_sequences, completions, repeat_lengths
 from jaxdecode.processors.settings import Logits, at_tokens, or_invalid, per_request
@@ -106,6 +106,7 @@ class StopSequences:
         """It leaves the logits alone."""
         return logits
 
+    @jitted()
     def stops(self, history: History) -> Int32[Array, "batch sequences"]:
         """See `Processor`."""
         return completions(history, self.sequences, in_output=True)

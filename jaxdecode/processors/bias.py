@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
-from jaxdecode.arguments import as_float32, is_on_host
+from jaxdecode.arguments import as_float32, is_on_host, to_device
 from jaxdecode.processors.history import History
 from jaxdecode.processors.matching import as_sequences, completions
 from jaxdecode.processors.settings import Logits, at_tokens
@@ -42,7 +41,8 @@ class LogitBias:
         rows: Any = [[*one.values(), *[0.0] * (width - len(one))] for one in each]
         if is_on_host(rows):
             as_float32("biases", np.where(np.equal(rows, -np.inf), 0, rows))
-        vars(self).update(sequences=sequences, values=jnp.asarray(rows, jnp.float32))
+            rows = np.asarray(rows, np.float32)
+        vars(self).update(sequences=sequences, values=as_float32("biases", to_device(rows)))
 
     def __call__(self, logits: Logits, history: History) -> Logits:
         """See `Processor`."""

@@ -9,7 +9,7 @@ from jaxdecode.arguments import as_int32, check_count, jitted
 from jaxdecode.prompts import Prompts, as_prompts, pad_on_the_right
 from jaxdecode.pytrees import pytree, static
 from jaxdecode.reductions import Columns
-from jaxdecode.trees.tree import Tree, tree_per_request
+from jaxdecode.trees.tree import Tree, tree_per_request, with_batch_axis
 
 _MOST_COUNTED = 2**15 - 2
 
@@ -31,6 +31,7 @@ class History:
     _touched: Int32[Array, "*batch runs"] | None = None  # As in `Edits`.
     _columns: Columns | None = static(default=None)  # Set while processors run.
 
+    @jitted("count")
     def last(self, count: int) -> Int32[Array, "*batch count"]:
         """The newest tokens, oldest first, with -1 before a row that has fewer."""
         places = self.lengths[..., None] - count + _places((*self.lengths.shape, count))
@@ -59,9 +60,7 @@ class History:
             raise ValueError(
                 f"parents must have shape [{len(self.tokens)}, beams], got {chosen.shape}."
             )
-        rows = jnp.indices(chosen.shape, jnp.int32)[0]
-        index = (rows, chosen)[: self.lengths.ndim]
-        return History(self.tokens[index], self.lengths[index], self.prompt_lengths[index])
+        return _reorder(self, chosen)
 
     def branch(self, draft_tokens: ArrayLike, tree: Tree | None = None) -> "History":
         """A history for each of the target's positions, as if the drafts before it were accepted.
@@ -76,19 +75,7 @@ class History:
             raise ValueError(
                 f"draft_tokens must have shape [{len(self.tokens)}, n], got {drafts.shape}."
             )
-        if tree is None:
-            runs = jnp.where(
-                jnp.tri(drafts.shape[1] + 1, drafts.shape[1], -1, bool)[None], drafts[:, None], -1
-            )
-        else:
-            tree = tree_per_request(tree, len(drafts))
-            levels = tree.depths[..., None] == 1 + _places((*tree.depths.shape, tree.depth))
-            runs = jnp.where(
-                tree.mask[..., None] & levels[:, None], drafts[:, None, :, None], -1
-            ).max(2)
-        copies = self.reorder(jnp.zeros(runs.shape[:2], jnp.int32))
-        room = jnp.pad(copies.tokens, ((0, 0), (0, 0), (0, runs.shape[2])), constant_values=-1)
-        return _append(dataclasses.replace(copies, tokens=room), runs)
+        return _branch(self, drafts, tree and with_batch_axis(tree))
 
 
 def history_init(
@@ -152,6 +139,29 @@ def _append(history: History, new: Int32[Array, "*batch new"]) -> History:
         _counts=counts,
         _touched=touched,
     )
+
+
+@jitted()
+def _reorder(history: History, parents: Int32[Array, "batch beams"]) -> History:
+    index = (jnp.indices(parents.shape, jnp.int32)[0], parents)[: history.lengths.ndim]
+    return History(history.tokens[index], history.lengths[index], history.prompt_lengths[index])
+
+
+@jitted()
+def _branch(history: History, drafts: Int32[Array, "batch n"], tree: Tree | None) -> History:
+    if tree is None:
+        runs = jnp.where(
+            jnp.tri(drafts.shape[1] + 1, drafts.shape[1], -1, bool)[None], drafts[:, None], -1
+        )
+    else:
+        tree = tree_per_request(tree, len(drafts))
+        levels = tree.depths[..., None] == 1 + _places((*tree.depths.shape, tree.depth))
+        runs = jnp.where(tree.mask[..., None] & levels[:, None], drafts[:, None, :, None], -1).max(
+            2
+        )
+    copies = history.reorder(jnp.zeros(runs.shape[:2], jnp.int32))
+    room = jnp.pad(copies.tokens, ((0, 0), (0, 0), (0, runs.shape[2])), constant_values=-1)
+    return _append(dataclasses.replace(copies, tokens=room), runs)
 
 
 def _places(shape: tuple[int, ...]) -> Int32[Array, "..."]:

@@ -17,7 +17,7 @@ def as_sequences(name: str, sequences: Any) -> Int32[Array, "#batch sequences le
     """A list of token lists, or one such list for each request, as a table padded with -1."""
     table = as_int32(name, pad_lists(name, sequences, -1), -1)
     if not table.size:
-        return jnp.full((len(table) if table.ndim > 1 else 1, 1, 1), -1, jnp.int32)
+        return as_int32(name, np.full((len(table) if table.ndim > 1 else 1, 1, 1), -1))
     if table.ndim not in (2, 3):
         raise ValueError(
             f"{name} must be a list of token lists such as [[5], [6, 7]], or one such list for "

@@ -52,7 +52,7 @@ class Penalties:
 
 @checked_pytree
 class DRY:
-    """ "Don't repeat yourself": penalises a token that would go on with a repeat of earlier text.
+    """Don't repeat yourself: penalises a token that would go on with a repeat of earlier text.
 
     If the last `n` tokens came before and a token followed them, its logit loses
     `multiplier * base ** (n - allowed_length)`, for its largest `n` up to 50.

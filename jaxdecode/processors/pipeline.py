@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 
-from jaxdecode.arguments import check_leading
+from jaxdecode.arguments import check_leading, to_device
 from jaxdecode.devices import over_devices
 from jaxdecode.processors.bans import BannedWords, MinLength, NoRepeatNgram, StopSequences
 from jaxdecode.processors.bias import LogitBias
@@ -217,7 +217,7 @@ def as_bitmask(bitmask: Any) -> Int32[Array, "*batch words"] | None:
             f"bitmask must be int32 words of 32 tokens, got {words.dtype} of shape {words.shape}."
         )
     # A copy, since grammar libraries fill one buffer again and again.
-    return jnp.asarray(words.astype(np.int32))
+    return to_device(words.astype(np.int32))
 
 
 def only_penalises(processors: tuple[Any, ...]) -> bool:

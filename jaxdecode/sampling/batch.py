@@ -86,5 +86,6 @@ def flatten_keys(key: PRNGKeyArray, shape: tuple[int, ...]) -> Keys:
     keys = as_keys(key, shape)
     words = jax.random.key_data(keys.ravel())
     if words.shape[1:] != (2,):  # Another generator, such as RBG, seeds ours.
-        words = jax.lax.map(lambda key: jax.random.bits(key, (2,), jnp.uint32), keys.ravel())
+        seeds = jax.random.clone(keys.ravel())  # No call uses up its key.
+        words = jax.lax.map(lambda key: jax.random.bits(key, (2,), jnp.uint32), seeds)
     return Keys(words, shared=keys.shape != shape)

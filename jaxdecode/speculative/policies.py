@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float32, Int32
 
-from jaxdecode.arguments import as_float32, as_int32
+from jaxdecode.arguments import as_float32, as_int32, jitted, to_device
 from jaxdecode.pytrees import checked_pytree, pytree, static
 
 # Evidence fades by this at each step, towards a hopeful prior that counts as so many drafts.
@@ -73,9 +73,13 @@ def draft_length(num_requests: ArrayLike, max_num_sequences: ArrayLike) -> Int32
       Array([4, 3, 0, 0], dtype=int32)
     """
     requests = as_int32("num_requests", num_requests, 0)
+    return _table_length(requests, as_int32("max_num_sequences", max_num_sequences, 0))
+
+
+@jitted()
+def _table_length(requests: Int32[Array, "..."], most: Int32[Array, "..."]) -> Int32[Array, "..."]:
     length = jnp.where(requests < 30, 4 - requests // 10, 0)
-    fits = requests * (length + 1) <= as_int32("max_num_sequences", max_num_sequences, 0)
-    return jnp.where(fits, length, 0)
+    return jnp.where(requests * (length + 1) <= most, length, 0)
 
 
 @checked_pytree
@@ -129,6 +133,13 @@ class ThroughputPolicy:
 
     def __call__(self, num_requests: ArrayLike, acceptance_rate: ArrayLike) -> Int32[Array, ""]:
         """The number of tokens to draft."""
-        costs = self.costs[jnp.clip(jnp.asarray(num_requests) - 1, 0, len(self.costs) - 1)]
-        tokens = jnp.cumsum(acceptance_rate ** jnp.arange(len(costs), dtype=jnp.float32))
-        return jnp.argmax(tokens / costs).astype(jnp.int32)
+        return _fastest_length(self.costs, *to_device((num_requests, acceptance_rate)))
+
+
+@jitted()
+def _fastest_length(
+    table: Float32[Array, "requests lengths"], requests: Int32[Array, ""], rate: Float32[Array, ""]
+) -> Int32[Array, ""]:
+    costs = table[jnp.clip(requests - 1, 0, len(table) - 1)]
+    tokens = jnp.cumsum(rate ** jnp.arange(len(costs), dtype=jnp.float32))
+    return jnp.argmax(tokens / costs).astype(jnp.int32)

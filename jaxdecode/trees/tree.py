@@ -4,21 +4,19 @@ import heapq
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int32
 
-from jaxdecode.arguments import as_float32, check_count
+from jaxdecode.arguments import as_float32, as_int32, check_count, pad_to, to_device
 from jaxdecode.pytrees import pytree, static
 from jaxdecode.textfiles import SMALL, read_json
 from jaxdecode.trees import drawing
+from jaxdecode.trees.choices import MAX_NODES, Choice, check_choices
 
-Choice: TypeAlias = tuple[int, ...]
-
-MAX_NODES = 1024
+_ARRAYS = ("parents", "depths", "ranks", "paths", "mask")
 
 
 @pytree
@@ -54,11 +52,11 @@ class Tree:
     def from_choices(cls, choices: Sequence[Sequence[int]] | str | os.PathLike[str]) -> "Tree":
         """A tree from Medusa's list of rank paths, in any order, or from a JSON file of one."""
         if not isinstance(choices, str | os.PathLike):
-            return cls._build(_check_choices(choices))
+            return cls._build(check_choices(choices))
         path = Path(choices).expanduser()
         listed = read_json(path, SMALL)
         try:
-            return cls._build(_check_choices(listed))
+            return cls._build(check_choices(listed))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path} is not a tree: {error}") from error
 
@@ -74,7 +72,7 @@ class Tree:
           >>> jd.Tree.from_accuracies([[0.6, 0.2], [0.5, 0.1]], 4).choices
           [[0], [1], [0, 0]]
         """
-        table = np.asarray(accuracies, np.float64)
+        table = np.asarray(jax.device_get(accuracies), np.float64)
         as_float32("accuracies", table, 0, 1)
         if table.ndim != 2:
             raise ValueError(f"accuracies must have shape [heads, ranks], got {table.shape}.")
@@ -94,21 +92,9 @@ class Tree:
         """One tree for each request of a batch."""
         if not trees or any(not isinstance(t, Tree) or t.parents.ndim != 1 for t in trees):
             raise ValueError("trees must be a list of one or more jd.Tree, none of them stacked.")
-
-        def pad_and_stack(name: str) -> Array:
-            parts = [getattr(tree, name) for tree in trees]
-            shape, fill = np.max([part.shape for part in parts], 0), name != "mask" and -1
-            padding = ([(0, more) for more in shape - part.shape] for part in parts)
-            return jnp.stack(
-                [jnp.pad(*p, constant_values=fill) for p in zip(parts, padding, strict=True)]
-            )
-
         depth = max(tree.depth for tree in trees)
         return cls(
-            **{
-                name: pad_and_stack(name)
-                for name in ("parents", "depths", "ranks", "paths", "mask")
-            },
+            **{name: _pad_and_stack([getattr(tree, name) for tree in trees]) for name in _ARRAYS},
             width=max(tree.width for tree in trees),
             _sizes=tuple(max(t._sizes[min(d, t.depth)] for t in trees) for d in range(depth + 1)),
         )
@@ -129,9 +115,9 @@ class Tree:
         if self.parents.ndim != 1:
             raise ValueError("A stack of trees has no one list of choices.")
         nodes: list[list[int]] = [[]]
-        for parent, rank in zip(self.parents.tolist(), self.ranks.tolist(), strict=True):
+        for parent, rank in zip(*jax.device_get((self.parents, self.ranks)), strict=True):
             if parent >= 0:
-                nodes.append([*nodes[parent], rank])
+                nodes.append([*nodes[parent], int(rank)])
         return nodes[1:]
 
     def _repr_svg_(self) -> str | None:
@@ -152,11 +138,11 @@ class Tree:
         leaves = [index[choice] for choice in sorted(nodes) if mask[:, index[choice]].sum() == 1]
         depths, ranks = [len(choice) for choice in nodes], [-1, *(c[-1] for c in nodes[1:])]
         return cls(
-            parents=jnp.array(parents, jnp.int32),
-            depths=jnp.array(depths, jnp.int32),
-            ranks=jnp.array(ranks, jnp.int32),
-            paths=jnp.asarray(lines[leaves]),
-            mask=jnp.asarray(mask),
+            parents=as_int32("choices", parents),
+            depths=as_int32("choices", depths),
+            ranks=as_int32("choices", ranks),
+            paths=to_device(lines[leaves]),
+            mask=to_device(mask),
             width=max(ranks) + 1,
             _sizes=tuple(np.bincount(depths).cumsum().tolist()),
         )
@@ -200,36 +186,6 @@ def prune(tree: Tree, depth: int) -> Tree:
     )
 
 
-def _check_choices(choices: Any) -> list[Choice]:
-    if not isinstance(choices, list | tuple):
-        raise TypeError(
-            f"choices must be a list of paths such as [[0], [0, 1]], got {type(choices).__name__}."
-        )
-    if len(choices) >= MAX_NODES:
-        raise ValueError(
-            f"choices make {len(choices) + 1:,} nodes with the root, but a tree has at most "
-            f"{MAX_NODES:,} nodes."
-        )
-    seen: set[Choice] = set()
-    for choice in choices:
-        if not isinstance(choice, list | tuple) or not all(map(_is_integer, choice)):
-            raise TypeError(f"Each of choices must be a list of integer ranks, got {choice!r}.")
-        if not choice:
-            raise ValueError("choices holds an empty path. Leave it out: every tree has a root.")
-        if min(choice) < 0:
-            raise ValueError(f"choices holds a negative rank, in {list(choice)}. The best is 0.")
-        if max(choice) >= MAX_NODES:
-            raise ValueError(f"choices holds a rank past {MAX_NODES - 1:,}, in {list(choice)}.")
-        if tuple(choice) in seen:
-            raise ValueError(f"choices holds a duplicate: {list(choice)}.")
-        seen.add(tuple(map(int, choice)))
-    for choice in sorted(seen):
-        if len(choice) > 1 and choice[:-1] not in seen:
-            raise ValueError(
-                f"choices is missing {list(choice[:-1])}, the prefix of {list(choice)}."
-            )
-    return list(seen)
-
-
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+def _pad_and_stack(parts: list[Array]) -> Array:
+    shape = tuple(np.max([part.shape for part in parts], 0).tolist())
+    return jnp.stack([pad_to(part, shape) for part in parts])

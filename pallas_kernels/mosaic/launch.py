@@ -44,7 +44,8 @@ def launch(
         ),
         **threads,
     )
-    return tuple(kernel(*leaves))
+    with jax.enable_x64(False):  # Python's numbers stay 32 bits wide, whatever the caller has set.
+        return tuple(kernel(*leaves))
 
 
 def split_index(index: Int32[Array, ""], size: int) -> tuple[Int32[Array, ""], Int32[Array, ""]]:

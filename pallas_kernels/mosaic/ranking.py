@@ -44,11 +44,11 @@ def rank_best(row: Row, low: Level, k: int, write: Write) -> Count:
     )
 
     def place(_: None, scores: Array, tokens: Array, layout: Layout) -> None:
-        levels = row.order.level(scores)
+        mine = row.order.ordinal(scores)
 
         def count_ahead(rank: Array, other: Count, score: Array, token: Array) -> Array:
-            level = row.order.level(score)
-            is_ahead = (levels < level) | ((levels == level) & (tokens > token))
+            theirs = row.order.ordinal(score)
+            is_ahead = (mine < theirs) | ((mine == theirs) & (tokens > token))
             return rank + jnp.where(is_ahead, (other < size).astype(jnp.int32), 0)
 
         lists = row.scratch.scores, row.scratch.tokens

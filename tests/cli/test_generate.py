@@ -7,25 +7,8 @@ import jax
 import pytest
 
 import jaxdecode as jd
-from jaxdecode.cli import main
 from jaxdecode.cli.output import Answer, Printer
 from tests import folders, references
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return folders.write(tmp_path_factory.mktemp("modèle"))
-
-
-@pytest.fixture
-def run(folder, capsys, monkeypatch):
-    monkeypatch.setattr("jaxdecode.cli.runtime.keep_compiled_code", lambda: None)
-
-    def run(*arguments):
-        status = main(["generate", "--model", str(folder), *arguments])
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def test_json_and_text_equal_the_library(run, folder):
@@ -155,7 +138,7 @@ def test_a_real_model_and_the_cache_of_compiled_code(tmp_path):
         )
         programs = {path.name for path in tmp_path.glob("jaxdecode/*-cache")}
         return done.stdout.decode(), {
-            name for name in programs if "jit_start" in name or "lambda" in name
+            name for name in programs if "generate_init" in name or "lambda" in name
         }
 
     text, programs = run(case["prompt"], *flags)

@@ -69,7 +69,9 @@ CALLS = []
 
 def test_the_loop_ends_once_all_rows_are_done():
     CALLS.clear()
-    output = jd.generate(KEY, Counting(100.0), [[0], [5]], max_new_tokens=1000, eos=[4, 7])
+    output = jd.generate(
+        KEY, Counting(jnp.float32(100)), [[0], [5]], max_new_tokens=1000, eos=[4, 7]
+    )
     np.testing.assert_array_equal(output.lengths, [4, 2])
     jax.effects_barrier()
     assert len(CALLS) == 4
@@ -109,7 +111,7 @@ def test_stepping_equals_the_loop():
 
 
 def test_rows_with_their_own_keys_ignore_the_batch_the_mesh_and_vmap():
-    model, keys = toys.trigram(toys.random_table(6)), jax.random.split(KEY, 4)
+    model, keys = toys.trigram(toys.random_table(6)), jax.random.split(jax.random.key(0), 4)
     prompts, temperatures = jnp.array([[1, 2], [3, -1], [4, 5], [0, -1]]), jnp.arange(4.0)
 
     def run(keys, prompts, temperatures):

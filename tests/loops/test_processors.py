@@ -87,7 +87,10 @@ def test_counted_penalties_and_bitmasks_in_the_step_form():
 
 
 def test_a_rows_tokens_do_not_depend_on_whether_others_found_drafts():
-    model, keys = toys.trigram(toys.random_table(12, spread=0.3)), jax.random.split(KEY, 2)
+    model, keys = (
+        toys.trigram(toys.random_table(12, spread=0.3)),
+        jax.random.split(jax.random.key(0), 2),
+    )
     first, second = (
         jd.speculative_generate(keys, model, jd.PromptLookup(), [[0], other], max_new_tokens=9)
         for other in (list(range(12)), [5] * 12)

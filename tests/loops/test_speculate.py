@@ -56,7 +56,7 @@ def fits(backend, drafter, policies, settings, **options):
     for which in policies:
         for setting in settings:
             params = jd.SamplingParams(**{"temperature": 1, "top_k": 0, "top_p": 1} | setting)
-            output = run(jax.random.split(KEY, 4000), AnyPolicy(which), params)
+            output = run(jax.random.split(jax.random.key(0), 4000), AnyPolicy(which), params)
             assert output.accepted.any() and (output.accepted < output.drafted).any()
             for i, prompt in enumerate(PROMPTS):
                 numbers = toys.sequence_numbers(
@@ -146,7 +146,7 @@ def test_statistics_limits_and_a_narrower_draft_model():
         )
 
     arguments = (
-        jax.random.split(KEY, 4),
+        jax.random.split(jax.random.key(0), 4),
         jnp.array([[0], [2], [-1], [0]]),
         jnp.array([[3], [7], [0], [0]]),
     )

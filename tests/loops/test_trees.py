@@ -101,7 +101,7 @@ def test_under_shard_map(drafter):
     def run(keys, prompts):
         return jd.speculative_generate(keys, TARGET, drafter, prompts, max_new_tokens=8).tokens
 
-    given = jax.random.split(KEY, 4), jnp.array([[0], [1], [2], [-1]])
+    given = jax.random.split(jax.random.key(0), 4), jnp.array([[0], [1], [2], [-1]])
     mesh = jax.sharding.Mesh(jax.devices()[:4], ("batch",))
     sharded = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=P("batch"), out_specs=P("batch")))
     np.testing.assert_array_equal(sharded(*given), run(*given))

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import jaxdecode as jd
+from jaxdecode.models import files
 from tests import references, toys
 
 TINY = references.load("tiny")
@@ -109,3 +110,14 @@ def test_the_context_can_be_filled_but_not_passed():
     np.testing.assert_array_equal(output.lengths, [5, 0])  # Token 50 is past the vocabulary.
     with pytest.raises(ValueError, match="at most 64 tokens"):
         jd.generate(key, model, [[1] * 60], max_new_tokens=6)
+
+
+def test_a_file_that_the_cache_knows_to_be_absent_is_not_asked_for(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--some--model", "0" * 40
+    for path, text in {"refs/main": commit, f".no_exist/{commit}/absent.json": ""}.items():
+        (repository / path).parent.mkdir(parents=True)
+        (repository / path).write_text(text)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, filename: filename)
+    assert files.find("some/model", "absent.json") is None
+    assert files.find("some/model", "other.json").name == "other.json"

@@ -56,7 +56,7 @@ def test_lists_per_request_bad_settings_and_a_users_own_processor():
         return logits.at[jnp.arange(len(logits)), history.last(1)[:, 0]].add(amount)
 
     processors = [
-        jax.tree_util.Partial(favour_the_last, 1.0),
+        jax.tree_util.Partial(favour_the_last, jnp.float32(1)),
         jd.LogitBias([{0: 2, 1: -np.inf}, {}, {}]),
         jd.BannedWords([[], [[0], [1, 2]], []]),
         jd.Penalties(repetition=jnp.array([2.0, 1.0, -1.0])),

@@ -123,7 +123,7 @@ def test_extreme_random_bits_never_give_a_masked_token(backend, stuck_bits):
 def test_a_row_with_its_own_key_ignores_the_batch(compiled):
     kinds = list(rows.KINDS) * 2
     logits, each = rows.make(kinds, 40001), rows.random_settings(len(kinds))
-    keys = jax.random.split(KEY, len(kinds))
+    keys = jax.random.split(jax.random.key(0), len(kinds))
     together = compiled.sample(keys, logits, rows.stack(each))
     for chosen in np.random.default_rng(0).integers(len(kinds), size=(8, 4)):
         apart = compiled.sample(keys[chosen], logits[chosen], rows.stack([each[i] for i in chosen]))

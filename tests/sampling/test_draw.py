@@ -144,7 +144,7 @@ def test_rows_index_the_first_axis_of_deeper_logits():
 
 def test_rows_that_share_a_key_fold_in_their_index(compiled):
     logits = jnp.zeros((3, 4, 1000))
-    keys = jax.random.split(KEY, 3)
+    keys = jax.random.split(jax.random.key(0), 3)
     folded = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)), (0, None))(keys, jnp.arange(4))
     tokens = compiled.sample(keys, logits)
     np.testing.assert_array_equal(tokens, compiled.sample(folded, logits))
@@ -156,7 +156,9 @@ def test_every_kind_of_key_works():
     raw = jax.random.PRNGKey(0)
     np.testing.assert_array_equal(jd.sample(raw, logits), jd.sample(KEY, logits))
     per_row = jd.sample(jax.random.split(raw, 64), logits)
-    np.testing.assert_array_equal(per_row, jd.sample(jax.random.split(KEY, 64), logits))
+    np.testing.assert_array_equal(
+        per_row, jd.sample(jax.random.split(jax.random.key(0), 64), logits)
+    )
     assert len(np.unique(jd.sample(jax.random.key(0, impl="rbg"), logits))) > 55
 
 

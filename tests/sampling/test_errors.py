@@ -39,7 +39,11 @@ def test_bad_settings_are_named(name, value, error):
         (lambda: jd.sample_from_probs(KEY, jnp.float32(1)), ValueError, "probs must have shape"),
         (lambda: jd.sample(0, LOGITS), TypeError, "key must come from"),
         (lambda: jd.sample(LOGITS, KEY), TypeError, "logits must be float32"),
-        (lambda: jd.sample(jax.random.split(KEY, 3), LOGITS), ValueError, r"key has shape \(3,\)"),
+        (
+            lambda: jd.sample(jax.random.split(jax.random.key(0), 3), LOGITS),
+            ValueError,
+            r"key has shape \(3,\)",
+        ),
         (lambda: jd.sample(KEY, LOGITS, {"top_k": 1}), TypeError, "params must be"),
         (lambda: jd.softmax(LOGITS, jd.SamplingParams(top_p=[1] * 5)), ValueError, "top_p has"),
         (lambda: jd.sample(KEY, LOGITS, rows=[0, 2]), ValueError, "rows must be between 0 and 1"),

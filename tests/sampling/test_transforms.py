@@ -20,7 +20,7 @@ def logits():
 
 
 def test_vmap_over_everything(compiled, logits):
-    keys, params = jax.random.split(KEY, 8), rows.stack(rows.random_settings(8))
+    keys, params = jax.random.split(jax.random.key(0), 8), rows.stack(rows.random_settings(8))
     for step, arguments in [
         (compiled.sample, (keys, logits, params)),
         (compiled.softmax, (logits, params)),
@@ -35,7 +35,7 @@ def test_vmap_over_one_argument_at_a_time(compiled, logits):
         return compiled.sample(key, logits, params, rows=source)
 
     for name, values in {
-        "key": jax.random.split(KEY, 2),
+        "key": jax.random.split(jax.random.key(0), 2),
         "logits": jnp.stack([logits, logits[::-1]]),
         "temperature": jnp.array([0.5, 3.0]),
         "source": jnp.array([[7, 1, 2], [3, 3, 8]]),
@@ -45,13 +45,13 @@ def test_vmap_over_one_argument_at_a_time(compiled, logits):
 
 
 def test_nested_vmap_over_keys_shares_the_logits(backend, logits):
-    keys = jax.random.split(KEY, (2, 2))
+    keys = jax.random.split(jax.random.key(0), (2, 2))
     mapped = jax.vmap(jax.vmap(lambda key: backend.sample(key, logits[:2])))(keys)
     np.testing.assert_array_equal(mapped[1, 0], jd.sample(keys[1, 0], logits[:2]))
 
 
 def test_scan_and_while_loop(compiled, logits):
-    keys = jax.random.split(KEY, 3)
+    keys = jax.random.split(jax.random.key(0), 3)
     expected = [compiled.sample(key, logits, PARAMS) for key in keys]
     _, scanned = lax.scan(lambda _, key: (None, compiled.sample(key, logits, PARAMS)), None, keys)
     np.testing.assert_array_equal(scanned, expected)
@@ -68,7 +68,10 @@ def test_shard_map(compiled, logits):
         drawn = compiled.sample_with_logprobs(keys, logits, params)
         return drawn, compiled.logprobs(logits, drawn.token, top_n=2), compiled.entropy(logits)
 
-    mesh, keys = jax.sharding.Mesh(jax.devices()[:4], ("batch",)), jax.random.split(KEY, 8)
+    mesh, keys = (
+        jax.sharding.Mesh(jax.devices()[:4], ("batch",)),
+        jax.random.split(jax.random.key(0), 8),
+    )
     specs = {"in_specs": (P("batch"), P("batch"), P()), "out_specs": P("batch")}
     sharded = jax.jit(jax.shard_map(steps, mesh=mesh, **specs))(keys, logits, PARAMS)
     for got, expected in zip(
@@ -79,7 +82,7 @@ def test_shard_map(compiled, logits):
 
 def test_gradients_hold_the_kept_set_fixed(compiled, logits):
     kept, tokens = compiled.filter_logits(logits, PARAMS) > -jnp.inf, logits.argmax(1)
-    mix = jax.random.normal(KEY, logits.shape)
+    mix = jax.random.normal(jax.random.key(0), logits.shape)
 
     def ours(logits, temperature):
         params = jd.SamplingParams(**vars(PARAMS) | {"temperature": temperature})

@@ -98,7 +98,7 @@ def test_back_ends_give_the_same_verdict(backend, method, vocab, dtype):
     batch, vocab = (6, vocab) if backend.interpreted else (1000, vocab * 8 + vocab % 2)
     kinds = itertools.islice(itertools.cycle(rows.KINDS), batch * 3)
     target = rows.make(kinds, vocab, dtype).reshape(batch, 3, vocab)
-    draft = target[:, :2] + 0.7 * jax.random.normal(KEY, (batch, 2, vocab), dtype)
+    draft = target[:, :2] + 0.7 * jax.random.normal(jax.random.key(0), (batch, 2, vocab), dtype)
     params = jd.SamplingParams(temperature=np.resize([1, 0.7, 0, 1.5], batch))
     drafts = jd.sample(KEY, draft, params).at[::5, 1].set(-1)
     ours, expected = (
@@ -150,7 +150,10 @@ def test_no_drafts_and_differently_padded_widths(backend):
 
 
 def test_a_request_with_its_own_key_ignores_the_batch_and_vmap(compiled):
-    keys, target = jax.random.split(KEY, 8), rows.make(["wide"] * 24, 9).reshape(8, 3, 9)
+    keys, target = (
+        jax.random.split(jax.random.key(0), 8),
+        rows.make(["wide"] * 24, 9).reshape(8, 3, 9),
+    )
     draft = target[::-1, :2]
     arguments = keys, jd.sample(KEY, draft), draft, target
     together = compiled.verify_chain(*arguments).tokens

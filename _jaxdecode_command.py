@@ -1,0 +1,13 @@
+"""Where the `jaxdecode` command starts. It is outside the package, whose import loads JAX."""
+
+import signal
+
+
+def main() -> int:
+    """Runs the command, which Ctrl-C ends at once and with no traceback."""
+    # A `KeyboardInterrupt` would wait for XLA, and JAX's garbage collection hook can swallow it.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    from jaxdecode import cli
+
+    return cli.main()
