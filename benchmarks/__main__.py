@@ -75,13 +75,13 @@ def main() -> None:
     header = ["Call", "Time", *peers, "Compile, s", "Scratch, MB"]
     report.publish(report.table(caption, header, table), f"steps on {platform}", options.write)
     if options.chart:
+        from matplotlib.figure import Figure
+
         from benchmarks import chart
 
-        chart.draw(
-            {cell: result.time for cell, result in results.items()},
-            report.hardware(),
-            options.chart,
-        )
+        times = {cell: result.time for cell, result in results.items()}
+        chart.draw(figure := Figure(), times, report.hardware())
+        figure.savefig(options.chart, dpi=110)
 
 
 def _microseconds(time: float) -> str:

@@ -1,7 +1,5 @@
 """The main rows of the table as a picture."""
 
-from pathlib import Path
-
 from matplotlib.figure import Figure
 
 from benchmarks.workers import PEER, Cell
@@ -12,12 +10,15 @@ _PANELS = {
     "`sample`, top-p": "JAX: top-p by sorting",
     "`sample`, top-k then top-p": "JAX: `lax.top_k` then top-p",
 }
+_ONE_READ = "`jnp.argmax` (one read)"
+NAMES = (_ONE_READ, *(name for panel in _PANELS.items() for name in panel))
 
 
-def draw(times: dict[Cell, float], hardware: str, path: Path) -> None:
+def draw(figure: Figure, times: dict[Cell, float], hardware: str) -> None:
     """Time against batch size, on logarithmic axes."""
     ordered = sorted(times.items(), key=lambda item: item[0].size)
-    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    figure.set_size_inches(10, 3.4)
+    figure.set_layout_engine("constrained")
     for axes, (name, recipe) in zip(
         figure.subplots(1, 3, sharey=True), _PANELS.items(), strict=True
     ):
@@ -26,7 +27,7 @@ def draw(times: dict[Cell, float], hardware: str, path: Path) -> None:
             PEER: (name, PEER),
             "jaxdecode, Triton": (name, "triton"),
         }
-        lines |= {"jaxdecode": (name, None), "one read (argmax)": ("`jnp.argmax` (one read)", None)}
+        lines |= {"jaxdecode": (name, None), "one read (argmax)": (_ONE_READ, None)}
         for (label, line), colour in zip(
             lines.items(), ("C3", "C1", "C9", "C0", "0.5"), strict=True
         ):
@@ -38,4 +39,3 @@ def draw(times: dict[Cell, float], hardware: str, path: Path) -> None:
     figure.axes[0].set_ylabel("microseconds per call")
     figure.axes[0].legend(frameon=False, fontsize="small")
     figure.suptitle(hardware, fontsize="medium")
-    figure.savefig(path, dpi=110)

@@ -4,6 +4,7 @@ Random normal logits mislead, because real rows are peaked and their best tokens
 """
 
 import sys
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -18,13 +19,13 @@ _PROMPTS = (
     "def merge_sorted(left, right):",
     "Explain why the sky is blue, and why sunsets are red.",
 )
-_STEPS, _STRIDE = 8, 5
+_STRIDE = 5
 
 
-def make() -> np.ndarray:
-    """64 rows from two models as they write, each widened by resampling its own tail."""
+def make(models: Sequence[str] = _MODELS, steps: int = 8) -> np.ndarray:
+    """Rows from some steps of the models' writing, each widened by resampling its own tail."""
     rng = np.random.default_rng(0)
-    rows = [row for name in _MODELS for row in _real_rows(name)]
+    rows = [row for name in models for row in _real_rows(name, steps * _STRIDE)]
     tails = (np.sort(row)[:-2000] for row in rows)
     wide = [
         np.r_[row, rng.choice(tail, VOCAB - len(row))]
@@ -33,10 +34,10 @@ def make() -> np.ndarray:
     return np.stack(wide).astype(np.float16)
 
 
-def _real_rows(name: str) -> list[np.ndarray]:
+def _real_rows(name: str, steps: int) -> list[np.ndarray]:
     model, tokenizer = jd.models.load_model(name), jd.models.load_tokenizer(name)
     encode = tokenizer.encode_chat if tokenizer.chat_template else tokenizer.encode
-    prompts, steps = [encode(prompt) for prompt in _PROMPTS], _STEPS * _STRIDE
+    prompts = [encode(prompt) for prompt in _PROMPTS]
     state, info = jd.generate_init(jax.random.key(0), model, prompts, max_new_tokens=steps + 1)
     decode = jax.jit(type(model).decode)
     rows: list[np.ndarray] = []

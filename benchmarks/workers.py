@@ -69,14 +69,15 @@ def _prepare(cells: list[Cell], rows: np.ndarray) -> None:
     on_device = jnp.asarray(rows.astype(jnp.bfloat16))
     for cell in cells:
         try:
-            _timers[cell] = _timer(cell, on_device)
+            _timers[cell] = timer(cell, on_device)
         except Exception as error:  # The peer builds itself as it runs, and can fail in any way.
             if cell.column != PEER:
                 raise
             print(f"Leaving out {cell}: {error!r:.200}", file=sys.stderr)
 
 
-def _timer(cell: Cell, rows: jax.Array) -> Callable[[], Result]:
+def timer(cell: Cell, rows: jax.Array) -> Callable[[], Result]:
+    """Compiles a cell, and returns what times it."""
     backend = None if cell.column == PEER else cell.column
     [operation] = [each for each in operations(backend) if each.name == cell.name]
     picks = np.random.default_rng(0).integers(len(rows), size=(timing.COPIES, cell.size))
@@ -93,11 +94,9 @@ def _timer(cell: Cell, rows: jax.Array) -> Callable[[], Result]:
 
         flashinfer_peer.microseconds(operation.peer, inputs(), params)  # It compiles on first use.
         return lambda: Result(flashinfer_peer.microseconds(operation.peer, inputs(), params))
-    timer = timing.Timer.of(operation.call, inputs(), params)
-    return lambda: Result(
-        timer.microseconds(inputs(), params), timer.compile_seconds, timer.scratch
-    )
+    loop = timing.Timer.of(operation.call, inputs(), params)
+    return lambda: Result(loop.microseconds(inputs(), params), loop.compile_seconds, loop.scratch)
 
 
 def _sweep() -> dict[Cell, Result]:
-    return {cell: timer() for cell, timer in _timers.items()}
+    return {cell: time() for cell, time in _timers.items()}

@@ -34,7 +34,7 @@ Operands = tuple[Rows, Rows | None, "_Packed"]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Packed:
-    """`Residuals` as one array. XLA would make each of its leaves in a launch of its own."""
+    """`Residuals` as one array, `[requests, leaves, positions]`, which XLA makes in one launch."""
 
     words: Any
     tree: Any = dataclasses.field(metadata={"static": True})
@@ -43,12 +43,12 @@ class _Packed:
     @classmethod
     def of(cls, residuals: Residuals) -> "_Packed":
         leaves, tree = jax.tree.flatten(residuals)
-        words = jnp.stack([lax.bitcast_convert_type(leaf, jnp.int32) for leaf in leaves], axis=-1)
+        words = jnp.stack([lax.bitcast_convert_type(leaf, jnp.int32) for leaf in leaves], axis=1)
         return cls(words, tree, tuple(leaf.dtype for leaf in leaves))
 
     def at(self, request: Count, position: Count) -> Residuals:
         leaves = [
-            lax.bitcast_convert_type(self.words[request, position, index], dtype)
+            lax.bitcast_convert_type(self.words[request, index, position], dtype)
             for index, dtype in enumerate(self.dtypes)
         ]
         return jax.tree.unflatten(self.tree, leaves)
@@ -91,7 +91,7 @@ def residual(
 def _masses(operands: Operands) -> Float32[Array, "rows blocks"]:
     """Each block's residual. The rows of positions that are ruled out are left unwritten."""
     target, _, residuals = operands
-    (requests, positions, _), dtype = residuals.words.shape, target.scores.dtype
+    (requests, _, positions), dtype = residuals.words.shape, target.scores.dtype
     blocks = count_blocks(target.vocab)
     tiles = blocks // TILE_BLOCKS
 
@@ -120,7 +120,7 @@ def _weights(
 ) -> Float32[Array, "*shape"]:
     """The residual of some tokens at one position."""
     target, draft, residuals = operands
-    positions = residuals.words.shape[1]
+    positions = residuals.words.shape[2]
 
     def read(batch: Rows, each: int) -> tuple[Rule, Array]:
         row = request * each + jnp.minimum(position, each - 1)

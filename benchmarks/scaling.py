@@ -1,0 +1,117 @@
+"""How each loop's time and memory grow with its batch and length: `python -m benchmarks.scaling`.
+
+The model costs the same at every position, so ten times the tokens are ten times the work. It
+writes to a cache, so a loop that copied that at each step would show.
+"""
+
+import argparse
+import functools
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int32
+
+import jaxdecode as jd
+from benchmarks import report
+
+_VOCAB, _WIDTH, _BATCH, _PROMPT, _NEW_TOKENS = 2048, 64, 8, 32, 64
+_Cache = tuple[Float[Array, "batch slots width"], Int32[Array, " batch"]]
+
+
+class _Bigrams(NamedTuple):
+    """Its logits depend on the last token alone. It is a model for every loop."""
+
+    embedding: Float[Array, "vocab width"]
+
+    def prefill(self, prompts: Array, max_new_tokens: int) -> tuple[Array, _Cache]:
+        states = jnp.pad(self.embedding[prompts], ((0, 0), (0, max_new_tokens), (0, 0)))
+        lengths = jnp.full(len(prompts), prompts.shape[1])
+        return self._logits(self.embedding[prompts[:, -1]]), (states, lengths)
+
+    def decode(self, tokens: Array, cache: _Cache) -> tuple[Array, _Cache]:
+        logits, cache = self.extend(tokens[:, None], cache)
+        return logits[:, 0], cache
+
+    def extend(self, tokens: Array, cache: _Cache) -> tuple[Array, _Cache]:
+        logits, _, (states, lengths) = self.extend_tree(tokens, None, None, cache)
+        return logits, (states, lengths + tokens.shape[1])
+
+    def drop(self, cache: _Cache, counts: Array) -> _Cache:
+        return cache[0], cache[1] - counts
+
+    def extend_tree(self, tokens: Array, _: Any, __: Any, cache: _Cache) -> tuple[Any, ...]:
+        rows, places = jnp.indices(tokens.shape)
+        slots = rows, cache[1][:, None] + places
+        states = cache[0].at[slots].set(self.embedding[tokens])
+        return self._logits(states[slots]), states[slots], (states, cache[1])
+
+    def keep_path(self, cache: _Cache, path: Array) -> _Cache:
+        return cache[0], cache[1] + (path >= 0).sum(1)
+
+    def _logits(self, hidden: Array) -> Array:
+        return jnp.roll(hidden, 1, -1) @ self.embedding.T
+
+
+def _loops() -> dict[str, Callable[..., Any]]:
+    key, params = jax.random.key(0), jd.SamplingParams(top_k=50, top_p=0.9)
+    model: Any = _Bigrams(0.5 * jax.random.normal(jax.random.key(1), (_VOCAB, _WIDTH)))
+    blocks = jnp.zeros((2, 1, _WIDTH, _WIDTH)), jnp.zeros((2, 1, _WIDTH))
+    heads = jd.models.MedusaHeads(*blocks, model.embedding)
+    drafters = {
+        "a draft model": jd.ModelDrafter(model),
+        "prompt lookup": jd.PromptLookup(),
+        "Medusa": jd.MedusaDrafter(heads, jd.Tree.from_choices([[0], [1], [0, 0]])),
+    }
+    # This model's cache must be reordered for beams, which is a copy at each step. See the docs.
+    stateless = jd.from_step(
+        lambda model, token, _, cache: (model._logits(model.embedding[token]), cache), model
+    )
+    generate = functools.partial(jd.generate, key, model, params=params)
+    return {
+        "`generate`": generate,
+        "`generate`, penalties": functools.partial(generate, processors=[jd.Penalties(presence=1)]),
+        "`beam_search`, no cache": functools.partial(jd.beam_search, stateless, num_beams=4),
+        **{
+            f"`speculative_generate`, {name}": functools.partial(
+                jd.speculative_generate, key, model, drafter, params=params
+            )
+            for name, drafter in drafters.items()
+        },
+    }
+
+
+def _measure(loop: Callable[..., Any], batch: int, longer: int) -> tuple[float, int]:
+    """Seconds, and the bytes of temporaries and results."""
+    prompts = jax.random.randint(jax.random.key(2), (batch, _PROMPT * longer), 0, _VOCAB)
+    jitted = jax.jit(functools.partial(loop, max_new_tokens=_NEW_TOKENS * longer))
+    compiled: Any = jitted.lower(prompts).compile()
+    runs = timeit.repeat(lambda: jax.block_until_ready(compiled(prompts)), number=1, repeat=3)
+    sizes = compiled.memory_analysis()
+    return min(runs), sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+
+
+def main() -> None:
+    """Runs each loop at its usual size, at ten times the batch, and at ten times the length."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
+    parser.add_argument("--write", type=Path, help="a Markdown page to put the table in")
+    options, rows = parser.parse_args(), []
+    for name, loop in _loops().items():
+        usual = _measure(loop, _BATCH, 1)
+        larger = _measure(loop, 10 * _BATCH, 1), _measure(loop, _BATCH, 10)
+        ratios = (f"{time / usual[0]:.1f}x / {size / usual[1]:.1f}x" for time, size in larger)
+        rows.append([name, f"{usual[0] * 1e3:,.0f} ms / {usual[1] / 1e6:.1f} MB", *ratios])
+    caption = (
+        f"Time / memory, from {_BATCH} prompts of {_PROMPT} tokens, {_NEW_TOKENS} new tokens and a "
+        f"vocabulary of {_VOCAB:,}. {report.hardware()}."
+    )
+    header = ["Loop", "Usual", "10x the batch", "10x both lengths"]
+    name = f"scaling on {jax.default_backend()}"
+    report.publish(report.table(caption, header, rows), name, options.write)
+
+
+if __name__ == "__main__":
+    main()
