@@ -17,7 +17,8 @@ def test_a_notebook_runs_and_plots(path, tmp_path, monkeypatch):
     first.source = first.source.replace('SOURCE = ".."', f"SOURCE = {str(ROOT)!r}")
     notebook.cells.append(nbformat.v4.new_code_cell("import jaxdecode; print(jaxdecode.__file__)"))
     (site := tmp_path / "site").mkdir()
-    variables = {"JAXDECODE_SMALL": 1, "PIP_TARGET": site, "PIP_NO_DEPS": 1, "PYTHONPATH": site}
+    first.source = first.source.replace("%pip install", f"%pip install --no-deps --target {site}")
+    variables = {"JAXDECODE_SMALL": 1, "PYTHONPATH": site}
     variables |= {"XDG_CACHE_HOME": tmp_path, "HF_HOME": constants.HF_HOME}
     variables |= {"JAX_DISABLE_MOST_OPTIMIZATIONS": 1}
     for name, value in variables.items():
