@@ -23,7 +23,7 @@ def public() -> Iterator[tuple[str, Any]]:
         for name in sorted(module.__all__, key=str.lower):
             yield f"{prefix}.{name}", (thing := getattr(module, name))
             for member, value in vars(thing).items() if inspect.isclass(thing) else ():
-                is_code = inspect.isfunction(value) or isinstance(value, property | classmethod)
+                is_code = callable(value) or isinstance(value, property | classmethod)
                 if is_code and not member.startswith("_"):
                     yield f"{prefix}.{name}.{member}", getattr(thing, member)
 

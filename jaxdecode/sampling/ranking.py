@@ -53,7 +53,6 @@ def top_k(
     return known(values, gathered).reshape(shape), tokens.reshape(shape)
 
 
-@over_devices("logits", "top_n", "vocab_size", "implementation")
 def logprobs(
     logits: Float[Array, "*batch vocab"],
     tokens: Int[Array, "*batch"],
@@ -84,8 +83,23 @@ def logprobs(
       >>> print(f"{jnp.exp(scored.value):.2f}", scored.rank, scored.top_tokens)
       0.30 2 [1]
     """
+    ids = as_int32("tokens", tokens), None if kept is None else as_int32("kept", kept)
+    return _logprobs(logits, *ids, params, top_n, vocab_size, implementation, axis_name)
+
+
+@over_devices("logits", "top_n", "vocab_size", "implementation")
+def _logprobs(
+    logits: Float[Array, "*batch vocab"],
+    tokens: Int32[Array, "*batch"],
+    kept: Int32[Array, "*batch some"] | None,
+    params: SamplingParams | None,
+    top_n: int,
+    vocab_size: int | None,
+    implementation: Implementation | None,
+    axis_name: AxisName,
+) -> Logprobs:
     reading = Reading(vocab_size, implementation, axis_name)
-    (raw, shape), tokens = flatten(logits, None, reading), as_int32("tokens", tokens)
+    raw, shape = flatten(logits, None, reading)
     top_n, columns = check_count("top_n", top_n, 0, raw.vocab), raw.columns
     if tokens.shape != shape:
         raise ValueError(f"tokens must have one id per row, shape {shape}, got {tokens.shape}.")
@@ -98,7 +112,7 @@ def logprobs(
         )
         best_values = filtered.score(best)
     else:
-        ids = _with_token(as_int32("kept", kept), tokens, top_n, raw.vocab)
+        ids = _with_token(kept, tokens, top_n, raw.vocab)
         filtered = _among(ids, raw, params, shape)
         _, places = reductions.top_k(filtered.batch, top_n, "xla")
         value, best_values = filtered.score(jnp.zeros_like(column)), filtered.score(places)
