@@ -1,5 +1,6 @@
 """Loops that do costly work only for the rows that need it."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -30,8 +31,15 @@ def update_rows(
     The time follows the number of wanted rows, and memory follows `size`. `compute` may also be
     handed rows that are not wanted, whose results are dropped.
     """
-    count = len(wanted)
-    size = min(size, count)
+    count, results = len(wanted), vary_like(results, wanted)
+    if count <= size:
+        # A loop over a single row would not depend on its turn, and XLA would hoist all its work.
+        def update_all() -> Tree:
+            fresh = compute(jnp.arange(count, dtype=jnp.int32))
+            return jax.tree.map(functools.partial(jax.vmap(jnp.where), wanted), fresh, results)
+
+        return lax.cond(wanted.any(), update_all, lambda: results)
+
     queue = jnp.nonzero(wanted, size=count + -count % size, fill_value=count)[0].astype(jnp.int32)
 
     def update(group: Int32[Array, ""], results: Tree) -> Tree:
@@ -40,4 +48,4 @@ def update_rows(
         return jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), results, fresh)
 
     groups = (wanted.sum(dtype=jnp.int32) + size - 1) // size
-    return lax.fori_loop(jnp.int32(0), groups, update, vary_like(results, wanted))
+    return lax.fori_loop(jnp.int32(0), groups, update, results)
