@@ -1,5 +1,6 @@
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -7,18 +8,22 @@ import jax
 import numpy as np
 import pytest
 
+# XLA's older CPU emitters compile three times as fast. Workers inherit the choice.
+if "--thorough" not in sys.argv and "PYTEST_XDIST_WORKER" not in os.environ:
+    _QUICK = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+    os.environ["XLA_FLAGS"] = f"{_QUICK} {os.environ.get('XLA_FLAGS', '')}"
+
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
-jax.config.update("jax_debug_key_reuse", "NOGUARD" not in os.environ)
+jax.config.update("jax_debug_key_reuse", True)
 
 from jaxdecode.reductions import noise  # noqa: E402
 from tests import guard, triton_on_cpu  # noqa: E402
 from tests.backends import HAS_KERNELS, HAS_TRITON, ON_HOPPER, Backend  # noqa: E402
 
-if "NOGUARD" not in os.environ:
-    guard.install()
+guard.install()
 
 if not ON_HOPPER:
     os.environ["TRITON_INTERPRET"] = "1"
