@@ -128,6 +128,7 @@ def test_automatic_axes_a_callers_shard_map_and_gradients():
     logits, mesh = logits_of(40), mesh_of(2, 4, AxisType.Auto)
     keys, tokens = jax.random.split(jax.random.key(0), BATCH), np.arange(BATCH) * 5
     expected = jd.sample(keys, logits)
+    keys = jax.device_put(keys, NamedSharding(mesh, P()))
     assert_same(jd.sample(keys, place(logits, mesh)), expected)
     named = jax.jit(lambda keys, logits: jd.sample(keys, logits, axis_name="vocab"))
     assert_same(named(keys, place(logits, mesh)), expected)

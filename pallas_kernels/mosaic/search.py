@@ -89,7 +89,8 @@ def _fill_pool(row: Row, weights: Weights | None, span: Span, goal: Tally) -> tu
             lambda level: tally_blocks(row, weights, level),
             goal,
             lambda span, _: fits(span),
-            survey(row, weights, span, goal),
+            # A short row has nothing to sample. In the total order, its padding can still overflow.
+            survey(row, weights, span, goal) if row.vocab > POOL else None,
         )
 
     def overflowed(state: tuple[Span, Count, Count]) -> Flag:
@@ -97,9 +98,7 @@ def _fill_pool(row: Row, weights: Weights | None, span: Span, goal: Tally) -> tu
         return (turns == 0) | ((size > POOL) & (span.low < span.last))
 
     def narrow_and_collect(state: tuple[Span, Count, Count]) -> tuple[Span, Count, Count]:
-        span = state[0]
-        if row.vocab > POOL:
-            span = lax.cond(~fits(span), by_sweeping, lambda span: span, span)
+        span = lax.cond(~fits(state[0]), by_sweeping, lambda span: span, state[0])
         size = collect(row, span.low, span.last)
         return span._replace(reaching=span.above.count + size), size, state[2] + 1
 
