@@ -34,14 +34,12 @@ def signature(name: str, thing: Any) -> str:
         return name
     if isinstance(thing, enum.EnumType):
         return f"{name}: {', '.join(f'{each.name} = {each.value}' for each in thing)}"
-    given = inspect.signature(
-        thing.__init__ if inspect.isclass(thing) else thing
-    ).parameters.values()
+    parameters = inspect.signature(thing.__init__ if inspect.isclass(thing) else thing).parameters
+    given = [each for each in parameters.values() if each.name != "self"]
     if dataclasses.is_dataclass(thing) and any(each.name.startswith("_") for each in given):
-        return f"{name}: {', '.join(each.name for each in given if each.name[0] != '_')}".rstrip(
-            ": "
-        )
-    plain = [each.replace(annotation=each.empty) for each in given if each.name != "self"]
+        fields = ", ".join(each.name for each in given if not each.name.startswith("_"))
+        return f"{name}: {fields}" if fields else name
+    plain = [each.replace(annotation=each.empty) for each in given]
     return f"{name}{inspect.Signature(plain)}"
 
 

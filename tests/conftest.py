@@ -69,6 +69,7 @@ def backend(request, capfd, monkeypatch):
     wants_triton = request.config.getoption("triton") or request.node.get_closest_marker("triton")
     if interpreted and request.param == "triton" and not wants_triton:
         pytest.skip("slow to interpret: pass --triton")
+    monkeypatch.setattr(guard, "is_interpreting", interpreted)
     with contextlib.ExitStack() as stack:
         if interpreted and request.param == "triton":
             monkeypatch.setattr("jax_triton.triton_call", triton_on_cpu.interpret)

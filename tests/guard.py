@@ -12,10 +12,15 @@ import numpy as np
 
 import jaxdecode as jd
 
+# The kernels' interpreters run on the host, so they cannot be guarded.
+is_interpreting = False
+
 
 def guarded(function):
     @functools.wraps(function)
     def call(*args, **keywords):
+        if is_interpreting:
+            return function(*args, **keywords)
         # As with any jitted function, a caller who passes NumPy arrays asks for their transfer.
         asked = any(isinstance(leaf, np.ndarray) for leaf in _leaves([args, keywords]))
         with (

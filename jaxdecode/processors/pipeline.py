@@ -208,11 +208,8 @@ def as_bitmask(bitmask: Any) -> Int32[Array, "*batch words"] | None:
         return None
     words = bitmask if isinstance(bitmask, jax.Array) else np.asarray(bitmask)
     is_list = isinstance(bitmask, list | tuple) and words.dtype.kind == "i"
-    if (
-        not (is_list or words.dtype in (np.int32, np.uint32))
-        or not words.ndim
-        or not words.shape[-1]
-    ):
+    is_words = is_list or words.dtype in (np.int32, np.uint32)
+    if not (is_words and words.ndim and words.shape[-1]):
         raise TypeError(
             f"bitmask must be int32 words of 32 tokens, got {words.dtype} of shape {words.shape}."
         )
