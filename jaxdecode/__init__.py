@@ -40,7 +40,8 @@ from jaxdecode.processors.bias import LogitBias
 from jaxdecode.processors.guidance import Guidance
 from jaxdecode.processors.history import History, history_init
 from jaxdecode.processors.penalties import DRY, Penalties
-from jaxdecode.processors.pipeline import Processor, process
+from jaxdecode.processors.pipeline import process
+from jaxdecode.processors.processor import Processor
 from jaxdecode.sampling.distribution import entropy, filter_logits, renormalize, softmax
 from jaxdecode.sampling.draw import Sample, sample, sample_from_probs, sample_with_logprobs
 from jaxdecode.sampling.params import SamplingParams

@@ -17,7 +17,8 @@ from jaxdecode.beam.ranking import join, keep_best
 from jaxdecode.beam.state import BeamState, Hypotheses, Links, check_state
 from jaxdecode.devices import over_devices
 from jaxdecode.processors.history import History
-from jaxdecode.processors.pipeline import Pipeline, Processors, stop_tokens
+from jaxdecode.processors.pipeline import Pipeline, stop_tokens
+from jaxdecode.processors.processor import Processors
 from jaxdecode.pytrees import pytree
 from jaxdecode.reductions import AxisName, Implementation
 from jaxdecode.sampling.batch import Reading, flatten

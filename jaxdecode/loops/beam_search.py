@@ -16,7 +16,8 @@ from jaxdecode.loops.branching import BeamCache
 from jaxdecode.loops.guided import guided, guided_prompts, separate
 from jaxdecode.loops.model import Model, check_model, prefill, start_history
 from jaxdecode.processors.history import History
-from jaxdecode.processors.pipeline import Processors, as_bitmask, in_order
+from jaxdecode.processors.pipeline import as_bitmask
+from jaxdecode.processors.processor import Processors, in_order
 from jaxdecode.prompts import Prompts, as_prompts
 from jaxdecode.pytrees import pytree, static
 from jaxdecode.reductions import Implementation, vary_like

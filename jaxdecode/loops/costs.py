@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
-from jaxdecode.arguments import any_key, check_count, to_device
+from jaxdecode.arguments import check_count, to_device
+from jaxdecode.keys import any_key
 from jaxdecode.loops.drafters import Drafter
 from jaxdecode.loops.speculate import speculative_init
 from jaxdecode.loops.speculation import SpeculativeState, Target, advance, propose

@@ -14,7 +14,8 @@ from jaxdecode.loops.guided import guided, guided_prompts, separate
 from jaxdecode.loops.model import Cache, Model, check_model, decode, prefill, start_history
 from jaxdecode.loops.request import Request
 from jaxdecode.processors.history import History
-from jaxdecode.processors.pipeline import Processors, as_bitmask, only_penalises, stop_tokens
+from jaxdecode.processors.pipeline import as_bitmask, stop_tokens
+from jaxdecode.processors.processor import Processors, only_penalises
 from jaxdecode.prompts import Prompts, as_prompts
 from jaxdecode.pytrees import pytree
 from jaxdecode.reductions import Implementation, vary_like

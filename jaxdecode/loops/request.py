@@ -7,7 +7,7 @@ import jax
 from jaxtyping import Array, Int32, PRNGKeyArray, UInt32
 
 from jaxdecode.arguments import check_count
-from jaxdecode.processors.pipeline import Processors, in_order
+from jaxdecode.processors.processor import Processors, in_order
 from jaxdecode.pytrees import pytree, static
 from jaxdecode.reductions import Implementation
 from jaxdecode.sampling.batch import Reading, flatten_keys, key_per_row

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int32
 
 from jaxdecode.arguments import jitted, pad_to, to_device
 from jaxdecode.beam.params import BeamParams
-from jaxdecode.processors.pipeline import Processors, in_order
+from jaxdecode.processors.processor import Processors, in_order
 from jaxdecode.pytrees import replace
 from jaxdecode.sampling.params import BASIC, SamplingParams, params_or_default
 from jaxdecode.stopping import as_budget, as_eos

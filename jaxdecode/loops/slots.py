@@ -10,15 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import any_key, as_int32, as_keys, check_count, is_on_host, jitted, pad_to
+from jaxdecode.arguments import as_int32, check_count, is_on_host, jitted, pad_to
 from jaxdecode.beam.params import BeamParams
+from jaxdecode.keys import any_key, as_keys
 from jaxdecode.loops.drafters import Drafter, tree_of
 from jaxdecode.loops.model import Model, check_model
 from jaxdecode.loops.slot_loop import Loop
 from jaxdecode.loops.slot_settings import Settings
 from jaxdecode.loops.slot_state import Table
 from jaxdecode.loops.speculate import check_speculation
-from jaxdecode.processors.pipeline import Processors, as_bitmask
+from jaxdecode.processors.pipeline import as_bitmask
+from jaxdecode.processors.processor import Processors
 from jaxdecode.prompts import as_prompts
 from jaxdecode.pytrees import pytree
 from jaxdecode.reductions import Implementation

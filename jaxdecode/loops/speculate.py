@@ -25,7 +25,8 @@ from jaxdecode.loops.speculation import (
     propose,
 )
 from jaxdecode.loops.verifying import Options
-from jaxdecode.processors.pipeline import Processors, as_bitmask
+from jaxdecode.processors.pipeline import as_bitmask
+from jaxdecode.processors.processor import Processors
 from jaxdecode.prompts import Prompts, as_prompts, pad_on_the_right
 from jaxdecode.reductions import Implementation, vary_like
 from jaxdecode.sampling.params import SamplingParams

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import fold_places, jitted
+from jaxdecode.arguments import jitted
+from jaxdecode.keys import fold_places
 from jaxdecode.loops import generation
 from jaxdecode.loops.drafters import Drafter, DraftRequest
 from jaxdecode.loops.generate import GenerateState, generate_step

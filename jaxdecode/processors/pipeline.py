@@ -1,8 +1,8 @@
-"""Running processors in order."""
+"""Running processors and a bitmask over logits."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,34 +11,19 @@ from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 
 from jaxdecode.arguments import check_leading, to_device
 from jaxdecode.devices import over_devices
-from jaxdecode.processors.bans import BannedWords, MinLength, NoRepeatNgram, StopSequences
-from jaxdecode.processors.bias import LogitBias
 from jaxdecode.processors.guidance import Guidance, guide
 from jaxdecode.processors.history import History
-from jaxdecode.processors.penalties import DRY, Penalties
+from jaxdecode.processors.processor import (
+    BUILT_IN,
+    Processors,
+    changing,
+    in_order,
+    needs_history,
+    only_penalises,
+)
 from jaxdecode.processors.settings import Logits
 from jaxdecode.pytrees import pytree, replace
 from jaxdecode.reductions import AxisName, Columns, Edits, Strengths, mask
-
-# Transformers' order. Users' own come after these, as they were given.
-_ORDER = (Guidance, LogitBias, Penalties, DRY, NoRepeatNgram, BannedWords, MinLength, StopSequences)
-
-
-class Processor(Protocol):
-    """A pytree that changes each row's logits, given that row's history.
-
-    For beams and drafts it is mapped over them, so it always sees one row for each request. In
-    slots or on sharded batches, each of its arrays must be a scalar or lead with an axis of size 1
-    or of the batch's size.
-
-    It may also have a method `stops(history) -> int32[batch, n]`: the tokens that would end each
-    request if they came next, padded with -1.
-    """
-
-    def __call__(self, logits: Logits, history: History) -> Logits: ...
-
-
-Processors: TypeAlias = Sequence[Processor | Guidance]
 
 
 @pytree
@@ -62,7 +47,7 @@ class Pipeline:
             raise TypeError(
                 f"history must come from jd.history_init, got {type(history).__name__}."
             )
-        if history is None and (needy := [p for p in ordered if _needs_history(p)]):
+        if history is None and (needy := [p for p in ordered if needs_history(p)]):
             raise ValueError(f"{type(needy[0]).__name__} needs history=jd.history_init(...).")
         if ordered and isinstance(first := ordered[0], Guidance):
             if (negative := first.negative_logits) is None:
@@ -73,14 +58,14 @@ class Pipeline:
     @property
     def is_empty(self) -> bool:
         """Whether it leaves the logits alone."""
-        return not _changing(self.processors) and self.bitmask is None
+        return not changing(self.processors) and self.bitmask is None
 
     def apply(
         self, logits: Float[Array, "*batch width"], columns: Columns
     ) -> Float32[Array, "*batch width"]:
         """All of it, written out."""
         self._check(logits.shape[:-1], columns)
-        logits, processors = logits.astype(jnp.float32), _changing(self.processors)
+        logits, processors = logits.astype(jnp.float32), changing(self.processors)
         if self.negative_logits is not None:
             negative = self.negative_logits.astype(jnp.float32)
             logits, processors = (
@@ -120,7 +105,7 @@ class Pipeline:
         ):
             strengths = Strengths(**vars(self.processors[0]))
             edits = Edits(strengths, _flat(history._counts), _flat(history._touched), None)
-        elif _changing(self.processors):
+        elif changing(self.processors):
             logits = dataclasses.replace(self, bitmask=None).apply(logits, columns)
         if self.bitmask is not None:
             edits = edits._replace(bitmask=_flat(self._spread_bitmask(logits)))
@@ -145,7 +130,7 @@ class Pipeline:
             raise ValueError(
                 f"negative_logits must be shaped like the logits, got {negative.shape}."
             )
-        for processor in (each for each in self.processors if type(each) in _ORDER):
+        for processor in (each for each in self.processors if type(each) in BUILT_IN):
             for name, value in vars(processor).items():
                 if value is not None and len(value) not in (1, batch[0]):
                     raise ValueError(
@@ -184,24 +169,6 @@ def process(
     return _process(logits, Pipeline.of(processors, history, bitmask), vocab_size, axis_name)
 
 
-def in_order(processors: Processors) -> tuple[Any, ...]:
-    """Checks a list of processors, and sorts it."""
-    if not isinstance(processors, list | tuple) or hasattr(processors, "_fields"):
-        raise TypeError(
-            f"processors must be a list, got {type(processors).__name__}. Wrap it in []."
-        )
-    for each in processors:
-        if not (callable(each) or isinstance(each, Guidance)) or jax.tree_util.all_leaves([each]):
-            raise TypeError(
-                f"Each of processors must be a callable pytree, and {type(each).__name__} is not. "
-                "Wrap a function in jax.tree_util.Partial. See jd.Processor."
-            )
-    if sum(isinstance(each, Guidance) for each in processors) > 1:
-        raise ValueError("processors may hold only one Guidance.")
-    ranks = {kind: rank for rank, kind in enumerate(_ORDER)}
-    return tuple(sorted(processors, key=lambda each: ranks.get(type(each), len(ranks))))
-
-
 def as_bitmask(bitmask: Any) -> Int32[Array, "*batch words"] | None:
     """Checks a bitmask. An unsigned one keeps its bits."""
     if bitmask is None:
@@ -215,11 +182,6 @@ def as_bitmask(bitmask: Any) -> Int32[Array, "*batch words"] | None:
         )
     # A copy, since grammar libraries fill one buffer again and again.
     return to_device(words.astype(np.int32))
-
-
-def only_penalises(processors: tuple[Any, ...]) -> bool:
-    """Whether one `Penalties` is all that changes the logits."""
-    return [type(each) for each in _changing(processors)] == [Penalties]
 
 
 def stop_tokens(
@@ -257,16 +219,6 @@ def _map_rows(run: Callable[[Array, History], Array], rows: Array, history: Hist
 
 def _flat(rows: Array) -> Array:
     return rows.reshape(-1, rows.shape[-1])
-
-
-def _changing(processors: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(each for each in processors if type(each) is not StopSequences)
-
-
-def _needs_history(processor: Any) -> bool:
-    if type(processor) in (LogitBias, BannedWords):
-        return jax.tree.leaves(processor)[0].shape[-1] > 1
-    return not isinstance(processor, Guidance)
 
 
 def _no_history(batch: int) -> History:

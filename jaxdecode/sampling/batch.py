@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import as_keys, check_leading, fold_places, places_under
+from jaxdecode.arguments import check_leading
+from jaxdecode.keys import as_keys, fold_places, places_under
 from jaxdecode.reductions import AxisName, Columns, Edits, Implementation, Keys, Rows
 from jaxdecode.sampling import further
 from jaxdecode.sampling.params import BASIC, SamplingParams, params_or_default

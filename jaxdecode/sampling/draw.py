@@ -10,7 +10,8 @@ from jaxdecode import reductions
 from jaxdecode.arguments import as_int32, check_count
 from jaxdecode.devices import over_devices
 from jaxdecode.processors.history import History
-from jaxdecode.processors.pipeline import Pipeline, Processors
+from jaxdecode.processors.pipeline import Pipeline
+from jaxdecode.processors.processor import Processors
 from jaxdecode.pytrees import pytree
 from jaxdecode.reductions import AxisName, Implementation
 from jaxdecode.sampling.batch import Reading, flatten, flatten_keys

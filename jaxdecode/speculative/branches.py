@@ -5,8 +5,9 @@ from typing import Any, Literal, TypeAlias
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import as_float32, fold_places
+from jaxdecode.arguments import as_float32
 from jaxdecode.devices import over_devices
+from jaxdecode.keys import fold_places
 from jaxdecode.reductions import AxisName, Implementation
 from jaxdecode.sampling.batch import Reading, flatten, key_per_row
 from jaxdecode.sampling.draw import sample

@@ -7,14 +7,9 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int32, PRNGKeyArray
 
 from jaxdecode import reductions
-from jaxdecode.arguments import (
-    as_int32,
-    check_count,
-    check_scores,
-    fold_places,
-    spread,
-)
+from jaxdecode.arguments import as_int32, check_count, check_scores, spread
 from jaxdecode.devices import over_devices
+from jaxdecode.keys import fold_places
 from jaxdecode.reductions import AxisName, Implementation, vary_like
 from jaxdecode.sampling.batch import Reading, flatten, key_per_row
 from jaxdecode.sampling.distribution import filter_logits

@@ -9,8 +9,9 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode import reductions
-from jaxdecode.arguments import as_float32, as_int32, as_keys, spread
+from jaxdecode.arguments import as_float32, as_int32, spread
 from jaxdecode.devices import over_devices
+from jaxdecode.keys import as_keys
 from jaxdecode.reductions import AxisName, Cut, Implementation, Residuals, Rows
 from jaxdecode.sampling.batch import Reading, flatten_keys
 from jaxdecode.sampling.filtered import Filtered

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,12 +12,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float32, Int32, Shaped
 
 from pallas_kernels.mosaic import primitives, team
+from pallas_kernels.mosaic.mlir import LOAD_BYTES
 from pallas_kernels.mosaic.order import Order
-from pallas_kernels.mosaic.primitives import LOAD_BYTES, THREADS, Layout, Ref, strided
+from pallas_kernels.mosaic.primitives import THREADS, Carry, Layout, Ref, strided
 from pallas_kernels.mosaic.reading import Read
 from pallas_kernels.mosaic.summary import BLOCK, count_blocks
 
-Carry = TypeVar("Carry")
 # Folds in some scores: (carry, scores, tokens, layout) -> carry.
 Visit = Callable[[Carry, Float32[Array, " size"], Int32[Array, " size"], Layout], Carry]
 

@@ -14,8 +14,9 @@ from jaxtyping import Array, Float, Float32, Int32
 from pallas_kernels.contract import Rows
 from pallas_kernels.mosaic import team
 from pallas_kernels.mosaic.launch import launch, rule_of, source_of, split_index
+from pallas_kernels.mosaic.mlir import LOAD_BYTES
 from pallas_kernels.mosaic.order import Order
-from pallas_kernels.mosaic.primitives import LOAD_BYTES, THREADS, Layout, Ref, is_interpreted
+from pallas_kernels.mosaic.primitives import THREADS, Layout, Ref, is_interpreted
 from pallas_kernels.mosaic.reading import raw_reader, reader
 
 BLOCK = 128

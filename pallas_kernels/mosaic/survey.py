@@ -9,7 +9,8 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.mosaic import team
 from pallas_kernels.mosaic.bisection import Guess, Span, narrow
-from pallas_kernels.mosaic.primitives import LOAD_BYTES, strided
+from pallas_kernels.mosaic.mlir import LOAD_BYTES
+from pallas_kernels.mosaic.primitives import strided
 from pallas_kernels.mosaic.row import POOL, Row, iota
 from pallas_kernels.mosaic.tally import Count, Level, Pool, Tally, Weights, tally_pool
 

@@ -19,16 +19,9 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import gpu, llvm
 from jaxtyping import Array, Int32, Shaped
 
+from pallas_kernels.mosaic.mlir import elements
 from pallas_kernels.mosaic.order import Order
-from pallas_kernels.mosaic.primitives import (
-    SCALAR,
-    THREADS,
-    Layout,
-    Ref,
-    elements,
-    is_interpreted,
-    strided,
-)
+from pallas_kernels.mosaic.primitives import SCALAR, THREADS, Layout, Ref, is_interpreted, strided
 
 AXIS = "warpgroup"
 MOST = 4
