@@ -61,7 +61,7 @@ def _loops() -> dict[str, Callable[..., Any]]:
     model: Any = _Bigrams(0.5 * jax.random.normal(jax.random.key(1), (_VOCAB, _WIDTH)))
     blocks = jnp.zeros((2, 1, _WIDTH, _WIDTH)), jnp.zeros((2, 1, _WIDTH))
     heads = jd.models.MedusaHeads(*blocks, model.embedding)
-    drafters = {
+    drafters: dict[str, Any] = {
         "a draft model": jd.ModelDrafter(model),
         "prompt lookup": jd.PromptLookup(),
         "Medusa": jd.MedusaDrafter(heads, jd.Tree.from_choices([[0], [1], [0, 0]])),

@@ -17,6 +17,8 @@ def order_of_best(keys: Float32[Array, " candidates"], count: int) -> Int32[Arra
     """The places of the largest keys, in order. Ties go to the first."""
     if len(keys) > _FEW:
         return lax.top_k(jnp.where(keys == 0, 0.0, keys), count)[1]
+    # XLA could otherwise compute the keys once for each side of a comparison, and round them apart.
+    keys = lax.optimization_barrier(keys)
     mine, other = jnp.indices((len(keys),) * 2, jnp.int32)
     ahead = (keys[None] > keys[:, None]) | ((keys[None] == keys[:, None]) & (other < mine))
     ranks = ahead.sum(1, dtype=jnp.int32)

@@ -75,8 +75,8 @@ def beam_init(batch: int, num_beams: int, max_new_tokens: int, *, pool: bool = T
         its place, as in Transformers. If not, it stays among the beams and repeats its EOS at no
         cost, and a request is done once all of its beams have ended.
     """
-    sizes = {"batch": batch, "num_beams": num_beams, "max_new_tokens": max_new_tokens}
-    return _init(*(check_count(name, size, 1) for name, size in sizes.items()), pool)
+    shape = check_count("batch", batch, 1), check_count("num_beams", num_beams, 1)
+    return _init(*shape, check_count("max_new_tokens", max_new_tokens, 1), pool)
 
 
 @jitted("batch", "num_beams", "steps", "pool")
