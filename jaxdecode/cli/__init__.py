@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Python would fail again as it flushed standard output on the way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, ModuleNotFoundError, MemoryError, JaxRuntimeError) as error:
+    except (ValueError, OSError, ImportError, MemoryError, JaxRuntimeError) as error:
         print("jaxdecode: error:", " ".join(str(error).split()), file=sys.stderr)
         return 2
     return 0

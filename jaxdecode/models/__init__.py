@@ -1,5 +1,21 @@
 """Pretrained models in Flax NNX, and their tokenizers. These need the `models` extra."""
 
+import importlib
+
+import jax
+
+_REMEDY = 'install jaxdecode with its `models` extra, as in `pip install --upgrade ".[models]"`.'
+
+try:
+    # Flax uses JAX's internals and declares no newest JAX, so pip lets the two fall out of step.
+    importlib.import_module("flax.nnx")
+except (ImportError, AttributeError) as error:
+    if getattr(error, "name", None) != "flax":
+        raise ImportError(
+            f"Flax does not load with JAX {jax.__version__} ({error}). For a pair that works, "
+            f"{_REMEDY}"
+        ) from error
+
 try:
     from jaxdecode.models.loading import load_model, random_model
     from jaxdecode.models.medusa import MedusaHeads
@@ -7,9 +23,7 @@ try:
     from jaxdecode.models.tokenizer import Tokenizer, load_tokenizer
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"jaxdecode's models need the package {error.name}: install jaxdecode with its `models` "
-        'extra, as in `pip install ".[models]"`.',
-        name=error.name,
+        f"jaxdecode's models need the package {error.name}: {_REMEDY}", name=error.name
     ) from error
 
 __all__ = [

@@ -65,6 +65,21 @@ def test_no_network(start):
     assert (process.returncode, out, err.count("\n")) == (2, "", 1) and "the network" in err
 
 
+@pytest.mark.filterwarnings("ignore:os.fork")
+@pytest.mark.parametrize(
+    ("flax", "cause"),
+    [
+        ("from jax import a_name_that_moved", "Flax does not load with JAX"),
+        ("raise ModuleNotFoundError(name='flax')", "need the package flax"),
+    ],
+)
+def test_a_flax_that_does_not_load(start, tmp_path, flax, cause):
+    (tmp_path / "flax.py").write_text(flax)
+    out, err = (process := start(PYTHONPATH=str(tmp_path))).communicate(timeout=60)
+    assert (process.returncode, out, err.count("\n")) == (2, "", 1)
+    assert cause in err and "`models` extra" in err
+
+
 def test_a_job_too_large_for_memory_is_refused_before_it_runs(run, monkeypatch):
     monkeypatch.setattr("jaxdecode.cli.runtime._memory", lambda: 10**6)
     status, out, err = run(*["w1"] * 500, "--num-beams", "2")
