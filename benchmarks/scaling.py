@@ -1,7 +1,8 @@
 """How each loop's time and memory grow with its batch and length: `python -m benchmarks.scaling`.
 
-The model costs the same at every position, so ten times the tokens are ten times the work. It
-writes to a cache, so a loop that copied that at each step would show.
+One model costs the same at every position, so ten times the tokens are ten times the work. It
+writes to a cache, so a loop that copied that at each step would show. The other is a small Llama,
+whose attention does more work at later positions, and so is also timed alone.
 """
 
 import argparse
@@ -20,6 +21,15 @@ from benchmarks import report
 
 _VOCAB, _WIDTH, _BATCH, _PROMPT, _NEW_TOKENS = 2048, 64, 8, 32, 64
 _Cache = tuple[Float[Array, "batch slots width"], Int32[Array, " batch"]]
+_Run = tuple[Callable[[], Any], int]  # A call to time, and the bytes that it needs.
+_LLAMA = {
+    "model_type": "llama",
+    "vocab_size": _VOCAB,
+    "hidden_size": _WIDTH,
+    "intermediate_size": 4 * _WIDTH,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 
 
 class _Bigrams(NamedTuple):
@@ -56,9 +66,44 @@ class _Bigrams(NamedTuple):
         return jnp.roll(hidden, 1, -1) @ self.embedding.T
 
 
-def _loops() -> dict[str, Callable[..., Any]]:
+def _jitted(loop: Callable[..., Any], prompts: Array, new_tokens: int) -> _Run:
+    jitted = jax.jit(functools.partial(loop, max_new_tokens=new_tokens))
+    compiled: Any = jitted.lower(prompts).compile()
+    sizes = compiled.memory_analysis()
+    return lambda: compiled(prompts), sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+
+
+def _served(model: Any, params: jd.SamplingParams, prompts: Array, new_tokens: int) -> _Run:
+    """From the host, as a server calls it. A call that copied all the slots would show."""
+    sizes: Any = {"num_slots": len(prompts), "max_prompt_length": prompts.shape[1]}
+    free = functools.partial(jd.slots_init, model, params, max_new_tokens=new_tokens, **sizes)
+
+    def serve() -> Any:
+        slots = free()
+        for slot, prompt in enumerate(jax.device_get(prompts)):
+            slots, _ = jd.slots_admit(jax.random.key(slot), model, slots, slot, prompt)
+        for _ in range(new_tokens - 1):
+            slots, _ = jd.slots_step(model, slots)
+        for slot in range(len(prompts)):
+            slots, _ = jd.slots_release(slots, slot)
+        return slots
+
+    return serve, sum(leaf.nbytes for leaf in jax.tree.leaves(free()))
+
+
+def _model_alone(model: Any, beams: int, prompts: Array, max_new_tokens: int) -> Array:
+    def step(carry: Any, _: None) -> tuple[Any, Array]:
+        tokens = carry[0].argmax(1)
+        return model.decode(tokens, carry[1]), tokens
+
+    first = model.prefill(jnp.repeat(prompts, beams, 0), max_new_tokens + 1)
+    return jax.lax.scan(step, first, length=max_new_tokens)[1]
+
+
+def _loops() -> dict[str, Callable[[Array, int], _Run]]:
     key, params = jax.random.key(0), jd.SamplingParams(top_k=50, top_p=0.9)
     model: Any = _Bigrams(0.5 * jax.random.normal(jax.random.key(1), (_VOCAB, _WIDTH)))
+    llama = jd.models.random_model(jax.random.key(3), _LLAMA)
     blocks = jnp.zeros((2, 1, _WIDTH, _WIDTH)), jnp.zeros((2, 1, _WIDTH))
     heads = jd.models.MedusaHeads(*blocks, model.embedding)
     drafters: dict[str, Any] = {
@@ -66,12 +111,12 @@ def _loops() -> dict[str, Callable[..., Any]]:
         "prompt lookup": jd.PromptLookup(),
         "Medusa": jd.MedusaDrafter(heads, jd.Tree.from_choices([[0], [1], [0, 0]])),
     }
-    # This model's cache must be reordered for beams, which is a copy at each step. See the docs.
+    # Beams would reorder this model's cache, which is a read of all of it, as attention is.
     stateless = jd.from_step(
         lambda model, token, _, cache: (model._logits(model.embedding[token]), cache), model
     )
     generate = functools.partial(jd.generate, key, model, params=params)
-    return {
+    loops: dict[str, Callable[..., Any]] = {
         "`generate`": generate,
         "`generate`, penalties": functools.partial(generate, processors=[jd.Penalties(presence=1)]),
         "`beam_search`, no cache": functools.partial(jd.beam_search, stateless, num_beams=4),
@@ -81,17 +126,22 @@ def _loops() -> dict[str, Callable[..., Any]]:
             )
             for name, drafter in drafters.items()
         },
+        "Llama alone, in a `scan`": functools.partial(_model_alone, llama, 1),
+        "Llama, `generate`": functools.partial(jd.generate, key, llama, params=params),
+        "Llama alone, 4 rows a prompt": functools.partial(_model_alone, llama, 4),
+        "Llama, `beam_search`": functools.partial(jd.beam_search, llama, num_beams=4),
+    }
+    return {
+        "Request slots": functools.partial(_served, model, params),
+        **{name: functools.partial(_jitted, loop) for name, loop in loops.items()},
     }
 
 
-def _measure(loop: Callable[..., Any], batch: int, longer: int) -> tuple[float, int]:
-    """Seconds, and the bytes of temporaries and results."""
+def _measure(loop: Callable[[Array, int], _Run], batch: int, longer: int) -> tuple[float, int]:
+    """Seconds and bytes."""
     prompts = jax.random.randint(jax.random.key(2), (batch, _PROMPT * longer), 0, _VOCAB)
-    jitted = jax.jit(functools.partial(loop, max_new_tokens=_NEW_TOKENS * longer))
-    compiled: Any = jitted.lower(prompts).compile()
-    runs = timeit.repeat(lambda: jax.block_until_ready(compiled(prompts)), number=1, repeat=3)
-    sizes = compiled.memory_analysis()
-    return min(runs), sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+    run, size = loop(prompts, _NEW_TOKENS * longer)
+    return min(timeit.repeat(lambda: jax.block_until_ready(run()), number=1, repeat=5)), size
 
 
 def main() -> None:
