@@ -66,6 +66,19 @@ class _Bigrams(NamedTuple):
         return jnp.roll(hidden, 1, -1) @ self.embedding.T
 
 
+class _SteadyLookup(NamedTuple):
+    """Drafts even with no match. More text has more matches, and so would have more to verify."""
+
+    lookup: jd.PromptLookup
+
+    def init(self, prompts: Array, max_new_tokens: int) -> Array:
+        return self.lookup.init(prompts, max_new_tokens)
+
+    def propose(self, state: Array, request: jd.DraftRequest) -> tuple[jd.Draft, Array]:
+        draft, state = self.lookup.propose(state, request)
+        return jd.Draft(jnp.maximum(draft.tokens, 0)), state
+
+
 def _jitted(loop: Callable[..., Any], prompts: Array, new_tokens: int) -> _Run:
     jitted = jax.jit(functools.partial(loop, max_new_tokens=new_tokens))
     compiled: Any = jitted.lower(prompts).compile()
@@ -108,7 +121,7 @@ def _loops() -> dict[str, Callable[[Array, int], _Run]]:
     heads = jd.models.MedusaHeads(*blocks, model.embedding)
     drafters: dict[str, Any] = {
         "a draft model": jd.ModelDrafter(model),
-        "prompt lookup": jd.PromptLookup(),
+        "prompt lookup": _SteadyLookup(jd.PromptLookup()),
         "Medusa": jd.MedusaDrafter(heads, jd.Tree.from_choices([[0], [1], [0, 0]])),
     }
     # Beams would reorder this model's cache, which is a read of all of it, as attention is.
