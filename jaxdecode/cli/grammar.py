@@ -38,7 +38,11 @@ class Grammar:
             raise ValueError(
                 f"--json-schema cannot use the tokenizer of {model}: {error}"
             ) from error
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(wanted), _LAYOUT)
+        try:
+            text = json.dumps(wanted, allow_nan=False)
+        except ValueError as error:
+            raise ValueError(f"{schema} holds NaN or infinity. Use a finite number.") from error
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(text, _LAYOUT)
         start = llguidance.LLMatcher(tokenizer, grammar, log_level=0)
         if start.is_error():
             raise ValueError(f"{schema} is not a schema that can be enforced: {start.get_error()}")

@@ -51,7 +51,12 @@ def test_every_answer_fits_the_schema(run, count, flags):
 
 @pytest.mark.parametrize(
     ("schema", "cause"),
-    [("{", "not valid JSON"), ("[]", "must hold"), ('{"type": "x"}', "enforced")],
+    [
+        ("{", "not valid JSON"),
+        ("[]", "must hold"),
+        ('{"type": "x"}', "enforced"),
+        ('{"maximum": Infinity}', "finite"),
+    ],
 )
 def test_a_bad_schema_is_named(run, schema, cause):
     status, out, err = run(schema, "Hi")
