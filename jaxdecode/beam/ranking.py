@@ -1,5 +1,6 @@
 """Picking the best of one request's candidates."""
 
+import functools
 from typing import TypeVar
 
 import jax
@@ -9,14 +10,24 @@ from jaxtyping import Array, Float32, Int32
 
 Tree = TypeVar("Tree")
 
-# Up to here, comparing all pairs is faster than a sort, because it fuses with its neighbours.
+# Up to here, a GPU compares all pairs faster than it sorts, because that fuses with its neighbours.
 _FEW = 128
 
 
 def order_of_best(keys: Float32[Array, " candidates"], count: int) -> Int32[Array, " count"]:
     """The places of the largest keys, in order. Ties go to the first."""
+    by_top_k, by_pairs = (functools.partial(way, count=count) for way in (_by_top_k, _by_pairs))
     if len(keys) > _FEW:
-        return lax.top_k(jnp.where(keys == 0, 0.0, keys), count)[1]
+        return by_top_k(keys)
+    # On a CPU, JAX 0.10 ignores the barrier that the pairs rely on.
+    return lax.platform_dependent(keys, cuda=by_pairs, default=by_top_k)
+
+
+def _by_top_k(keys: Float32[Array, " candidates"], count: int) -> Int32[Array, " count"]:
+    return lax.top_k(jnp.where(keys == 0, 0.0, keys), count)[1]
+
+
+def _by_pairs(keys: Float32[Array, " candidates"], count: int) -> Int32[Array, " count"]:
     # XLA could otherwise compute the keys once for each side of a comparison, and round them apart.
     keys = lax.optimization_barrier(keys)
     mine, other = jnp.indices((len(keys),) * 2, jnp.int32)
