@@ -50,11 +50,8 @@ def take(
 
 def first_best(values: Float[Array, "rows columns"]) -> Int32[Array, "rows 1"]:
     """The lowest column among each row's maxima."""
-    # On a CPU, `argmax` would compute its input one element at a time.
-    columns = lax.broadcasted_iota(jnp.int32, values.shape, 1)
-    values = lax.optimization_barrier(values)  # Computed twice, a value could miss its own maximum.
-    is_best = values == values.max(1, keepdims=True)
-    return jnp.where(is_best, columns, values.shape[1] - 1).min(1, keepdims=True)
+    # Without the barrier, a CPU would compute the input of `argmax` one element at a time.
+    return lax.argmax(lax.optimization_barrier(values), 1, jnp.int32)[:, None]
 
 
 class Share(NamedTuple):
