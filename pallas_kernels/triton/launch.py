@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import jax_triton
 import triton
+import triton.language as tl
 from jaxtyping import Array
 
 from pallas_kernels.contract import Keys, Rows
@@ -15,6 +16,10 @@ BLOCK, TILE_BLOCKS, POOL = 128, 32, 2048
 _MAX_VOCAB, _MAX_K = 2**20, POOL // 2
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "floor")
 _OPTIONS = {"num_stages": 1, "enable_fp_fusion": True}
+
+# A kernel takes a batch as a plain tuple. These are the places of its arrays.
+SCORES, SOURCE, TEMPERATURE, TOP_K, TOP_P, MIN_P, FLOOR = map(tl.constexpr, range(7))
+REPETITION, PRESENCE, FREQUENCY, COUNTS, BITMASK = map(tl.constexpr, range(7, 12))
 
 
 def is_interpreted() -> bool:
@@ -72,7 +77,7 @@ class Spec:
 
 
 def describe(batch: Rows, total: bool = False) -> tuple[tuple[Array, ...], Spec]:
-    """A batch's arrays in the order that `rule` and `row` index them, and what is static."""
+    """A batch's arrays, from `SCORES` to `BITMASK`, and what is static."""
     edits = batch.edits
     strengths = (edits and edits.strengths) or (None,) * 3
     counts, bitmask = (edits.counts, edits.bitmask) if edits else (None, None)

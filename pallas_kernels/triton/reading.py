@@ -5,6 +5,15 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from pallas_kernels.triton.launch import (
+    BITMASK,
+    COUNTS,
+    FREQUENCY,
+    PRESENCE,
+    REPETITION,
+    SCORES,
+    SOURCE,
+)
 from pallas_kernels.triton.rule import INF, dead, entry, from_bits, lowest, nan
 
 
@@ -24,7 +33,7 @@ def source_of(batch: tl.tuple, row: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """The row of the scores to read, which is always in range, and whether it was as given."""
     source = row
     if spec.source != 0:
-        source = tl.load(batch[1] + row // spec.source)
+        source = tl.load(batch[SOURCE] + row // spec.source)
     exists = (source >= 0) & (source < spec.stored)
     return tl.where(exists, source, 0), exists
 
@@ -32,13 +41,13 @@ def source_of(batch: tl.tuple, row: tl.tensor, spec: tl.constexpr) -> tl.tuple:
 @triton.jit
 def reader_of(batch: tl.tuple, source: tl.tensor, spec: tl.constexpr) -> Reader:
     """For one stored row. Offsets are 64-bit."""
-    repetition = entry(batch[7], source, spec.repetition, 1, tl.float32)
-    presence = entry(batch[8], source, spec.presence, 0, tl.float32)
-    frequency = entry(batch[9], source, spec.frequency, 0, tl.float32)
+    repetition = entry(batch[REPETITION], source, spec.repetition, 1, tl.float32)
+    presence = entry(batch[PRESENCE], source, spec.presence, 0, tl.float32)
+    frequency = entry(batch[FREQUENCY], source, spec.frequency, 0, tl.float32)
     is_valid = (repetition > 0) & (repetition + tl.abs(presence) < INF)
     row = source.to(tl.int64)
-    scores, counts = batch[0] + row * spec.width, batch[10] + row * spec.counts_width
-    bitmask = batch[11] + row * spec.bitmask_width
+    scores, counts = batch[SCORES] + row * spec.width, batch[COUNTS] + row * spec.counts_width
+    bitmask = batch[BITMASK] + row * spec.bitmask_width
     return Reader(
         scores, counts, bitmask, repetition, presence, tl.where(is_valid, frequency, nan())
     )

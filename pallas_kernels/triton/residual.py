@@ -17,6 +17,9 @@ from pallas_kernels.triton.rule import INF, rule_of, weight
 from pallas_kernels.triton.summary import BLOCK, TILE_BLOCKS, tile_quarter
 
 _TRACE = tl.constexpr(1e-18)
+# The places of the leaves of `Residuals`, and within each of its two cuts.
+_NEED, _SCALE, _TARGET_CUT, _DRAFT_CUT = map(tl.constexpr, (0, 1, 2, 6))
+_PEAK, _FLOOR, _MASS, _ONLY = map(tl.constexpr, range(4))
 
 
 def residual(
@@ -25,7 +28,6 @@ def residual(
     """Each request's chosen position, and its token there, or -1 if the target is invalid."""
     requests, positions = residuals.need.shape
     (targets, spec), (drafts, draft_spec) = describe(target), describe(draft or target)
-    # The leaves are the need, the scale, and the fields of the target's and the draft's cuts.
     inputs = targets, drafts, tuple(jax.tree.leaves(residuals))
     static: Any = {
         "spec": spec,
@@ -62,7 +64,7 @@ def jaxdecode_residual_masses(
     place = tl.program_id(0) // spec.tiles * positions
     blocks, tokens = tile_quarter(tl.program_id(0) % spec.tiles)
     for _position in range(positions):
-        if tl.load(plan[0] + place) < INF:
+        if tl.load(plan[_NEED] + place) < INF:
             total = tl.zeros(tokens.shape, tl.float32)
             for quarter in tl.static_range(4):
                 some = tokens + quarter * (BLOCK // 4)
@@ -95,7 +97,7 @@ def jaxdecode_residual(
     place, mass, falls_short = first + positions, tl.zeros(blocks.shape, tl.float32), request >= 0
     while falls_short & (place > first):
         place -= 1
-        need = tl.load(plan[0] + place)
+        need = tl.load(plan[_NEED] + place)
         if need < INF:
             mass = tl.load(
                 masses + place.to(tl.int64) * spec.blocks + blocks,
@@ -125,13 +127,13 @@ def _weights(
     positions: tl.constexpr,
 ) -> tl.tensor:
     """The residual of some tokens at one position of one request."""
-    p = _probabilities(target, place, plan, 2, place, tokens, spec)
+    p = _probabilities(target, place, plan, _TARGET_CUT, place, tokens, spec)
     if has_draft:  # It lacks the last position.
         row = place // positions * (positions - 1) + tl.minimum(place % positions, positions - 2)
-        q = _probabilities(draft, row, plan, 6, place, tokens, draft_spec)
+        q = _probabilities(draft, row, plan, _DRAFT_CUT, place, tokens, draft_spec)
     else:
-        q = (tokens == tl.load(plan[9] + place)).to(tl.float32)
-    return tl.maximum(tl.load(plan[1] + place) * p - q, _TRACE * p)
+        q = (tokens == tl.load(plan[_DRAFT_CUT + _ONLY] + place)).to(tl.float32)
+    return tl.maximum(tl.load(plan[_SCALE] + place) * p - q, _TRACE * p)
 
 
 @triton.jit
@@ -144,8 +146,8 @@ def _probabilities(
     tokens: tl.tensor,
     spec: tl.constexpr,
 ) -> tl.tensor:
-    peak, floor = tl.load(plan[cut] + place), tl.load(plan[cut + 1] + place)
-    mass, only = tl.load(plan[cut + 2] + place), tl.load(plan[cut + 3] + place)
+    peak, floor = tl.load(plan[cut + _PEAK] + place), tl.load(plan[cut + _FLOOR] + place)
+    mass, only = tl.load(plan[cut + _MASS] + place), tl.load(plan[cut + _ONLY] + place)
     scores = read(reader_of(batch, source_of(batch, row, spec)[0], spec), tokens, spec)
     keeps = ((only < 0) | (tokens == only)) & (scores >= floor) & (peak >= floor)
     return tl.where(keeps, weight(rule_of(batch, row, spec), scores, peak, spec) * (1 / mass), 0.0)

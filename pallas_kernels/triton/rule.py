@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from pallas_kernels.triton.launch import FLOOR, MIN_P, TEMPERATURE, TOP_K, TOP_P
+
 INF = tl.constexpr(float("inf"))
 NO_LIMIT = tl.constexpr(2**31 - 1)
 ROUNDING = tl.constexpr(2e-5)
@@ -38,11 +40,11 @@ def entry(
 @triton.jit
 def rule_of(batch: tl.tuple, row: tl.tensor, spec: tl.constexpr) -> Rule:
     """The rule of this row."""
-    temperature = entry(batch[2], row, spec.temperature, 1, tl.float32)
-    top_k = entry(batch[3], row, spec.top_k, 0, tl.int32)
-    top_p = entry(batch[4], row, spec.top_p, 1, tl.float32)
-    min_p = entry(batch[5], row, spec.min_p, 0, tl.float32)
-    floor = entry(batch[6], row, spec.floor, -INF, tl.float32)
+    temperature = entry(batch[TEMPERATURE], row, spec.temperature, 1, tl.float32)
+    top_k = entry(batch[TOP_K], row, spec.top_k, 0, tl.int32)
+    top_p = entry(batch[TOP_P], row, spec.top_p, 1, tl.float32)
+    min_p = entry(batch[MIN_P], row, spec.min_p, 0, tl.float32)
+    floor = entry(batch[FLOOR], row, spec.floor, -INF, tl.float32)
     is_valid = (temperature >= 0) & (temperature < INF) & (floor <= INF)
     is_valid &= (top_p >= 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
     divisor = tl.minimum(tl.maximum(tl.where(temperature > 0, temperature, 1.0), 1e-37), 1e37)
