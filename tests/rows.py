@@ -48,6 +48,13 @@ def make(kinds, vocab, dtype=jnp.float32, seed=0):
     return jnp.asarray(np.stack([KINDS[kind](rng, vocab) for kind in kinds]).astype(dtype))
 
 
+def misleading(vocab, shifts):
+    """Wide rows, shifted at just the tokens that a Mosaic kernel samples to guess a threshold."""
+    is_sampled = np.arange(vocab) % (4 * (vocab // 4096)) < 4
+    shifted = np.where(is_sampled, np.array(shifts)[:, None], 0)
+    return jnp.asarray((np.asarray(make(["wide"] * len(shifts), vocab)) + shifted).astype("f"))
+
+
 CHOICES = {
     "temperature": [1.0, 0.7, 2.0, 0.05, 1e-8, 0.0, 50.0],
     "top_k": [0, 50, 2, 0, 1, 7, 64, 200, 1000, 5000, -1],

@@ -1,7 +1,7 @@
 """Narrowing down the level at which a tally reaches its goal."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +30,9 @@ class Span(NamedTuple):
         return self.reaching - self.above.count
 
 
-# From a span and the number of the step, to a level that may be a better pivot than the middle.
-Guess: TypeAlias = Callable[[Span, Count], Level]
+def pick(condition: Flag, if_true: Span, if_false: Span) -> Span:
+    """One of two spans, without a branch."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
 def narrow(
@@ -40,9 +41,8 @@ def narrow(
     tally: Callable[[Level], Tally],
     goal: Tally,
     is_settled: Callable[[Span, Count], Flag],
-    guess: Guess | None = None,
 ) -> Span:
-    """Bisects. Each step shrinks the span, and one level is left 44 steps after the last guess."""
+    """Bisects. Each step shrinks the span, and one level is left after 44."""
 
     def unfinished(state: tuple[Span, Count]) -> Flag:
         return (state[0].low < state[0].last) & ~is_settled(*state)
@@ -50,13 +50,9 @@ def narrow(
     def bisect(state: tuple[Span, Count]) -> tuple[Span, Count]:
         span, step = state
         pivot = order.pivot(span.low, span.last, step)
-        if guess is not None:
-            level = guess(span, step)
-            pivot = jnp.where((level > span.low) & (level <= span.last), level, pivot)
         found = tally(pivot)
         raised = span._replace(low=pivot, reaching=found.count)
         lowered = span._replace(last=pivot - 1, above=found)
-        enough = found.reaches(goal)
-        return jax.tree.map(lambda a, b: jnp.where(enough, a, b), raised, lowered), step + 1
+        return pick(found.reaches(goal), raised, lowered), step + 1
 
     return lax.while_loop(unfinished, bisect, (span, jnp.int32(0)))[0]

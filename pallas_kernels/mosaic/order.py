@@ -52,11 +52,11 @@ class Order:
         offset = lax.bitcast_convert_type(scores, jnp.int32) - first
         return offset.astype(jnp.uint32) <= (last - first).astype(jnp.uint32)
 
-    def stays_within(
+    def exceeds(
         self, scores: Float32[Array, "*shape"], level: Int32[Array, ""]
     ) -> Bool[Array, "*shape"]:
-        """`self.level(scores) <= level`."""
-        return (level == _INT32.max >> self._unused_bits) | ~self.reaches(scores, level + 1)
+        """`self.level(scores) > level`."""
+        return (level < _INT32.max >> self._unused_bits) & self.reaches(scores, level + 1)
 
     def ceiling(self, value: Float32[Array, ""]) -> Int32[Array, ""]:
         """The lowest level whose score is at least `value`."""
@@ -85,7 +85,9 @@ class Order:
         """A level in `(low, last]` to try at this step of a search."""
         middle = (low | last) - ((low ^ last) >> 1)
         if not self.linear:
-            return middle
+            # Most levels are far too small a probability, so gallop down by powers of two.
+            stride = (12 << (23 - self._unused_bits)) << jnp.minimum(step, 3)
+            return jnp.maximum(middle, last - stride)
         # Half of all levels lie between -1 and 1, so go by value first, and gallop down from the
         # top while `low` is far away.
         top = self.score(last)

@@ -33,7 +33,7 @@ def rank_best(row: Row, low: Level, k: int, write: Write) -> Count:
     def refill() -> Count:
         size = lax.cond(
             ~crowded | (span.low < peak),
-            lambda: collect(row, span.low + crowded.astype(jnp.int32), peak),
+            lambda: collect(row, span.low + crowded.astype(jnp.int32)),
             lambda: jnp.int32(0),
         )
         return lax.cond(crowded, lambda: _add_ties(row, size, span.low, k), lambda: size)

@@ -1,7 +1,8 @@
 """The exact threshold of a row: the highest level at or above which lies enough.
 
 The summary gives a level that is surely low enough. The tokens that reach it go into a pool in
-shared memory, where bisection is cheap. If they are too many, bisection first sweeps their blocks.
+shared memory, where bisection is cheap. If they are too many, only a window of them goes in,
+which a sample of the row suggests and the same sweep checks.
 """
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax import lax
 from jaxtyping import Array
 
 from pallas_kernels.mosaic import team
-from pallas_kernels.mosaic.bisection import Span, narrow
+from pallas_kernels.mosaic.bisection import Span, narrow, pick
 from pallas_kernels.mosaic.primitives import Layout
 from pallas_kernels.mosaic.row import POOL, Row
 from pallas_kernels.mosaic.survey import survey
@@ -21,14 +22,15 @@ from pallas_kernels.mosaic.tally import (
     Pool,
     Tally,
     Weights,
-    tally_blocks,
+    sift,
     tally_pool,
 )
 
 _SUMMARY_STEPS = 12
 _SPARE_BLOCKS = 12
+_GUESSES = 3
 # With no more blocks than this in play, their candidates nearly always fit the pool.
-_HOPEFUL_BLOCKS, _HOPEFUL_FOR_COUNTS = 128, 768
+_HOPEFUL_BLOCKS, _HOPEFUL_FOR_COUNTS = 352, 768
 
 
 def search(
@@ -55,12 +57,11 @@ def search(
     return narrow(row.order, span, tally, goal, is_settled), pool
 
 
-def collect(row: Row, low: Level, last: Level) -> Count:
-    """Fills the pool with the tokens from `low` to `last`, and counts them."""
+def collect(row: Row, low: Level) -> Count:
+    """Fills the pool with the tokens from `low` up, and counts them."""
 
     def visit(size: Count, scores: Array, tokens: Array, layout: Layout) -> Count:
-        chosen = row.order.reaches(scores, low) & row.order.stays_within(scores, last)
-        return row.add_to_pool(size, chosen, scores, tokens, layout)
+        return row.add_to_pool(size, row.order.reaches(scores, low), scores, tokens, layout)
 
     return row.sweep(row.list_blocks(low), visit, jnp.int32(0))
 
@@ -78,38 +79,52 @@ def thin_pool(row: Row, size: Count, low: Level) -> Count:
 def _fill_pool(row: Row, weights: Weights | None, span: Span, goal: Tally) -> tuple[Span, Pool]:
     """Narrows the span until the pool holds it, or it is one level of many tied tokens."""
     bound = _summary_bound(row, weights, span, goal)
-
-    def fits(span: Span) -> Flag:
-        return (span.inside <= POOL) | (span.low == span.last)
-
-    def by_sweeping(span: Span) -> Span:
-        return narrow(
-            row.order,
-            span,
-            lambda level: tally_blocks(row, weights, level),
-            goal,
-            lambda span, _: fits(span),
-            # A short row has nothing to sample. In the total order, its padding can still overflow.
-            survey(row, weights, span, goal) if row.vocab > POOL else None,
-        )
-
-    def overflowed(state: tuple[Span, Count, Count]) -> Flag:
-        span, size, turns = state
-        return (turns == 0) | ((size > POOL) & (span.low < span.last))
-
-    def narrow_and_collect(state: tuple[Span, Count, Count]) -> tuple[Span, Count, Count]:
-        span = lax.cond(~fits(state[0]), by_sweeping, lambda span: span, state[0])
-        size = collect(row, span.low, span.last)
-        return span._replace(reaching=span.above.count + size), size, state[2] + 1
-
-    # A hopeful first turn narrows nothing. If it overflows, the second turn knows the true count.
     hopeful = bound.reaching <= jnp.where(
         goal.mass == jnp.inf, _HOPEFUL_FOR_COUNTS, _HOPEFUL_BLOCKS
     )
-    span = span._replace(low=bound.low, reaching=jnp.where(hopeful, 0, row.vocab))
-    zero = jnp.int32(0)
-    span, size, _ = lax.while_loop(overflowed, narrow_and_collect, (span, zero, zero))
-    return span, Pool(size, span.above)
+    size = lax.cond(hopeful, lambda: collect(row, bound.low), lambda: jnp.int32(row.vocab))
+    span = span._replace(low=bound.low, reaching=size)
+
+    def unfinished(state: tuple[Span, Flag, Count]) -> Flag:
+        span, was_swept, _ = state
+        return ~(was_swept & _is_narrow(span))
+
+    def try_a_window(state: tuple[Span, Flag, Count]) -> tuple[Span, Flag, Count]:
+        span, turn = state[0], state[2]
+        low, last = _window(row, weights, goal, *state)
+        reaching, above = sift(row, weights, low, last)
+        is_higher = above.reaches(goal) & (last < span.last)
+        is_lower = ~reaching.reaches(goal) & (low > span.low)
+        higher = span._replace(low=last + 1, reaching=above.count)
+        lower = span._replace(last=low - 1, above=reaching)
+        span = pick(
+            is_higher, higher, pick(is_lower, lower, Span(low, last, reaching.count, above))
+        )
+        return span, ~is_higher & ~is_lower, turn + 1
+
+    span = lax.while_loop(unfinished, try_a_window, (span, hopeful, jnp.int32(0)))[0]
+    return span, Pool(span.inside, span.above)
+
+
+def _is_narrow(span: Span) -> Flag:
+    return (span.inside <= POOL) | (span.low == span.last)
+
+
+def _window(
+    row: Row, weights: Weights | None, goal: Tally, span: Span, was_swept: Flag, turn: Count
+) -> tuple[Level, Level]:
+    """The first and last level to try. They are the whole span only if that might fit."""
+    low, last = span.low, span.last
+    # A short row has nothing to sample. In the total order, its padding can still overflow.
+    if row.vocab > POOL:
+        low, last = lax.cond(
+            ~_is_narrow(span) & (turn < _GUESSES),
+            lambda: survey(row, weights, span, goal),
+            lambda: (span.low, span.last),
+        )
+    is_too_wide = ~_is_narrow(span) & (was_swept | (turn >= _GUESSES))
+    is_stuck = is_too_wide & (low == span.low) & (last == span.last)
+    return jnp.where(is_stuck, row.order.pivot(low, last, turn), low), last
 
 
 def _summary_bound(row: Row, weights: Weights | None, span: Span, goal: Tally) -> Span:
@@ -129,7 +144,8 @@ def _summary_bound(row: Row, weights: Weights | None, span: Span, goal: Tally) -
 
     def is_close(span: Span, step: Count) -> Flag:
         few_blocks = (span.reaching - _SPARE_BLOCKS <= goal.count) & (goal.mass == jnp.inf)
-        return few_blocks | (span.reaching <= _SPARE_BLOCKS) | (step >= _SUMMARY_STEPS)
+        is_tight = span.inside <= _SPARE_BLOCKS * team.size()
+        return few_blocks | is_tight | (step >= _SUMMARY_STEPS)
 
     unknown = span._replace(reaching=jnp.int32(row.vocab + _SPARE_BLOCKS))
     return narrow(row.order, unknown, at_least, goal, is_close)

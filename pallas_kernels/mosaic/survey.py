@@ -1,62 +1,65 @@
 """Guessing where a row's threshold lies, from an even sample of its scores.
 
-A pivot costs a sweep of the whole row, and a wrong guess costs only that.
+A wrong guess costs a sweep of the whole row, and nothing else.
 """
 
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.mosaic import team
-from pallas_kernels.mosaic.bisection import Guess, Span, narrow
+from pallas_kernels.mosaic.bisection import Span, narrow
 from pallas_kernels.mosaic.mlir import LOAD_BYTES
 from pallas_kernels.mosaic.primitives import strided
 from pallas_kernels.mosaic.row import POOL, Row, iota
-from pallas_kernels.mosaic.tally import Count, Level, Pool, Tally, Weights, tally_pool
+from pallas_kernels.mosaic.tally import Count, Flag, Level, Pool, Tally, Weights, tally_pool
 
-_GUESSES = 3
-# Two pivots this many tokens apart should have the threshold between them, and fit the pool.
-_WINDOW = 3 * POOL // 4
+# A window of this many tokens should have the threshold in it, and fit the pool.
+_WINDOW = 13 * POOL // 16
+_STEPS = 16
 
 
-def survey(row: Row, weights: Weights | None, span: Span, goal: Tally) -> Guess:
-    """Puts the sample in the pool. The first guess is below the estimate, and the next above it."""
+def survey(row: Row, weights: Weights | None, span: Span, goal: Tally) -> tuple[Level, Level]:
+    """The first and last level of a window within the span. The sample takes over the pool."""
     _take_sample(row)
-    scale, sample = row.vocab / POOL, Pool(jnp.int32(POOL), Tally.nothing())
+    scale = row.vocab / POOL
+    window = int(_WINDOW / scale)
 
-    def locate(weights: Weights | None, span: Span, goal: Tally) -> Span:
-        start = Span(span.low, span.last, sample.size, Tally.nothing())
-        return narrow(
-            row.order,
-            start,
-            lambda level: tally_pool(row, weights, sample, level),
-            goal,
-            lambda span, step: (span.inside <= int(_WINDOW / scale) // 8) | (step >= 16),
-        )
+    def tally(weights: Weights | None, level: Level) -> Tally:
+        return tally_pool(row, weights, Pool(jnp.int32(POOL), Tally.nothing()), level)
 
-    def in_sample(count: Count) -> Count:
-        return (count.astype(jnp.float32) * (1 / scale)).astype(jnp.int32)
+    def locate(weights: Weights | None, start: Span, goal: Tally) -> Span:
+        def is_close(span: Span, step: Count) -> Flag:
+            is_out_of_reach = (span.reaching < goal.count) & (goal.mass == jnp.inf)
+            return (span.inside <= window // 6) | is_out_of_reach | (step >= _STEPS)
 
-    mass = goal.mass
+        return narrow(row.order, start, lambda level: tally(weights, level), goal, is_close)
+
+    count, mass = (goal.count.astype(jnp.float32) * (1 / scale)).astype(jnp.int32), goal.mass
     if weights is not None:
         # A sample misses the few tokens that hold most of the mass, so go by what is dropped.
         dropped = (team.total(weights.blocks) - goal.mass) * (1 / scale)
-        mass = (
-            tally_pool(row, weights, sample, row.order.level(jnp.float32(row.fill))).mass - dropped
-        )
-    estimate = locate(weights, span, Tally(in_sample(goal.count), mass)).above.count
+        mass = tally(weights, row.order.level(jnp.float32(row.fill))).mass - dropped
+    whole = Span(span.low, span.last, tally(None, span.low).count, Tally.nothing())
+    middle = locate(weights, whole, Tally(count, mass))
 
-    def guess(span: Span, step: Count) -> Level:
-        went_low_enough = span.reaching < row.vocab
-        count = jnp.where(went_low_enough, span.reaching - _WINDOW, span.above.count + _WINDOW)
-        wanted = jnp.where(step == 0, estimate + int(_WINDOW / scale) // 2, in_sample(count))
-        return lax.cond(
-            step < _GUESSES,
-            lambda: locate(None, span, Tally(wanted, jnp.float32(jnp.inf))).low,
-            lambda: span.low,
-        )
+    # The window's edges, as ranks in the sample. One that holds the best tokens can be reused.
+    margin, never = (window - middle.inside) >> 1, jnp.float32(jnp.inf)
+    start = middle.above.count - margin
+    start = jnp.where(start < window // 4, 0, start)
+    end = jnp.minimum(middle.reaching + margin, start + window)
+    below = whole._replace(last=middle.low - 1, above=Tally(middle.reaching, jnp.float32(0)))
+    above = whole._replace(low=middle.last + 1, reaching=middle.above.count)
+    # They are rounded inwards, so that a large tie beside the window stays out of it.
+    low = locate(None, below, Tally(end, never)).last + 1
+    last = locate(None, above, Tally(start, never)).low - 1
+    return (
+        jnp.where(whole.reaching < end, span.low, _clip(low, span.low, middle.low)),
+        jnp.where(start == 0, span.last, _clip(last, middle.last, span.last)),
+    )
 
-    return guess
+
+def _clip(level: Level, low: Level, last: Level) -> Level:
+    return jnp.minimum(jnp.maximum(level, low), last)
 
 
 def _take_sample(row: Row) -> None:

@@ -1,13 +1,12 @@
 """Counting and weighing the tokens that reach a level: in their blocks, or in the pool."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32
 
 from pallas_kernels.mosaic import primitives, team
-from pallas_kernels.mosaic.order import Order
 from pallas_kernels.mosaic.primitives import Layout
 from pallas_kernels.mosaic.row import POOL, Row, per_thread
 from pallas_kernels.mosaic.summary import BLOCK
@@ -74,14 +73,27 @@ class Pool(NamedTuple):
         return (self.size <= POOL) & (self.above.count == 0)
 
 
-def tally_blocks(row: Row, weights: Weights | None, level: Level) -> Tally:
-    """The tokens at `level` or above, from the blocks that hold any."""
-    listed = row.list_blocks(level)
-    return _total(row.sweep(listed, _counter(row.order, weights, level), _no_partials()), weights)
+def sift(row: Row, weights: Weights | None, low: Level, last: Level) -> tuple[Tally, Tally]:
+    """Pools the tokens from `low` to `last`. Tallies those from `low` up, and those over `last`."""
+
+    def visit(
+        carry: tuple[Count, Array, Tally], scores: Array, tokens: Array, layout: Layout
+    ) -> tuple[Count, Array, Tally]:
+        size, mass, above = carry
+        reaches, exceeds = row.order.reaches(scores, low), row.order.exceeds(scores, last)
+        above = _count_in(above, weights, scores, exceeds, layout)
+        if weights is not None:
+            mass += primitives.thread_sum(jnp.where(reaches, weights.of(scores), 0.0), layout)
+        return row.add_to_pool(size, reaches & ~exceeds, scores, tokens, layout), mass, above
+
+    start = jnp.int32(0), per_thread(0, jnp.float32), _no_partials()
+    size, mass, above = row.sweep(row.list_blocks(low), visit, start)
+    above = _total(above, weights)
+    return Tally(above.count + size, above.mass if weights is None else team.total(mass)), above
 
 
 def mass_above(row: Row, weights: Weights, score: Float32[Array, ""]) -> Mass:
-    """A sweep is bound by its instructions, so this is faster than `tally_blocks`."""
+    """The mass of the tokens that beat `score`, from the blocks that hold any."""
 
     def visit(partials: Array, scores: Array, _: Array, layout: Layout) -> Array:
         chosen = jnp.where(scores > score, weights.of(scores), 0.0)
@@ -93,21 +105,22 @@ def mass_above(row: Row, weights: Weights, score: Float32[Array, ""]) -> Mass:
 
 def tally_pool(row: Row, weights: Weights | None, pool: Pool, level: Level) -> Tally:
     """The tokens at `level` or above, for a level within the pool's span."""
-    count = _counter(row.order, weights, level)
-    partials = row.scan_pool(pool.size, count, _no_partials(), run=2 * team.size())
+
+    def visit(partials: Tally, scores: Array, _: Array, layout: Layout) -> Tally:
+        return _count_in(partials, weights, scores, row.order.reaches(scores, level), layout)
+
+    partials = row.scan_pool(pool.size, visit, _no_partials(), run=2 * team.size())
     return _total(partials, weights).plus(pool.above)
 
 
-def _counter(order: Order, weights: Weights | None, level: Level) -> Callable[..., Any]:
-    def visit(partials: Tally, scores: Array, _: Array, layout: Layout) -> Tally:
-        chosen = order.reaches(scores, level)
-        count = partials.count + primitives.thread_sum(chosen.astype(jnp.int32), layout)
-        if weights is None:
-            return partials._replace(count=count)
-        mass = primitives.thread_sum(jnp.where(chosen, weights.of(scores), 0.0), layout)
-        return Tally(count, partials.mass + mass)
-
-    return visit
+def _count_in(
+    partials: Tally, weights: Weights | None, scores: Array, chosen: Array, layout: Layout
+) -> Tally:
+    count = partials.count + primitives.thread_sum(chosen.astype(jnp.int32), layout)
+    if weights is None:
+        return partials._replace(count=count)
+    mass = primitives.thread_sum(jnp.where(chosen, weights.of(scores), 0.0), layout)
+    return Tally(count, partials.mass + mass)
 
 
 def _no_partials() -> Tally:

@@ -78,6 +78,13 @@ def test_each_filter_alone(backend, name):
     assert_filtered(oracle.float64(logits), each, False, probs=probs)
 
 
+@pytest.mark.parametrize("setting", [{"top_p": 0.8}, {"top_k": 7000, "top_p": 0.9}])
+def test_a_wrong_guess_of_the_threshold_is_put_right(backend, setting):
+    logits = rows.misleading(20480 if backend.interpreted else 65536, [2, -2, -np.inf])
+    keep = np.asarray(backend.filter_logits(logits, jd.SamplingParams(**setting))) > -np.inf
+    assert_filtered(oracle.float64(logits), [setting] * 3, False, keep=keep)
+
+
 @pytest.mark.parametrize(
     ("dtype", "names"), [(jnp.float32, list(rows.CHOICES)), (jnp.bfloat16, ["top_p", "min_p"])]
 )

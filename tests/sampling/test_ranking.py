@@ -38,6 +38,10 @@ def test_top_k_equals_lax_at_real_sizes(compiled, vocab, k, dtype):
     assert_top_k(compiled, rows.make(list(rows.KINDS) * 2, vocab, dtype), k)
 
 
+def test_top_k_survives_a_wrong_guess_of_its_threshold(compiled):
+    assert_top_k(compiled, rows.misleading(131072, [2, -2, -np.inf]), 1000)
+
+
 def test_top_k_orders_nans_and_infinities_as_lax_does(backend):
     logits = np.array(rows.make(["wide"] * 4, 6000))
     logits[0, [5, 4000]], logits[1, 7], logits[2], logits[3] = np.nan, -np.nan, -np.inf, np.nan
