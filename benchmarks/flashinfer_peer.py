@@ -24,6 +24,7 @@ _spec: Any = importlib.util.find_spec("flashinfer")
 sys.modules.setdefault("flashinfer", importlib.util.module_from_spec(_spec))
 _sampling: Any = importlib.import_module("flashinfer.sampling")
 _ranking: Any = importlib.import_module("flashinfer.topk")
+_cake: Any = importlib.import_module("flashinfer.cake_sampling")
 
 
 def microseconds(kind: str, inputs: list[Any], params: Any) -> float:
@@ -64,7 +65,12 @@ def _routes(
             }[kind]
         ]
     if k is not None and not joint and "temperature" not in given:
-        return [lambda x: fi.top_k_top_p_sampling_from_logits(x, k, p, **_SEED)]
+        return [
+            lambda x: fi.top_k_top_p_sampling_from_logits(x, k, p, **_SEED),
+            lambda x: _cake.top_k_top_p_sampling_from_probs(
+                probs(x), k, p, philox_seed=1, philox_offset=0
+            ),
+        ]
     if k is not None:
         order = "joint" if joint else "top_k_first"
         return [
