@@ -41,8 +41,12 @@ def narrow(
     tally: Callable[[Level], Tally],
     goal: Tally,
     is_settled: Callable[[Span, Count], Flag],
+    trim: Callable[[Span], Span] | None = None,
 ) -> Span:
-    """Bisects. Each step shrinks the span, and one level is left after 44."""
+    """Bisects. Each step shrinks the span, and one level is left after 44.
+
+    After a step that rules out no token, `trim` may cut the empty levels off the span's ends.
+    """
 
     def unfinished(state: tuple[Span, Count]) -> Flag:
         return (state[0].low < state[0].last) & ~is_settled(*state)
@@ -53,6 +57,9 @@ def narrow(
         found = tally(pivot)
         raised = span._replace(low=pivot, reaching=found.count)
         lowered = span._replace(last=pivot - 1, above=found)
-        return pick(found.reaches(goal), raised, lowered), step + 1
+        half = pick(found.reaches(goal), raised, lowered)
+        if trim is not None:
+            half = lax.cond(half.inside == span.inside, trim, lambda span: span, half)
+        return half, step + 1
 
     return lax.while_loop(unfinished, bisect, (span, jnp.int32(0)))[0]

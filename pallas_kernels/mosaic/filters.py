@@ -13,6 +13,7 @@ from pallas_kernels.contract import Rows, Rule
 from pallas_kernels.mosaic import team
 from pallas_kernels.mosaic.launch import rule_of, source_of
 from pallas_kernels.mosaic.order import Order
+from pallas_kernels.mosaic.pooling import thin_pool
 from pallas_kernels.mosaic.primitives import THREADS, Ref, fold_lists, strided
 from pallas_kernels.mosaic.reading import padding, reader, score_dtype
 from pallas_kernels.mosaic.row import (
@@ -25,7 +26,7 @@ from pallas_kernels.mosaic.row import (
     load_summary,
     per_thread,
 )
-from pallas_kernels.mosaic.search import search, thin_pool
+from pallas_kernels.mosaic.search import search
 from pallas_kernels.mosaic.summary import shares_summary, team_size
 from pallas_kernels.mosaic.tally import Count, Flag, Level, Mass, Pool, Tally, Weights, tally_pool
 

@@ -1,36 +1,27 @@
 """The exact threshold of a row: the highest level at or above which lies enough.
 
-The summary gives a level that is surely low enough. The tokens that reach it go into a pool in
-shared memory, where bisection is cheap. If they are too many, only a window of them goes in,
-which a sample of the row suggests and the same sweep checks.
+Its candidates go into the pool, where bisection is cheap.
 """
+
+import functools
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from pallas_kernels.mosaic import team
-from pallas_kernels.mosaic.bisection import Span, narrow, pick
-from pallas_kernels.mosaic.primitives import Layout
-from pallas_kernels.mosaic.row import POOL, Row
-from pallas_kernels.mosaic.survey import survey
+from pallas_kernels.mosaic.bisection import Span, narrow
+from pallas_kernels.mosaic.pooling import fill_pool
+from pallas_kernels.mosaic.row import Row, per_thread
 from pallas_kernels.mosaic.tally import (
     Count,
     Flag,
     Level,
-    Mass,
     Pool,
     Tally,
     Weights,
-    sift,
     tally_pool,
 )
-
-_SUMMARY_STEPS = 12
-_SPARE_BLOCKS = 12
-_GUESSES = 3
-# With no more blocks than this in play, their candidates nearly always fit the pool.
-_HOPEFUL_BLOCKS, _HOPEFUL_FOR_COUNTS = 352, 768
 
 
 def search(
@@ -44,7 +35,7 @@ def search(
     span = Span(low, peak, pool.size, Tally.nothing())
     # Pallas lowers the false branch of a `cond` twice, so kernels keep that one small.
     span, pool = lax.cond(
-        ~pool.is_complete, lambda: _fill_pool(row, weights, span, goal), lambda: (span, pool)
+        ~pool.is_complete, lambda: fill_pool(row, weights, span, goal), lambda: (span, pool)
     )
 
     def is_settled(span: Span, _: Count) -> Flag:
@@ -54,98 +45,21 @@ def search(
     def tally(level: Level) -> Tally:
         return tally_pool(row, weights, pool, level)
 
-    return narrow(row.order, span, tally, goal, is_settled), pool
+    # Float32 scores that came from 16-bit logits tie, with thousands of empty levels between.
+    trim = functools.partial(_trim, row, pool) if row.order.dtype == jnp.float32 else None
+    return narrow(row.order, span, tally, goal, is_settled, trim), pool
 
 
-def collect(row: Row, low: Level) -> Count:
-    """Fills the pool with the tokens from `low` up, and counts them."""
+def _trim(row: Row, pool: Pool, span: Span) -> Span:
+    """Shrinks a span that is not empty to the levels of its lowest and highest token."""
 
-    def visit(size: Count, scores: Array, tokens: Array, layout: Layout) -> Count:
-        return row.add_to_pool(size, row.order.reaches(scores, low), scores, tokens, layout)
-
-    return row.sweep(row.list_blocks(low), visit, jnp.int32(0))
-
-
-def thin_pool(row: Row, size: Count, low: Level) -> Count:
-    """Drops the pool's tokens below `low`, and counts the rest. It takes one warpgroup."""
-
-    def visit(kept: Count, scores: Array, tokens: Array, layout: Layout) -> Count:
-        chosen = row.order.reaches(scores, low) & (tokens < row.vocab)
-        return row.add_to_pool(kept, chosen, scores, tokens, layout)
-
-    return row.scan_pool(size, visit, jnp.int32(0), run=2)
-
-
-def _fill_pool(row: Row, weights: Weights | None, span: Span, goal: Tally) -> tuple[Span, Pool]:
-    """Narrows the span until the pool holds it, or it is one level of many tied tokens."""
-    bound = _summary_bound(row, weights, span, goal)
-    hopeful = bound.reaching <= jnp.where(
-        goal.mass == jnp.inf, _HOPEFUL_FOR_COUNTS, _HOPEFUL_BLOCKS
-    )
-    size = lax.cond(hopeful, lambda: collect(row, bound.low), lambda: jnp.int32(row.vocab))
-    span = span._replace(low=bound.low, reaching=size)
-
-    def unfinished(state: tuple[Span, Flag, Count]) -> Flag:
-        span, was_swept, _ = state
-        return ~(was_swept & _is_narrow(span))
-
-    def try_a_window(state: tuple[Span, Flag, Count]) -> tuple[Span, Flag, Count]:
-        span, turn = state[0], state[2]
-        low, last = _window(row, weights, goal, *state)
-        reaching, above = sift(row, weights, low, last)
-        is_higher = above.reaches(goal) & (last < span.last)
-        is_lower = ~reaching.reaches(goal) & (low > span.low)
-        higher = span._replace(low=last + 1, reaching=above.count)
-        lower = span._replace(last=low - 1, above=reaching)
-        span = pick(
-            is_higher, higher, pick(is_lower, lower, Span(low, last, reaching.count, above))
+    def visit(ends: tuple[Array, Array], scores: Array, *_: Array) -> tuple[Array, Array]:
+        levels = row.order.level(scores)
+        return (
+            jnp.minimum(ends[0], jnp.where(levels >= span.low, levels, span.last)),
+            jnp.maximum(ends[1], jnp.where(levels <= span.last, levels, span.low)),
         )
-        return span, ~is_higher & ~is_lower, turn + 1
 
-    span = lax.while_loop(unfinished, try_a_window, (span, hopeful, jnp.int32(0)))[0]
-    return span, Pool(span.inside, span.above)
-
-
-def _is_narrow(span: Span) -> Flag:
-    return (span.inside <= POOL) | (span.low == span.last)
-
-
-def _window(
-    row: Row, weights: Weights | None, goal: Tally, span: Span, was_swept: Flag, turn: Count
-) -> tuple[Level, Level]:
-    """The first and last level to try. They are the whole span only if that might fit."""
-    low, last = span.low, span.last
-    # A short row has nothing to sample. In the total order, its padding can still overflow.
-    if row.vocab > POOL:
-        low, last = lax.cond(
-            ~_is_narrow(span) & (turn < _GUESSES),
-            lambda: survey(row, weights, span, goal),
-            lambda: (span.low, span.last),
-        )
-    is_too_wide = ~_is_narrow(span) & (was_swept | (turn >= _GUESSES))
-    is_stuck = is_too_wide & (low == span.low) & (last == span.last)
-    return jnp.where(is_stuck, row.order.pivot(low, last, turn), low), last
-
-
-def _summary_bound(row: Row, weights: Weights | None, span: Span, goal: Tally) -> Span:
-    """From the summary alone, a `low` not above the threshold, and the blocks `reaching` it."""
-    levels = row.order.level(row.top)
-
-    def at_least(level: Level) -> Tally:
-        count = team.total((levels >= level).astype(jnp.int32))
-        if weights is None:
-            return Tally(count, jnp.float32(0))
-
-        def sure_mass() -> Mass:
-            sure = jnp.where(levels >= level, weights.sure(row.top, row.order.score(level)), 0.0)
-            return team.total(sure) * 0.9999  # Stay a bound, in spite of rounding.
-
-        return Tally(count, lax.cond(goal.mass < jnp.inf, sure_mass, lambda: jnp.float32(0)))
-
-    def is_close(span: Span, step: Count) -> Flag:
-        few_blocks = (span.reaching - _SPARE_BLOCKS <= goal.count) & (goal.mass == jnp.inf)
-        is_tight = span.inside <= _SPARE_BLOCKS * team.size()
-        return few_blocks | is_tight | (step >= _SUMMARY_STEPS)
-
-    unknown = span._replace(reaching=jnp.int32(row.vocab + _SPARE_BLOCKS))
-    return narrow(row.order, unknown, at_least, goal, is_close)
+    ends = per_thread(span.last, jnp.int32), per_thread(span.low, jnp.int32)
+    lows, lasts = row.scan_pool(pool.size, visit, ends)
+    return span._replace(low=team.smallest(lows), last=team.largest(lasts))
