@@ -1,4 +1,4 @@
-"""The exact threshold of a row, by the plan of `pallas_kernels.mosaic.search`."""
+"""The exact threshold of a row, by bisection: over its blocks until the candidates fit a pool."""
 
 from typing import Any, NamedTuple
 
