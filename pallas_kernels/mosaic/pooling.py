@@ -33,7 +33,10 @@ _HOPEFUL_BLOCKS, _HOPEFUL_FOR_COUNTS = 352, 768
 
 
 def fill_pool(row: Row, weights: Weights | None, span: Span, goal: Tally) -> tuple[Span, Pool]:
-    """Narrows the span until the pool holds it, or it is one level of many tied tokens."""
+    """Narrows the span until the pool holds it, or it is one level of many tied tokens.
+
+    The span must end at the row's peak.
+    """
     bound = _summary_bound(row, weights, span, goal)
     hopeful = bound.reaching <= jnp.where(
         goal.mass == jnp.inf, _HOPEFUL_FOR_COUNTS, _HOPEFUL_BLOCKS

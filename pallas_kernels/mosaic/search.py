@@ -51,7 +51,10 @@ def search(
 
 
 def _trim(row: Row, pool: Pool, span: Span) -> Span:
-    """Shrinks a span that is not empty to the levels of its lowest and highest token."""
+    """Shrinks a span to the levels of its lowest and highest token.
+
+    One with no token comes back reversed, which ends the search with the same tokens kept.
+    """
 
     def visit(ends: tuple[Array, Array], scores: Array, *_: Array) -> tuple[Array, Array]:
         levels = row.order.level(scores)

@@ -93,7 +93,7 @@ def sift(row: Row, weights: Weights | None, low: Level, last: Level) -> tuple[Ta
 
 
 def mass_above(row: Row, weights: Weights, score: Float32[Array, ""]) -> Mass:
-    """The mass of the tokens that beat `score`, from the blocks that hold any."""
+    """The mass that beats `score`. A sweep is bound by its instructions, so `sift` is slower."""
 
     def visit(partials: Array, scores: Array, _: Array, layout: Layout) -> Array:
         chosen = jnp.where(scores > score, weights.of(scores), 0.0)
