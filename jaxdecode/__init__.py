@@ -27,7 +27,14 @@ from jaxdecode.loops.generate import (
 from jaxdecode.loops.generation import FinishReason, Generation
 from jaxdecode.loops.model import Model, SpeculativeModel, TreeModel
 from jaxdecode.loops.model_drafter import ModelDrafter
-from jaxdecode.loops.slots import Slots, slots_admit, slots_init, slots_release, slots_step
+from jaxdecode.loops.slots import (
+    Slots,
+    slots_admit,
+    slots_init,
+    slots_propose,
+    slots_release,
+    slots_step,
+)
 from jaxdecode.loops.speculate import (
     speculative_generate,
     speculative_init,
@@ -42,6 +49,7 @@ from jaxdecode.processors.history import History, history_init
 from jaxdecode.processors.penalties import DRY, Penalties
 from jaxdecode.processors.pipeline import process
 from jaxdecode.processors.processor import Processor
+from jaxdecode.reductions.backends import Backend, default_backend
 from jaxdecode.sampling.distribution import entropy, filter_logits, renormalize, softmax
 from jaxdecode.sampling.draw import Sample, sample, sample_from_probs, sample_with_logprobs
 from jaxdecode.sampling.params import SamplingParams
@@ -56,6 +64,7 @@ from jaxdecode.trees.tree import Tree
 
 __all__ = [
     "DRY",
+    "Backend",
     "BannedWords",
     "BeamInfo",
     "BeamParams",
@@ -103,6 +112,7 @@ __all__ = [
     "beam_search_init",
     "beam_search_step",
     "beam_step",
+    "default_backend",
     "draft_length",
     "entropy",
     "filter_logits",
@@ -127,6 +137,7 @@ __all__ = [
     "scatter_drafts",
     "slots_admit",
     "slots_init",
+    "slots_propose",
     "slots_release",
     "slots_step",
     "softmax",
@@ -143,7 +154,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # `jd.models` loads Flax, so it waits until it is asked for.
-    if name == "models":
-        return importlib.import_module("jaxdecode.models")
+    # These load Flax and Jinja, so they wait until they are asked for.
+    if name in ("models", "text"):
+        return importlib.import_module(f"jaxdecode.{name}")
     raise AttributeError(f"module 'jaxdecode' has no attribute {name!r}")

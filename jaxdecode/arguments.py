@@ -88,6 +88,15 @@ def check_count(name: str, value: Any, low: int, high: float = math.inf) -> int:
     return int(value)
 
 
+def check_fixed_shape(name: str, array: Shaped[Array | np.ndarray, "..."]) -> None:
+    """Refuses the symbolic sizes of `jax.export`: the work is divided up by the actual sizes."""
+    if any(map(jax.export.is_symbolic_dim, array.shape)):
+        raise ValueError(
+            f"{name} has the symbolic shape {array.shape}. Pass jax.export a fixed shape, and "
+            "export once for each size that you need."
+        )
+
+
 def check_scores(name: str, scores: Float[Array, "*batch width"], vocab_size: int | None) -> int:
     """Checks logits or probabilities, and returns how many columns are not padding."""
     if not isinstance(scores, jax.Array | np.ndarray):
@@ -97,6 +106,7 @@ def check_scores(name: str, scores: Float[Array, "*batch width"], vocab_size: in
             f"{name} must be float32, bfloat16 or float16, got {scores.dtype}. "
             "Cast with .astype(jnp.float32)."
         )
+    check_fixed_shape(name, scores)
     if scores.ndim == 0 or scores.shape[-1] == 0:
         raise ValueError(
             f"{name} must have shape [..., vocab] with vocab >= 1, got {scores.shape}."

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int32
 
-from jaxdecode.arguments import as_int32, is_on_host, pad_to
+from jaxdecode.arguments import as_int32, check_fixed_shape, is_on_host, jitted, pad_to
 
 Prompts: TypeAlias = ArrayLike | Sequence[Any]
 
@@ -21,6 +21,7 @@ def as_prompts(prompts: Prompts) -> Int32[Array, "batch length"]:
         else:
             prompts = [pad_to(as_int32("prompts", row, -1), (width,)) for row in prompts]
     array = as_int32("prompts", prompts, -1)
+    check_fixed_shape("prompts", array)
     if array.ndim != 2 or 0 in array.shape:
         raise ValueError(
             "prompts must be a list of token lists, or an array [batch, length] padded with -1, "
@@ -28,7 +29,13 @@ def as_prompts(prompts: Prompts) -> Int32[Array, "batch length"]:
         )
     if is_on_host(prompts) and (empty := (np.asarray(prompts) < 0).all(1)).any():
         raise ValueError(f"prompts[{empty.argmax()}] is empty. Give it a token, such as BOS.")
-    return array
+    return array if is_on_host(prompts) else _without_bad_rows(array)
+
+
+@jitted()
+def _without_bad_rows(prompts: Int32[Array, "batch length"]) -> Int32[Array, "batch length"]:
+    """Empties each row that has an id below -1. The loops end an empty row as invalid."""
+    return jnp.where((prompts < -1).any(1, keepdims=True), -1, prompts)
 
 
 def pad_on_the_right(prompts: Int32[Array, "batch length"]) -> Int32[Array, "batch length"]:

@@ -1,8 +1,8 @@
 """Writes docs/api.md from the public docstrings: `python -m scripts.api_reference`."""
 
-import dataclasses
 import enum
 import inspect
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ Built from the docstrings by `python -m scripts.api_reference`. Examples assume 
 
 def public() -> Iterator[tuple[str, Any]]:
     """Each public name and its object, with a class's public methods and properties after it."""
-    for prefix, module in (("jd", jd), ("jd.models", jd.models)):
+    for prefix, module in (("jd", jd), ("jd.models", jd.models), ("jd.text", jd.text)):
         for name in sorted(module.__all__, key=str.lower):
             yield f"{prefix}.{name}", (thing := getattr(module, name))
             for member, value in vars(thing).items() if inspect.isclass(thing) else ():
@@ -36,7 +36,7 @@ def signature(name: str, thing: Any) -> str:
         return f"{name}: {', '.join(f'{each.name} = {each.value}' for each in thing)}"
     parameters = inspect.signature(thing.__init__ if inspect.isclass(thing) else thing).parameters
     given = [each for each in parameters.values() if each.name != "self"]
-    if dataclasses.is_dataclass(thing) and any(each.name.startswith("_") for each in given):
+    if inspect.isclass(thing) and any(each.name.startswith("_") for each in given):
         fields = ", ".join(each.name for each in given if not each.name.startswith("_"))
         return f"{name}: {fields}" if fields else name
     plain = [each.replace(annotation=each.empty) for each in given]
@@ -47,7 +47,7 @@ def page() -> str:
     """The whole reference."""
     sections = [_INTRODUCTION]
     for name, thing in public():
-        level = "###" if name.removeprefix("jd.").removeprefix("models.").count(".") else "##"
+        level = "###" if re.sub(r"jd\.(models\.|text\.)?", "", name).count(".") else "##"
         text = f"{signature(name, thing)}\n\n{inspect.getdoc(thing)}"
         sections.append(f"{level} `{name}`\n\n```text\n{text}\n```\n")
     return "\n".join(sections)

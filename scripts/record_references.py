@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.numpy import load_file
 
 from tests import references
 
@@ -229,6 +230,27 @@ def record_processed_loops(name: str, prompt: str) -> list[dict[str, Any]]:
     return cases
 
 
+def record_headless_t5() -> dict[str, Any]:
+    """A T5 made with an untied config, which Transformers 5 saves with no `lm_head`."""
+    sizes = {
+        "vocab_size": 40,
+        "d_model": 16,
+        "d_kv": 4,
+        "d_ff": 24,
+        "num_layers": 1,
+        "num_heads": 2,
+    }
+    config = transformers.T5Config(**sizes, tie_word_embeddings=False, decoder_start_token_id=0)
+    with tempfile.TemporaryDirectory() as name:
+        transformers.T5ForConditionalGeneration(config).save_pretrained(folder := Path(name))
+        saved = json.loads((folder / "config.json").read_text())
+        shapes = {n: t.shape for n, t in load_file(folder / "model.safetensors").items()}
+        model = load(references.write_model(folder, saved, references.make_tensors(shapes)))
+        with torch.no_grad():
+            logits = model(torch.tensor([[5, 6, 7]]), decoder_input_ids=torch.tensor([[0]])).logits
+    return {"config": saved, "shapes": shapes, "logits": rounded(logits[0, 0])}
+
+
 def rounded(tensor: Any) -> Any:
     """Nested lists of short floats."""
     return tensor.double().round(decimals=6).tolist()
@@ -245,6 +267,7 @@ if __name__ == "__main__":
     names = (references.GPT2, references.SMOLLM, references.T5, references.FLAN)
     save("greedy", {name: record_greedy(name) for name in names})
     save("tiny", {name: record_tiny(config) for name, config in TINY.items()})
+    save("headless_t5", record_headless_t5())
     record_medusa()
     loops = {references.GPT2: PROMPTS[0], references.T5: T5_PROMPTS[2]}
     save(

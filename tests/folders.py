@@ -2,7 +2,10 @@
 
 import json
 
+import numpy as np
+
 from tests import references
+from tests.references import text
 
 WORDS = ["<s>", "</s>", "<unk>", "user", "assistant", "é", *(f"w{i}" for i in range(34))]
 TEMPLATE = (
@@ -30,3 +33,21 @@ def write(folder, **tokenizer_config):
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text(json.dumps(config | tokenizer_config))
     return folder
+
+
+def write_speaker(folder, pieces, **tokenizer_config):
+    """A Llama with a byte-fallback tokenizer, which after each of these pieces says the next."""
+    text.write_llama2(folder, **tokenizer_config)
+    vocab = text.llama2_tokenizer()["model"]["vocab"]
+    size, ids = len(vocab), [vocab[piece] for piece in pieces]
+    follows = np.zeros((size, size), "f4")
+    follows[ids[1:], ids[:-1]] = 2
+    layer = {f"self_attn.{name}_proj": (2, size) for name in "qkv"}
+    layer |= {"self_attn.o_proj": (size, 2), "mlp.down_proj": (size, 2)}
+    layer |= {"mlp.gate_proj": (2, size), "mlp.up_proj": (2, size)}
+    layer |= {"input_layernorm": (size,), "post_attention_layernorm": (size,)}
+    tensors = {f"layers.0.{name}.weight": np.zeros(shape, "f4") for name, shape in layer.items()}
+    tensors |= {"embed_tokens.weight": np.eye(size, dtype="f4"), "lm_head.weight": follows}
+    config = {"model_type": "llama", "vocab_size": size, "hidden_size": size, "head_dim": 2}
+    config |= {"intermediate_size": 2, "num_hidden_layers": 1, "num_attention_heads": 1}
+    return references.write_model(folder, config, tensors | {"norm.weight": np.ones(size, "f4")})

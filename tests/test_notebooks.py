@@ -1,5 +1,8 @@
 """Each notebook runs small, in a clean kernel, on the package that its first cell installs."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 from huggingface_hub import constants
 
@@ -28,3 +31,40 @@ def test_a_notebook_runs_and_plots(path, tmp_path, monkeypatch):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
     assert outputs[-1].text.startswith(str(site))
+
+
+def first_cell(path):
+    cells = nbformat.read(path, as_version=4).cells
+    return next(cell.source for cell in cells if cell.cell_type == "code")
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="the kernels' JAX needs Python 3.12")
+@pytest.mark.parametrize(
+    ("jax", "plugins", "capability", "expected"),
+    [
+        ("0.11.1", [13], "9.0", ["[notebooks] jax[cuda13]==0.11.2"]),
+        ("0.11.1", [13], "8.9", ["[notebooks,triton] jax[cuda13]==0.11.2"]),
+        ("0.7.2", [12], "7.5", ["[notebooks] jax[cuda12]==0.11.2"]),
+        ("0.12.1", [12, 13], "9.0", ["jax-cuda12-plugin jax-cuda12-pjrt", "] jax[cuda13]"]),
+        ("0.11.1", [], None, ["[notebooks] jax"]),
+    ],
+)
+def test_the_first_cell_keeps_one_plugin(monkeypatch, capsys, jax, plugins, capability, expected):
+    from IPython.core.inputtransformer2 import TransformerManager
+
+    [source] = set(map(first_cell, ROOT.glob("notebooks/*.ipynb")))
+    packages = [SimpleNamespace(name=f"jax_cuda{n}_plugin", version=jax) for n in plugins]
+    packages.append(SimpleNamespace(name="jax", version=jax))
+    monkeypatch.setattr("importlib.metadata.distributions", lambda: packages)
+    monkeypatch.setattr("shutil.which", lambda name: capability)
+    monkeypatch.chdir(ROOT / "notebooks")
+    commands, names = [], {}
+    shell = SimpleNamespace(
+        getoutput=lambda command: [capability],
+        run_line_magic=lambda _, line: commands.append(eval(f"f'''{line} '''", names)),
+    )
+    names["get_ipython"] = lambda: shell
+    exec(TransformerManager().transform_cell(source), names)
+    for command, ending in zip(commands, expected, strict=True):
+        assert command.replace('"', "").strip().endswith(ending)
+    assert "back end" in capsys.readouterr().out

@@ -20,7 +20,7 @@ SOURCES = sorted(
 # From the bottom up. A module may import its own layer and those before it.
 LAYERS = ["pallas_kernels", "pytrees", "textfiles", "arguments", "keys", "devices", "stopping"]
 LAYERS += ["prompts", "reductions", "trees", "processors", "sampling", "beam", "speculative"]
-LAYERS += ["loops", "models", "training", "__init__", "cli", "__main__"]
+LAYERS += ["loops", "text", "models", "training", "__init__", "cli", "__main__"]
 
 
 def module_name(path):

@@ -9,51 +9,82 @@ import numpy as np
 
 from jaxdecode import models
 from jaxdecode.cli import methods, runtime
-from jaxdecode.cli.grammar import Grammar
 from jaxdecode.cli.options import DEFAULT_NEW_TOKENS
 from jaxdecode.cli.output import Answer, Printer
 from jaxdecode.loops.drafters import Drafter, PromptLookup
 from jaxdecode.loops.model_drafter import ModelDrafter
 from jaxdecode.loops.speculate import DRAFTS
 from jaxdecode.models.language_model import LanguageModel
+from jaxdecode.text import Grammar, GrammarMatcher
+from jaxdecode.textfiles import SMALL, read_json
 from jaxdecode.trees.tree import Tree
 
 
 def run(options: argparse.Namespace) -> None:
     """Prints an answer to each prompt, and the speed on standard error."""
+    grammar = _grammar(options)
     runtime.keep_compiled_code()
-    model = models.load_model(options.model, dtype=options.dtype)
-    tokenizer = models.load_tokenizer(options.model)
+    model = models.load_model(options.model, dtype=options.dtype, revision=options.revision)
+    tokenizer = models.load_tokenizer(options.model, revision=options.revision)
     is_plain = options.raw or tokenizer.chat_template is None
     encode = tokenizer.encode if is_plain else tokenizer.encode_chat
     prompts = [encode(prompt) for prompt in options.prompts]
     drafter, max_length = _drafter(model, options)
     job = _plan(prompts, tokenizer.eos, options, max_length)
-    grammar = options.json_schema and Grammar(
-        options.json_schema, options.model, model.vocab_size, tokenizer.eos, len(prompts)
-    )
+
+    # A chat's answer, or an encoder-decoder's, is a text of its own.
+    continues = is_plain and not model.has_encoder
+    matcher = None
+    if grammar:
+        matcher = GrammarMatcher(tokenizer, [grammar] * len(prompts), continues_prompt=continues)
+    streams = [
+        tokenizer.stream(after=each if continues else None, stop=options.stop, clean_up=not grammar)
+        for each in prompts
+    ]
+    # An EOS that is not a special token has text, which would not fit the grammar.
+    printer = Printer(options.prompts, streams, tokenizer.eos if grammar else (), options.json)
 
     if drafter:
-        progress = methods.speculate(model, drafter, job, grammar, options)
+        progress = methods.speculate(model, drafter, job, matcher, options)
+    elif options.num_beams:
+        progress = methods.search(model, job, matcher, options)
     else:
-        progress = (methods.search if options.num_beams else methods.sample)(
-            model, job, grammar, options
-        )
-    printer = Printer(options.prompts, tokenizer.decode, options.json)
-    printer.update(answers := next(progress))
-    started, first = time.perf_counter(), _count(answers)
-    for answers in progress:
-        printer.update(answers)
-    rate = (_count(answers) - first) / (time.perf_counter() - started)
-    for number, answer in enumerate(answers, 1):
+        progress = methods.sample(model, job, matcher, options)
+    printer.update(next(progress))
+    started, first = time.perf_counter(), _count(printer.answers)
+    while not printer.done:
+        printer.update(next(progress))
+    rate = (_count(printer.answers) - first) / (time.perf_counter() - started)
+    _check(printer.answers, matcher)
+    device = jax.devices()[0].device_kind
+    print(f"{_count(printer.answers)} tokens, {rate:.1f} tokens/s on {device}", file=sys.stderr)
+
+
+def _grammar(options: argparse.Namespace) -> Grammar | None:
+    if options.regex is not None:
+        return Grammar.from_regex(options.regex)
+    if (path := options.json_schema) is None:
+        return None
+    if not isinstance(schema := read_json(path.expanduser(), SMALL), dict | bool):
+        raise ValueError(f"{path} must hold a JSON schema, got {type(schema).__name__}.")
+    try:
+        return Grammar.from_json_schema(schema)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def _check(answers: list[Answer], matcher: GrammarMatcher | None) -> None:
+    """Raises for an answer that failed, and warns of one that its grammar did not finish."""
+    errors = matcher.errors if matcher else [None] * len(answers)
+    for number, (answer, error) in enumerate(zip(answers, errors, strict=True), 1):
+        if answer.finish_reason == "invalid" and error:
+            raise ValueError(f"The grammar failed on answer {number}: {error}")
         if answer.finish_reason == "invalid":
             raise ValueError(
                 f"The model's logits for prompt {number} held a NaN, or left no token to choose."
             )
-        if grammar and answer.finish_reason == "length":
+        if matcher and answer.finish_reason == "length":
             print(f"Answer {number} was cut off. Raise --max-new-tokens.", file=sys.stderr)
-    device = jax.devices()[0].device_kind
-    print(f"{_count(answers)} tokens, {rate:.1f} tokens/s on {device}", file=sys.stderr)
 
 
 def _drafter(model: LanguageModel, options: argparse.Namespace) -> tuple[Drafter | None, int]:

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxdecode.beam.params import BeamParams
 from jaxdecode.cli import runtime
-from jaxdecode.cli.grammar import Grammar
 from jaxdecode.cli.output import Answer
 from jaxdecode.loops.beam_search import beam_search_init, beam_search_step
 from jaxdecode.loops.drafters import Drafter
@@ -21,6 +20,7 @@ from jaxdecode.loops.speculate import speculative_init, speculative_propose, spe
 from jaxdecode.processors.bans import NoRepeatNgram
 from jaxdecode.processors.penalties import Penalties
 from jaxdecode.sampling.params import BASIC, SamplingParams
+from jaxdecode.text import GrammarMatcher
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,15 +34,16 @@ class Job:
 
 
 def sample(
-    model: Model, job: Job, grammar: Grammar | None, options: argparse.Namespace
+    model: Model, job: Job, grammar: GrammarMatcher | None, options: argparse.Namespace
 ) -> Iterator[list[Answer]]:
     """Draws a token at a time."""
     state, info = _start_sampling(generate_init, job, grammar, options, model=model)
-    step = runtime.compile_with(generate_step, (model,), state, bitmask=_first_mask(grammar))
+    bitmask = _next_mask(grammar, info)
+    step = runtime.compile_with(generate_step, (model,), state, bitmask=bitmask)
     yield _answers(state.output)
     while not state.done.all():
-        grammar = grammar and grammar.after(info.tokens)
-        state, info = step(state, bitmask=_first_mask(grammar))
+        state, info = step(state, bitmask=bitmask)
+        bitmask = _next_mask(grammar, info)
         yield _answers(state.output)
 
 
@@ -50,7 +51,7 @@ def speculate(
     model: SpeculativeModel,
     drafter: Drafter,
     job: Job,
-    grammar: Grammar | None,
+    grammar: GrammarMatcher | None,
     options: argparse.Namespace,
 ) -> Iterator[list[Answer]]:
     """Draws a token, and any accepted drafts, at a time."""
@@ -60,25 +61,26 @@ def speculate(
         speculative_propose, (drafter,), state, consume=False
     )
 
-    def masked(grammar: Grammar | None) -> dict[str, Any]:
+    def masked_drafts() -> dict[str, Any]:
         if grammar is None:
             return {}
+        grammar.advance(info)
         proposal = propose(state)
-        bitmask = grammar.along_drafts(proposal.tokens, proposal.parents).bitmask()
-        return {"proposal": proposal, "bitmask": bitmask}
+        return {"proposal": proposal, "bitmask": grammar.bitmask(proposal)}
 
+    drafts = masked_drafts()
     step = runtime.compile_with(
-        speculative_step, (model, drafter), state, consume=not grammar, **masked(grammar)
+        speculative_step, (model, drafter), state, consume=not grammar, **drafts
     )
     yield _answers(state.output)
     while not state.done.all():
-        grammar = grammar and grammar.after(info.tokens)
-        state, info = step(state, **masked(grammar))
+        state, info = step(state, **drafts)
+        drafts = masked_drafts()
         yield _answers(state.output)
 
 
 def search(
-    model: Model, job: Job, grammar: Grammar | None, options: argparse.Namespace
+    model: Model, job: Job, grammar: GrammarMatcher | None, options: argparse.Namespace
 ) -> Iterator[list[Answer]]:
     """Runs a beam search, whose best hypothesis is known only at its end."""
     params = BeamParams(
@@ -90,15 +92,13 @@ def search(
     sizes = {"num_beams": options.num_beams, "max_new_tokens": job.room, "top_n": 1}
     given = {"model": model, "params": params} | _common(job, grammar, options)
     state, info = runtime.run_once(beam_search_init, sizes, **given)
-    grammar = grammar and grammar.after_beams(info.tokens, info.parents)
-    step = runtime.compile_with(
-        beam_search_step, (model,), state, bitmask=grammar and grammar.bitmask()
-    )
+    bitmask = _next_mask(grammar, info)
+    step = runtime.compile_with(beam_search_step, (model,), state, bitmask=bitmask)
     jax.block_until_ready(state.output)
     yield [Answer([], "running", 0)] * len(job.prompts)
     while not state.done.all():
-        state, info = step(state, bitmask=grammar and grammar.bitmask())
-        grammar = grammar and grammar.after_beams(info.tokens, info.parents)
+        state, info = step(state, bitmask=bitmask)
+        bitmask = _next_mask(grammar, info)
     beams, answers = jax.device_get(state.output), []
     for row, score, steps in zip(beams.tokens[:, 0], beams.scores[:, 0], beams.steps, strict=True):
         tokens = row[row >= 0].tolist()
@@ -110,7 +110,7 @@ def search(
 def _start_sampling(
     init: Callable[..., Any],
     job: Job,
-    grammar: Grammar | None,
+    grammar: GrammarMatcher | None,
     options: argparse.Namespace,
     **models: Any,
 ) -> Any:
@@ -127,15 +127,21 @@ def _start_sampling(
     )
 
 
-def _common(job: Job, grammar: Grammar | None, options: argparse.Namespace) -> dict[str, Any]:
+def _common(
+    job: Job, grammar: GrammarMatcher | None, options: argparse.Namespace
+) -> dict[str, Any]:
     repetition, size = options.repetition_penalty, options.no_repeat_ngram
     processors: list[Any] = [] if repetition == 1 else [Penalties(repetition=repetition)]
     processors += [NoRepeatNgram(size)] if size else []
-    return {"prompts": job.prompts, "processors": processors, "bitmask": _first_mask(grammar)}
+    bitmask = grammar and grammar.bitmask()
+    return {"prompts": job.prompts, "processors": processors, "bitmask": bitmask}
 
 
-def _first_mask(grammar: Grammar | None) -> np.ndarray | None:
-    return None if grammar is None else grammar.bitmask()[:, 0]
+def _next_mask(grammar: GrammarMatcher | None, info: Any) -> np.ndarray | None:
+    if grammar is None:
+        return None
+    grammar.advance(info)
+    return grammar.bitmask()
 
 
 def _answers(output: Generation) -> list[Answer]:

@@ -37,6 +37,7 @@ def _add_generate(generate: argparse.ArgumentParser) -> None:
     add("prompts", nargs="*", metavar="PROMPT", help="several prompts run as one batch")
     add("--prompts-file", type=Path, metavar="FILE", help="more prompts, one to a line")
     add("--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)")
+    add("--revision", metavar="R", help="a branch, tag or commit of --model on the Hub")
     add(
         "--max-new-tokens",
         type=_within(int, 1, 2**31 - 1),
@@ -58,7 +59,12 @@ def _add_generate(generate: argparse.ArgumentParser) -> None:
     penalty, size = _within(float, 1e-6), _within(int, 0, 2**31 - 1)
     add("--repetition-penalty", type=penalty, default=1.0, metavar="R", help="above 1 discourages")
     add("--no-repeat-ngram", type=size, default=0, metavar="N", help="never repeat N tokens")
+    about = "end an answer before this text (may be repeated)"
+    add("--stop", action="append", default=[], metavar="TEXT", help=about)
+
+    add = generate.add_argument_group("grammar").add_mutually_exclusive_group().add_argument
     add("--json-schema", type=Path, metavar="FILE", help="answer in JSON that fits this schema")
+    add("--regex", metavar="PATTERN", help="answer with text that matches this as a whole")
 
     add = generate.add_argument_group("method").add_mutually_exclusive_group().add_argument
     add("--draft-model", metavar="NAME", help="speculate with a model of the same tokenizer")
@@ -81,6 +87,7 @@ def _add_train_medusa(train: argparse.ArgumentParser) -> None:
 
     add = train.add_argument
     add("--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)")
+    add("--revision", metavar="R", help="a branch, tag or commit of --model on the Hub")
     add("--out", type=Path, required=True, metavar="PATH", help="the file to write")
     add("--text", type=Path, metavar="FILE", help="train on this, and not on the model's answers")
     add_number("--tokens", 150_000, 256, 10**8, "tokens to train on")
@@ -103,6 +110,8 @@ def _settle(options: argparse.Namespace) -> argparse.Namespace:
             f"Give from 1 to {_MOST_PROMPTS:,} prompts, as PROMPT or in --prompts-file. "
             f"Got {len(options.prompts):,}."
         )
+    if "" in options.stop:
+        raise ValueError("--stop needs some text to stop at.")
     if options.medusa_tree and options.medusa is None:
         raise ValueError("--medusa-tree needs --medusa.")
     given = {name: value for name, value in vars(options).items() if value is not None}

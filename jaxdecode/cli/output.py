@@ -3,7 +3,9 @@
 import dataclasses
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
+
+from jaxdecode.text import TextStream
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,33 +19,65 @@ class Answer:
 
 
 class Printer:
-    """Prints answers in the order of their prompts. The first unfinished one streams."""
+    """Prints answers in the order of their prompts. The first unfinished one streams.
+
+    Attributes:
+      answers: the latest, each cut at its stop string if it has met one.
+    """
 
     def __init__(
-        self, prompts: Sequence[str], decode: Callable[[list[int]], str], as_json: bool
+        self,
+        prompts: Sequence[str],
+        streams: Sequence[TextStream],
+        hidden_tokens: Collection[int],
+        as_json: bool,
     ) -> None:
-        self._prompts, self._decode, self._as_json = prompts, decode, as_json
-        self._current, self._shown = 0, 0
+        self.answers = [Answer([], "running", 0)] * len(prompts)
+        self._prompts, self._streams, self._as_json = prompts, streams, as_json
+        self._hidden_tokens = hidden_tokens
+        self._unprinted = [self._heading(row) for row in range(len(prompts))]
+        self._current = 0
+
+    @property
+    def done(self) -> bool:
+        """Whether every answer has ended, and has been printed."""
+        return self._current == len(self._prompts)
 
     def update(self, answers: Sequence[Answer]) -> None:
         """Prints what is new and can no longer change."""
-        for answer in answers[self._current :]:
-            text, running = self._decode(answer.tokens), answer.finish_reason == "running"
+        for row, answer in enumerate(answers):
+            if self.answers[row].finish_reason == "running":
+                self.answers[row] = self._read(row, answer)
+        for row in range(self._current, len(answers)):
+            answer, text = self.answers[row], self._unprinted[row]
+            is_running = answer.finish_reason == "running"
             if not self._as_json:
-                # A token can end in the middle of a character.
-                self._stream(text.rstrip("\ufffd") if running else text + "\n")
-            elif not running:
-                record = {"prompt": self._prompts[self._current], "text": text}
+                _print(text if is_running else text + "\n")
+                self._unprinted[row] = ""
+            elif not is_running:
+                record = {"prompt": self._prompts[row], "text": text}
                 record |= {name: value for name, value in vars(answer).items() if value is not None}
                 print(json.dumps(record), flush=True)
-            if running:
+            if is_running:
                 return
-            self._current, self._shown = self._current + 1, 0
+            self._current += 1
 
-    def _stream(self, text: str) -> None:
-        if len(self._prompts) > 1:
-            gap = "\n" if self._current else ""
-            text = f"{gap}>>> {self._prompts[self._current]}\n{text}"
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text[self._shown :].encode(encoding, "replace").decode(encoding), end="", flush=True)
-        self._shown = max(self._shown, len(text))
+    def _read(self, row: int, answer: Answer) -> Answer:
+        stream, new = self._streams[row], answer.tokens[len(self.answers[row].tokens) :]
+        self._unprinted[row] += stream.add([t for t in new if t not in self._hidden_tokens])
+        if answer.finish_reason != "running":
+            self._unprinted[row] += stream.finish()
+        if stream.stopped:
+            return dataclasses.replace(answer, tokens=stream.tokens, finish_reason="stop")
+        return answer
+
+    def _heading(self, row: int) -> str:
+        if self._as_json or len(self._prompts) == 1:
+            return ""
+        gap = "\n" if row else ""
+        return f"{gap}>>> {self._prompts[row]}\n"
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)

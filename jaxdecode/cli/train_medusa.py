@@ -10,8 +10,9 @@ from tqdm import tqdm
 
 from jaxdecode import models
 from jaxdecode.cli import runtime
+from jaxdecode.models.io.medusa_files import is_saved_medusa, save_medusa
+from jaxdecode.models.io.writing import check_writable
 from jaxdecode.models.language_model import LanguageModel
-from jaxdecode.models.medusa_files import save_medusa
 from jaxdecode.textfiles import read_text
 from jaxdecode.training import examples, fit, prompts
 from jaxdecode.trees.tree import Tree
@@ -21,12 +22,15 @@ _HELD_OUT = 0.04
 
 def run(options: argparse.Namespace) -> None:
     """Trains heads, prints their held-out accuracy, and saves them with a fitted tree."""
-    out = _check_writable(options.out.expanduser())
+    out = options.out.expanduser()
+    _check_out(out, size=0)
     text = None if options.text is None else read_text(options.text.expanduser())
     if text is not None and not text.strip():
         raise ValueError(f"{options.text} holds no text to train on.")
     runtime.keep_compiled_code()
-    model = models.load_model(options.model)
+    model = models.load_model(options.model, revision=options.revision)
+    width = model._output.weight.shape[1]
+    _check_out(out, size=4 * options.heads * (options.layers + 1) * (width + 1) * width)
     training, held_out = _split(_passages(model, text, options), options)
 
     with _bar("Training", fit.count_steps(training, options.epochs), "step") as bar:
@@ -46,19 +50,26 @@ def run(options: argparse.Namespace) -> None:
     print(f"Saved {options.heads} heads and a tree of {tree.num_nodes} nodes to {out}")
 
 
-def _check_writable(out: Path) -> Path:
+def _check_out(out: Path, size: int) -> None:
     """Fails now, and not after half an hour."""
-    if out.is_dir():
+    if os.path.isdir(out):
         raise IsADirectoryError(f"--out must name a file, and {out} is a folder.")
-    if not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
+    if os.path.exists(out) and not is_saved_medusa(out):
+        raise FileExistsError(
+            f"--out would replace {out}, which train-medusa did not write. Choose another path."
+        )
+    if not os.path.isdir(out.parent):
         raise OSError(f"--out cannot be written: {out.parent} is not a folder that you can write.")
-    return out
+    try:
+        check_writable(out, size)
+    except OSError as error:
+        raise OSError(f"--out cannot be written: {error.strerror}: {out}") from error
 
 
 def _passages(
     model: LanguageModel, text: str | None, options: argparse.Namespace
 ) -> examples.Passages:
-    tokenizer = models.load_tokenizer(options.model)
+    tokenizer = models.load_tokenizer(options.model, revision=options.revision)
     if text is not None:
         tokens = tokenizer.encode(text)[: options.tokens + 1]
         if len(tokens) < 2:

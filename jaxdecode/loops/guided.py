@@ -72,7 +72,9 @@ def separate(
     if (guidance := _guidance(processors)) is None:
         return logits, processors
     logits, negative = jnp.split(logits, 2, axis=-1)
-    return logits, (replace(guidance, negative_logits=negative), *processors[1:])
+    # An id below -1 in a negative prompt on the device makes its row invalid.
+    scale = jnp.where((guidance.negative_prompts < -1).any(1), jnp.nan, guidance.scale)
+    return logits, (replace(guidance, scale=scale, negative_logits=negative), *processors[1:])
 
 
 def _guidance(processors: tuple[Any, ...]) -> Guidance | None:

@@ -49,12 +49,15 @@ class ModelDrafter:
 
     def init(self, prompts: Int32[Array, "batch length"], max_new_tokens: int) -> _Reading:
         """See `Drafter`."""
-        _, cache = prefill(self.model, prompts, max_new_tokens)
+        logits, _ = jax.eval_shape(lambda: prefill(self.model, prompts, max_new_tokens))
+        _, cache = prefill(self.model, _known(prompts, logits.shape[-1]), max_new_tokens)
         tokens = jnp.full((len(prompts), max_new_tokens), -1, jnp.int32)
         return _Reading(cache, tokens, jnp.zeros(len(prompts), jnp.int32))
 
     def propose(self, state: _Reading, request: DraftRequest) -> tuple[Draft, _Reading]:
         """See `Drafter`."""
+        logits, _ = jax.eval_shape(decode, self.model, state.count, state.cache)
+        request = dataclasses.replace(request, tokens=_known(request.tokens, logits.shape[-1]))
         if request.tree is None:
             return self._chain(state, request)
         # A chain of one draft catches up with the output. The tree reads the newest token again.
@@ -144,6 +147,11 @@ def _grow(model: TreeModel, cache: Cache, request: DraftRequest, tree: Tree) -> 
     tokens, logits, cache = lax.fori_loop(jnp.int32(0), request.counts.max(), fill, start)
     leaves = tree.num_nodes - inner.num_nodes
     return Draft(tokens, jnp.pad(logits, ((0, 0), (0, leaves), (0, 0)))), cache
+
+
+def _known(tokens: Int32[Array, "*batch"], vocab: int) -> Int32[Array, "*batch"]:
+    """Token 0 for each id that the draft model lacks, which would fill its cache with NaN."""
+    return jnp.where(tokens < vocab, tokens, 0)
 
 
 def _fit(logits: Float[Array, "*batch width"], vocab: int) -> Float[Array, "*batch vocab"]:

@@ -67,14 +67,20 @@ class Loop:
             return generate.start(model, prompts, request, self.max_new_tokens, bitmask)
         return speculate.start(model, drafter, prompts, request, self.speculation, tree, bitmask)
 
-    def step(self, model: Any, drafter: Any, state: Any, bitmask: Any) -> tuple[Any, Any]:
+    def propose(self, drafter: Any, state: Any) -> Any:
+        """The drafts of a batch's next step."""
+        return speculate.speculative_propose(self._wrap(None, drafter)[1], state)
+
+    def step(
+        self, model: Any, drafter: Any, state: Any, proposal: Any, bitmask: Any
+    ) -> tuple[Any, Any]:
         """One step of a batch."""
         model, drafter = self._wrap(model, drafter)
         if self.num_beams is not None:
             return beam_search.beam_search_step(model, state, bitmask=bitmask)
         if self.speculation is None:
             return generate.generate_step(model, state, bitmask=bitmask)
-        return speculate.speculative_step(model, drafter, state, bitmask=bitmask)
+        return speculate.speculative_step(model, drafter, state, proposal=proposal, bitmask=bitmask)
 
     def _wrap(self, model: Any, drafter: Any) -> tuple[Any, Any]:
         if (drafter is None) != (self.speculation is None):

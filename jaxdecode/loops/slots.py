@@ -14,11 +14,13 @@ from jaxdecode.arguments import as_int32, check_count, is_on_host, jitted, pad_t
 from jaxdecode.beam.params import BeamParams
 from jaxdecode.keys import any_key, as_keys
 from jaxdecode.loops.drafters import Drafter, tree_of
+from jaxdecode.loops.generation import FinishReason
 from jaxdecode.loops.model import Model, check_model
 from jaxdecode.loops.slot_loop import Loop
 from jaxdecode.loops.slot_settings import Settings
 from jaxdecode.loops.slot_state import Table
 from jaxdecode.loops.speculate import check_speculation
+from jaxdecode.loops.speculation import Proposal
 from jaxdecode.processors.pipeline import as_bitmask
 from jaxdecode.processors.processor import Processors
 from jaxdecode.prompts import as_prompts
@@ -179,6 +181,7 @@ def slots_step(
     order: ArrayLike | Sequence[int] | None = None,
     *,
     drafter: Drafter | None = None,
+    proposal: Proposal | None = None,
     bitmask: ArrayLike | None = None,
 ) -> tuple[Slots, Any]:
     """Takes one step for some slots. Those that are free or finished give token -1.
@@ -190,22 +193,24 @@ def slots_step(
         and back. A list is padded to `num_slots`, so that all lists share one program. An array
         keeps its width, which is the batch that the model runs on. `None` steps all, in place.
       drafter: the slots' drafter, if they have one.
-      bitmask: as in `process`, with a row for each row of the info.
+      proposal: from `slots_propose` with the same `order`, as in `speculative_step`.
+      bitmask: as in the loop's step, with a row for each row of the info.
 
     Returns:
       The slots, and the loop's info, with a row for each entry of the padded `order`.
     """
-    count = len(_check(slots).occupied)
-    if order is None:
-        return _step(model, drafter, slots, None, as_bitmask(bitmask))
-    if isinstance(order, list | tuple):
-        order = [*order, *[-1] * (count - len(order))]
-    chosen = as_int32("order", order, -1, count - 1)
-    if chosen.ndim != 1 or not chosen.size:
-        raise ValueError(f"order must be a list of slots, got shape {chosen.shape}.")
-    if is_on_host(order) and np.bincount(np.asarray(order) + 1)[1:].max(initial=0) > 1:
-        raise ValueError(f"order names a slot twice: {np.asarray(order).tolist()}.")
-    return _step(model, drafter, slots, chosen, as_bitmask(bitmask))
+    order = _as_order(order, _check(slots))
+    return _step(model, drafter, slots, order, proposal, as_bitmask(bitmask))
+
+
+def slots_propose(
+    slots: Slots, order: ArrayLike | Sequence[int] | None = None, *, drafter: Drafter
+) -> Proposal:
+    """The drafts of the next `slots_step`, for a caller that must see them to mask them.
+
+    It does not consume `slots`. Pass the result to `slots_step`, before any other call on them.
+    """
+    return _propose(drafter, slots, _as_order(order, _check(slots)))
 
 
 def slots_release(slots: Slots, slot: ArrayLike) -> tuple[Slots, Any]:
@@ -213,6 +218,7 @@ def slots_release(slots: Slots, slot: ArrayLike) -> tuple[Slots, Any]:
 
     Returns:
       The slots, and the request's `Generation`, `Speculation` or `Beams`, with no batch axis.
+      For a slot that holds no request it has no tokens, and its finish reason is `INVALID`.
     """
     return _release(slots, _as_slot(slot, _check(slots)))
 
@@ -223,6 +229,20 @@ def _check(slots: Slots) -> Slots:
     if not isinstance(slots.occupied, jax.core.Tracer) and slots.occupied.is_deleted():
         raise ValueError("slots was consumed by an earlier call. Use the slots that it returned.")
     return slots
+
+
+def _as_order(order: Any, slots: Slots) -> Int32[Array, " some"] | None:
+    if order is None:
+        return None
+    count = len(slots.occupied)
+    if isinstance(order, list | tuple):
+        order = [*order, *[-1] * (count - len(order))]
+    chosen = as_int32("order", order, -1, count - 1)
+    if chosen.ndim != 1 or not chosen.size:
+        raise ValueError(f"order must be a list of slots, got shape {chosen.shape}.")
+    if is_on_host(order) and np.bincount(np.asarray(order) + 1)[1:].max(initial=0) > 1:
+        raise ValueError(f"order names a slot twice: {np.asarray(order).tolist()}.")
+    return chosen
 
 
 def _as_slot(slot: ArrayLike, slots: Slots) -> Int32[Array, ""]:
@@ -259,6 +279,9 @@ def _admit(
     settings: Settings,
     bitmask: Any,
 ) -> tuple[Slots, Any]:
+    slot = _or_padding(slot, slots)
+    # A request with no place to go is run as an empty prompt, whose info is token -1 and done.
+    prompts = jnp.where(slot >= 0, prompts, -1)
     state, info = slots._loop.start(model, drafter, key[None], prompts, settings, bitmask)
     table = slots._table.put(slot[None], state, with_shared=False)
     occupied = slots.occupied | _is_slot(slots, slot)
@@ -271,23 +294,57 @@ def _step(
     drafter: Drafter | None,
     slots: Slots,
     order: Int32[Array, " some"] | None,
+    proposal: Proposal | None,
     bitmask: Any,
 ) -> tuple[Slots, Any]:
     table = slots._table
     if order is None:
-        state, info = slots._loop.step(model, drafter, table.state, bitmask)
+        state, info = slots._loop.step(model, drafter, table.state, proposal, bitmask)
         return dataclasses.replace(slots, _table=Table(state, table.shares)), info
-    order = jnp.where((order >= 0) & (order < len(slots.occupied)), order, -1)
-    state, info = slots._loop.step(model, drafter, table.take(order)._stop(order < 0), bitmask)
+    order = _stepped(order, slots)
+    state, info = slots._loop.step(model, drafter, _take(slots, order), proposal, bitmask)
     return dataclasses.replace(slots, _table=table.put(order, state, with_shared=True)), info
 
 
 @_donating
 def _release(slots: Slots, slot: Int32[Array, ""]) -> tuple[Slots, Any]:
     table, is_released = slots._table, _is_slot(slots, slot)
+    was_held = (slots.occupied & is_released).any()
     freed = Table(table.state._stop(is_released), table.shares)
     slots = dataclasses.replace(slots, occupied=slots.occupied & ~is_released, _table=freed)
-    return slots, _only_row(table.take(slot[None]).output)
+    output = _only_row(table.take(slot[None]).output)
+    return slots, jax.tree.map(functools.partial(jnp.where, was_held), output, _invalid(output))
+
+
+@jitted()
+def _propose(
+    drafter: Drafter | None, slots: Slots, order: Int32[Array, " some"] | None
+) -> Proposal:
+    state = slots._table.state if order is None else _take(slots, _stepped(order, slots))
+    # Copies, since the step that takes the proposal donates the slots.
+    return jax.tree.map(jnp.copy, slots._loop.propose(drafter, state))
+
+
+def _take(slots: Slots, order: Int32[Array, " some"]) -> Any:
+    return slots._table.take(order)._stop(order < 0)
+
+
+def _or_padding(index: Int32[Array, "*some"], slots: Slots) -> Int32[Array, "*some"]:
+    """An index on the device cannot be checked, so one that names no slot becomes -1."""
+    return jnp.where((index >= 0) & (index < len(slots.occupied)), index, -1)
+
+
+def _stepped(order: Int32[Array, " some"], slots: Slots) -> Int32[Array, " some"]:
+    """The order, with each slot only where it is first named."""
+    is_repeat = jnp.tril(order[:, None] == order[None], k=-1).any(1)
+    return _or_padding(jnp.where(is_repeat, -1, order), slots)
+
+
+def _invalid(output: Any) -> Any:
+    """An output of the same shapes that holds no tokens."""
+    fills = {"tokens": -1, "scores": -jnp.inf, "finish_reason": FinishReason.INVALID.value}
+    empty = {name: jnp.full_like(part, fills.get(name, 0)) for name, part in vars(output).items()}
+    return dataclasses.replace(output, **empty)
 
 
 def _is_slot(slots: Slots, slot: Int32[Array, ""]) -> Bool[Array, " slots"]:

@@ -1,5 +1,6 @@
 """A whole speculative generation, at once or a step at a time."""
 
+import math
 from typing import Any
 
 import jax
@@ -209,6 +210,13 @@ def start(
         width = max(tree.depth, 1)
     # A row that has ended is still fed its last token, and drafts after it.
     room = request.max_new_tokens + (width + 1 if tree is None else tree.num_nodes)
+    for each in (model, getattr(drafter, "model", None)):
+        if prompts.shape[1] + room - 1 > (most := getattr(each, "max_length", math.inf)):
+            raise ValueError(
+                f"prompts of {prompts.shape[1]} tokens, counting padding, max_new_tokens="
+                f"{request.max_new_tokens} and {room - request.max_new_tokens} places for drafts "
+                f"are too long for a model that reads at most {most} tokens. Shorten one."
+            )
     target, _ = generate.start(model, prompts, request, room, bitmask)
     if tree is not None:
         read = jax.eval_shape(

@@ -17,10 +17,11 @@ except (ImportError, AttributeError) as error:
         ) from error
 
 try:
+    from jaxdecode.models.architectures.medusa import MedusaHeads
+    from jaxdecode.models.io.medusa_files import load_medusa
+    from jaxdecode.models.io.tokenizer_files import load_tokenizer
     from jaxdecode.models.loading import load_model, random_model
-    from jaxdecode.models.medusa import MedusaHeads
-    from jaxdecode.models.medusa_files import load_medusa
-    from jaxdecode.models.tokenizer import Tokenizer, load_tokenizer
+    from jaxdecode.text.tokenizer import Tokenizer
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"jaxdecode's models need the package {error.name}: {_REMEDY}", name=error.name

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxdecode.models.layers import contract
+from jaxdecode.models.architectures.layers import contract
 from jaxdecode.pytrees import pytree
 
 Heads: TypeAlias = Float[Array, "batch heads new size"]

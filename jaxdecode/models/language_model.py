@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int32
 
+from jaxdecode.models.architectures.layers import Dense
 from jaxdecode.models.attention import KVCache, SelfAttention
-from jaxdecode.models.layers import Dense
 
 # Through ancestry, each beam scores the slots of all the others too. Past this width that costs
 # more than copying the cache does.
@@ -61,6 +61,11 @@ class LanguageModel(nnx.Module):
         """The width of the logits."""
         return self._decoder.embedding.weight.shape[0]
 
+    @property
+    def has_encoder(self) -> bool:
+        """Whether an encoder reads the prompts, so that the output does not go on from them."""
+        return hasattr(self._decoder, "encode")
+
     def prefill(
         self, prompts: Int32[Array, "batch length"], max_new_tokens: int
     ) -> tuple[Float[Array, "batch vocab"], KVCache]:
@@ -68,8 +73,9 @@ class LanguageModel(nnx.Module):
         # The last new token is never read.
         if prompts.shape[1] + max_new_tokens - 1 > self.max_length:
             raise ValueError(
-                f"prompts of {prompts.shape[1]} tokens and max_new_tokens={max_new_tokens} are too "
-                f"long for this model, which reads at most {self.max_length} tokens. Shorten one."
+                f"prompts of {prompts.shape[1]} tokens, counting padding, and max_new_tokens="
+                f"{max_new_tokens} are too long for this model, which reads at most "
+                f"{self.max_length} tokens. Shorten one."
             )
         hidden, cache = self._read(prompts)
         last = hidden[jnp.arange(len(prompts), dtype=jnp.int32), cache.lengths - 1]

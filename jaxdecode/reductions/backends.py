@@ -1,12 +1,12 @@
 """The choice of back end."""
 
+import dataclasses
 import functools
 import importlib
 import importlib.util
 import warnings
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any, Literal, NoReturn, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import jax
 from jax import lax
@@ -33,11 +33,11 @@ def run(name: str, implementation: Implementation | None, *operands: Any, **opti
     split = operands[0].axis_name
     operands = vary_like(operands, operands, ignoring=split)
 
-    def on(backend: ModuleType) -> Callable[[], Any]:
-        return lambda: vary_like(getattr(backend, name)(*operands, **options), operands, split)
+    def on(backend: ModuleType, operands: Any = operands) -> Any:
+        return vary_like(getattr(backend, name)(*operands, **options), operands, split)
 
     if (kind := implementation or _default()) == "xla":
-        return on(xla)()
+        return on(xla)
     obstacle = (
         "the kernels need whole rows, and the vocabulary is sharded" if split else _obstacle(kind)
     )
@@ -45,16 +45,20 @@ def run(name: str, implementation: Implementation | None, *operands: Any, **opti
         kernels = importlib.import_module(f"pallas_kernels.{kind}")
         obstacle = kernels.size_obstacle(operands[0].vocab, options.get("k", 0))
     if obstacle is not None and implementation is None:
-        return on(xla)()
+        return on(xla)
     if obstacle is not None:
         raise ValueError(f"implementation={kind!r} cannot run: {obstacle}. Pass None or 'xla'.")
     if kernels.is_interpreted():
-        return on(kernels)()
+        return on(kernels)
+
+    def on_cuda() -> Any:
+        checked = jax.tree.map(functools.partial(_needs_cuda_p.bind, kind=kind), operands)
+        return on(kernels, checked)
+
     # The platform being compiled for is known only at lowering.
     if implementation is None:
-        return lax.platform_dependent(cuda=on(kernels), default=on(xla))
-    operands = jax.tree.map(functools.partial(_needs_cuda_p.bind, kind=kind), operands)
-    return on(kernels)()
+        return lax.platform_dependent(cuda=on_cuda, default=lambda: on(xla))
+    return on_cuda()
 
 
 def _gpu_generations() -> list[float]:
@@ -79,28 +83,68 @@ def _obstacle(kind: str) -> str | None:
     return None
 
 
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """The code that the steps run on.
+
+    Attributes:
+      name: `"mosaic"` or `"triton"` for GPU kernels, or `"xla"`.
+      reason: why, in words, and what would change it.
+    """
+
+    name: Implementation
+    reason: str
+
+    def __str__(self) -> str:
+        return f"jaxdecode uses its {self.name} back end: {self.reason}."
+
+
+def default_backend() -> Backend:
+    """The back end that steps use in this process unless `implementation=` names one, and why.
+
+    A step that the kernels do not cover, such as one on a sharded vocabulary, still runs on XLA.
+
+    Example:
+      >>> jd.default_backend().name in ("xla", "mosaic", "triton")
+      True
+    """
+    if not (generations := _gpu_generations()):
+        return Backend("xla", f"JAX sees no NVIDIA GPU, and runs on {jax.default_backend()}")
+    kind: Implementation = "mosaic" if min(generations) >= _OLDEST["mosaic"][0] else "triton"
+    if obstacle := _obstacle(kind):
+        return Backend("xla", obstacle)
+    return Backend(kind, f"the GPU has capability {min(generations)}, and JAX is {jax.__version__}")
+
+
 @functools.cache
 def _default() -> str:
-    oldest = min(_gpu_generations(), default=0.0)
-    kind = next((kind for kind, (needed, _) in _OLDEST.items() if oldest >= needed), "xla")
-    if kind == "xla" or (kind == "triton" and not importlib.util.find_spec("jax_triton")):
-        return "xla"
-    if obstacle := _obstacle(kind):
-        warnings.warn(f"jaxdecode is using its slower XLA back end: {obstacle}.", stacklevel=2)
-    return "xla" if obstacle else kind
+    backend, oldest = default_backend(), min(_gpu_generations(), default=0.0)
+    # Triton is optional, so only a user who has installed it expects its kernels.
+    wants_triton = oldest >= _OLDEST["triton"][0] and importlib.util.find_spec("jax_triton")
+    if backend.name == "xla" and (oldest >= _OLDEST["mosaic"][0] or wants_triton):
+        warnings.warn(
+            f"jaxdecode is using its slower XLA back end: {backend.reason}.", stacklevel=2
+        )
+    return backend.name
 
 
-def _raise_needs_cuda(context: mlir.LoweringRuleContext, *_: Any, kind: str) -> NoReturn:
-    platforms = ", ".join(context.platforms or context.module_context.platforms)
-    raise ValueError(
-        f"implementation={kind!r} cannot run: the kernels need {_OLDEST[kind][1]}, and this "
-        f"call is being compiled for {platforms}. Pass None or 'xla'."
-    )
+def _lower_for_cuda_alone(context: mlir.LoweringRuleContext, operand: Any, kind: str) -> list[Any]:
+    platforms = context.module_context.platforms
+    if len(platforms) > 1:
+        raise ValueError(
+            f"The {kind} kernels cannot be exported for several platforms at once. "
+            "Pass implementation='xla', or export for each platform apart."
+        )
+    if platforms[0] != "cuda":
+        raise ValueError(
+            f"implementation={kind!r} cannot run: the kernels need {_OLDEST[kind][1]}, and this "
+            f"call is being compiled for {platforms[0]}. Pass None or 'xla'."
+        )
+    return [operand]
 
 
 # The identity, which lowers for CUDA alone.
 _needs_cuda_p = Primitive("jaxdecode_needs_cuda")
 _needs_cuda_p.def_abstract_eval(lambda operand, kind: operand)
 _needs_cuda_p.def_impl(jax.jit(_needs_cuda_p.bind, static_argnames="kind"))
-mlir.register_lowering(_needs_cuda_p, _raise_needs_cuda)
-mlir.register_lowering(_needs_cuda_p, lambda _, operand, kind: [operand], platform="cuda")
+mlir.register_lowering(_needs_cuda_p, _lower_for_cuda_alone)

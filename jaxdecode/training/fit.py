@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float32, Int32
 
-from jaxdecode.models.medusa import MedusaHeads
+from jaxdecode.models.architectures.medusa import MedusaHeads
 from jaxdecode.speculative.candidates import head_top_k
 from jaxdecode.training.examples import Examples
 

@@ -54,7 +54,11 @@ class Tree:
         if not isinstance(choices, str | os.PathLike):
             return cls._build(check_choices(choices))
         path = Path(choices).expanduser()
-        listed = read_json(path, SMALL)
+        try:
+            listed = read_json(path, SMALL)
+        except ValueError as error:
+            form = "A tree file is JSON with square brackets, such as [[0], [0, 0]]."
+            raise ValueError(f"{error} {form}") from error
         try:
             return cls._build(check_choices(listed))
         except (TypeError, ValueError) as error:

@@ -7,7 +7,6 @@ import jax
 import pytest
 
 import jaxdecode as jd
-from jaxdecode.cli.output import Answer, Printer
 from tests import folders, references
 
 
@@ -111,15 +110,6 @@ def test_an_error_is_one_line(run, arguments, cause):
     status, out, err = run(*arguments)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert cause in err
-
-
-def test_streaming_holds_back_half_a_character(capsys):
-    printer = Printer(["prompt"], lambda tokens: bytes(tokens).decode(errors="replace"), False)
-    tokens, shown = list("aé".encode()), []
-    for length, reason in [(1, "running"), (2, "running"), (3, "eos")]:
-        printer.update([Answer(tokens[:length], reason, 0)])
-        shown.append(capsys.readouterr().out)
-    assert shown == ["a", "", "é\n"]
 
 
 @pytest.mark.hub

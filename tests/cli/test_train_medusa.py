@@ -1,12 +1,13 @@
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
 
 import jaxdecode as jd
 from jaxdecode.cli import main
-from tests import folders
+from tests import folders, references
 
 
 @pytest.fixture
@@ -55,3 +56,21 @@ def test_errors_are_one_line(run, tmp_path, arguments, message):
     (tmp_path / "empty").touch()
     status, out, err = run(*arguments)
     assert (status, out, err.count("\n")) == (2, "", 1) and message in err
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "link"])
+def test_no_file_is_replaced_but_its_own_heads(run, tmp_path, name):
+    (tmp_path / "link").symlink_to("model.safetensors")
+    before = (tmp_path / name).read_bytes()
+    status, _, err = run("train-medusa", "--out", name, "--tokens=256")
+    assert (status, err.count("\n")) == (2, 1) and "would replace" in err
+    assert (tmp_path / name).read_bytes() == before
+
+
+def test_the_longest_names_are_written_and_rewritten_or_refused_at_once(run, tmp_path):
+    status, _, err = run("train-medusa", "--out", "h" * 256)
+    assert (status, err.count("\n")) == (2, 1) and "cannot be written" in err
+    shutil.copy(references.FOLDER / "medusa_version_1.safetensors", name := "h" * 255)
+    assert run("train-medusa", "--out", name, "--tokens=256", "--heads=1")[0] == 0
+    assert len(jd.models.load_medusa(name, jd.models.load_model(".")).heads.biases) == 1
+    assert not list(tmp_path.glob(".*"))

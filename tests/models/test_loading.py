@@ -7,7 +7,6 @@ import pytest
 from safetensors.numpy import save_file
 
 import jaxdecode as jd
-from jaxdecode.models import files
 from tests import references, toys
 
 TINY = references.load("tiny")
@@ -83,6 +82,9 @@ def test_older_exports_with_buffers_and_a_copy_of_the_tied_head(tmp_path):
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
         ("qwen2", {"layer_types": ["sliding_attention"]}, "sliding_attention"),
         ("mistral", {"sliding_window": 8}, "sliding_window=8"),
+        ("llama", {"sliding_window": 8}, "sliding_window=8"),
+        ("llama", {"attention_chunk_size": 8}, "attention_chunk_size=8"),
+        ("llama", {"is_causal": False}, "is_causal=False"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
     ],
 )
@@ -112,12 +114,8 @@ def test_the_context_can_be_filled_but_not_passed():
         jd.generate(key, model, [[1] * 60], max_new_tokens=6)
 
 
-def test_a_file_that_the_cache_knows_to_be_absent_is_not_asked_for(tmp_path, monkeypatch):
-    repository, commit = tmp_path / "models--some--model", "0" * 40
-    for path, text in {"refs/main": commit, f".no_exist/{commit}/absent.json": ""}.items():
-        (repository / path).parent.mkdir(parents=True)
-        (repository / path).write_text(text)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, filename: filename)
-    assert files.find("some/model", "absent.json") is None
-    assert files.find("some/model", "other.json").name == "other.json"
+def test_an_unscaled_t5_with_no_head_of_its_own(tmp_path):
+    case = references.load("headless_t5")
+    references.write_model(tmp_path, case["config"], references.make_tensors(case["shapes"]))
+    logits, _ = jd.models.load_model(tmp_path).prefill(jnp.array([[5, 6, 7]]), 1)
+    np.testing.assert_allclose(logits[0], case["logits"], atol=1e-4)

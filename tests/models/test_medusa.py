@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import jaxdecode as jd
-from jaxdecode.models import medusa_files, tensor_files
+from jaxdecode.models.io import medusa_files, tensor_files
 from tests import folders, references, toys
 
 PUBLISHED = references.FOLDER / "medusa_lm_head.pt"
@@ -115,3 +115,35 @@ def test_heads_that_do_not_fit_are_named(model, tmp_path):
     metadata = safe_open(VERSION_1, "numpy").metadata()
     refuses("version 2.*Upgrade", saved(load_file(VERSION_1), metadata | {"version": "2"}))
     refuses("damaged", saved(load_file(VERSION_1), metadata | {"tree": json.dumps([[0, 0]])}))
+
+
+@pytest.mark.parametrize("prefix", ["", "medusa_heads."])
+@pytest.mark.parametrize("has_biases", [True, False])
+@pytest.mark.parametrize(
+    ("block", "projection"),
+    [
+        ("{}.{}.linear", None),
+        ("{}.{}.linear", "{}.2.weight"),
+        ("blocks.{}.layers.{}", "lm_heads.{}.weight"),
+        ("blocks.{}.layers.{}", "lm_head.weight"),
+    ],
+)
+def test_published_layouts(model, tmp_path, prefix, has_biases, block, projection):
+    rng, tensors, expected = np.random.default_rng(0), {}, []
+
+    def tensor(name, *shape):
+        return tensors.setdefault(prefix + name, rng.normal(0, 0.2, shape).astype("f4"))
+
+    for head in range(3):
+        x = HIDDEN[0]
+        for name in (block.format(head, layer) for layer in range(2)):
+            inner = tensor(f"{name}.weight", 32, 32) @ x
+            inner += tensor(f"{name}.bias", 32) if has_biases else 0
+            x = x + inner / (1 + np.exp(-inner))
+        shared = references.make_tensors(references.load("tiny")["llama"]["shapes"])[
+            "lm_head.weight"
+        ]
+        expected.append((tensor(projection.format(head), 40, 32) if projection else shared) @ x)
+    save_file(tensors, tmp_path / "model.safetensors")
+    heads = jd.models.load_medusa(tmp_path, model).heads
+    np.testing.assert_allclose(heads(HIDDEN)[0], expected, atol=1e-4)

@@ -143,3 +143,31 @@ def test_xla_sorts_no_vocabulary_and_calls_no_host(platform):
     )
     assert 0 < max(int(a or b) for a, b in sorted_widths) < 131072
     assert "callback" not in text
+
+
+@pytest.mark.skipif(not HAS_KERNELS, reason="the kernels need JAX 0.11.2")
+def test_export_for_several_platforms_says_what_to_pass(pretend_gpu):
+    def export(implementation):
+        step = jax.jit(lambda logits: draw(logits, implementation=implementation))
+        return jax.export.export(step, platforms=("cpu", "cuda"))(jnp.zeros((2, 80)))
+
+    pretend_gpu(9.0)
+    with pytest.raises(ValueError, match="Pass implementation='xla'"):
+        export(None)
+    assert export("xla").call(jnp.eye(2, 80, 3) * 99).tolist() == [3, 4]
+
+
+def test_export_with_a_symbolic_batch_says_what_to_pass():
+    logits = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 80"), jnp.float32)
+    with pytest.raises(ValueError, match=r"Pass jax\.export a fixed shape"):
+        jax.export.export(jax.jit(draw))(logits)
+
+
+def test_the_default_back_end_is_named_with_its_reason(pretend_gpu, monkeypatch):
+    assert ON_HOPPER or "xla back end: JAX sees no NVIDIA GPU" in str(jd.default_backend())
+    pretend_gpu(7.5)
+    assert jd.default_backend().name == "xla" and "capability 7.5" in jd.default_backend().reason
+    pretend_gpu(9.0)
+    assert jd.default_backend().name == ("mosaic" if HAS_KERNELS else "xla")
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 1))
+    assert jd.default_backend().name == "xla" and "need JAX 0.11.2" in jd.default_backend().reason

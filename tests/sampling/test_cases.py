@@ -1,5 +1,7 @@
 """Inputs that have broken other decoders."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -171,3 +173,13 @@ def test_offsets_past_two_to_the_31(compiled):
     logits = jax.jit(lambda: jax.nn.one_hot(best, 131072, dtype=jnp.bfloat16) * 60)()
     np.testing.assert_array_equal(compiled.sample(KEY, logits, jd.SamplingParams(top_p=0.9)), best)
     np.testing.assert_array_equal(compiled.top_k(logits, 1)[1][:, 0], best)
+
+
+def test_the_differences_from_vllm_are_as_the_docs_state():
+    probs = jnp.array([0.5, 0.2, 0.12] + [0.02] * 9)
+    assert (jd.renormalize(probs, jd.SamplingParams(min_p=0.1, top_p=0.8)) > 0).sum() == 3
+    min_p_first = jd.renormalize(probs, jd.SamplingParams(min_p=0.1))
+    assert (jd.renormalize(min_p_first, jd.SamplingParams(top_p=0.8)) > 0).sum() == 2
+    page = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+    for claim in ("keeps 3 tokens here and 2 there", "in the output only", "breaks ties"):
+        assert claim in page

@@ -5,10 +5,10 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Float32, Int32
 
+from jaxdecode.models.architectures.layers import Dense, Norm, merge_heads, split_heads
 from jaxdecode.models.attention import Heads, SelfAttention
-from jaxdecode.models.checkpoint import Weights
-from jaxdecode.models.config import ACTIVATIONS, Config
-from jaxdecode.models.layers import Dense, Norm, merge_heads, split_heads
+from jaxdecode.models.io.checkpoint import Weights
+from jaxdecode.models.io.config import ACTIVATIONS, Config
 
 
 class Llama(nnx.Module):

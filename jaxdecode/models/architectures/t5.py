@@ -5,10 +5,10 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
+from jaxdecode.models.architectures.layers import Dense, Norm, merge_heads, split_heads
 from jaxdecode.models.attention import Context, Memory, SelfAttention, attend
-from jaxdecode.models.checkpoint import Weights
-from jaxdecode.models.config import ACTIVATIONS, Config
-from jaxdecode.models.layers import Dense, Norm, merge_heads, split_heads
+from jaxdecode.models.io.checkpoint import Weights
+from jaxdecode.models.io.config import ACTIVATIONS, Config
 
 Hidden = Float[Array, "batch new width"]
 
@@ -29,7 +29,9 @@ class T5(nnx.Module):
         # Transformers 5 calls every T5 tied, and records in a setting of its own which ones are.
         tied = config.get("tie_word_embeddings", True) and config.get("scale_decoder_outputs", True)
         self.scale = width**-0.5 if tied else 1.0
-        self.head = None if tied else Dense(weights("lm_head.weight", vocab, width))
+        # Without a head in the file, even an unscaled model reads its logits off the embedding.
+        has_head = not tied and "lm_head.weight" in weights
+        self.head = Dense(weights("lm_head.weight", vocab, width)) if has_head else None
 
     def __call__(self, tokens: Int32[Array, "batch new"], attention: SelfAttention) -> Hidden:
         return self.stack(self.embedding.embed(tokens), attention) * self.scale

@@ -1,7 +1,6 @@
 """Medusa heads on disk: published checkpoints, and the files that training writes."""
 
 import json
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,21 +12,28 @@ from jaxtyping import Array, Float
 
 from jaxdecode.arguments import check_count
 from jaxdecode.loops.drafters import MedusaDrafter
-from jaxdecode.models import files
-from jaxdecode.models.checkpoint import weight_files
+from jaxdecode.models.architectures.medusa import MedusaHeads
+from jaxdecode.models.io.checkpoint import weight_files
+from jaxdecode.models.io.hub import Name, Repository
+from jaxdecode.models.io.tensor_files import Stored, open_safetensors, open_torch
+from jaxdecode.models.io.writing import write_whole
 from jaxdecode.models.language_model import LanguageModel
-from jaxdecode.models.medusa import MedusaHeads
-from jaxdecode.models.tensor_files import Stored, open_safetensors, open_torch
 from jaxdecode.trees.tree import MAX_NODES, Tree
 
 DEFAULT_NODES = 16
 _FORMAT, _VERSION = "jaxdecode-medusa", "1"
-_PREFIX = "medusa_head."
+_PREFIXES = ("medusa_head.", "medusa_heads.")
+_HEAD_NUMBER = re.compile(r"(?:blocks\.|lm_heads\.)?(\d+)\.")
 _TORCH_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # A zip archive, or the format before it.
 
 
 def load_medusa(
-    name: files.Name, model: LanguageModel, *, tree: Tree | int | None = None
+    name: Name,
+    model: LanguageModel,
+    *,
+    tree: Tree | int | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> MedusaDrafter:
     """Loads Medusa heads for a model from `load_model`, as a drafter for `speculative_generate`.
 
@@ -37,6 +43,8 @@ def load_medusa(
       model: the target. The heads take its dtype.
       tree: a `Tree`, or a number of nodes to fit one of. By default it is the file's own tree, or
         else one of 16 nodes.
+      revision: a branch, tag or commit on the Hub.
+      subfolder: where in the repository or folder the files lie.
 
     Raises:
       FileNotFoundError: if there are no such heads.
@@ -44,7 +52,7 @@ def load_medusa(
     """
     if not isinstance(model, LanguageModel):
         raise TypeError(f"model must come from jd.models.load_model, got {type(model).__name__}.")
-    tensors, metadata = _open(name)
+    tensors, metadata = _open(Repository(name, revision, subfolder))
     accuracies, choices = _read_metadata(name, metadata, model)
     heads = _build(name, tensors, model._output.weight[...], is_own=choices is not None)
     count = len(heads.biases)
@@ -77,49 +85,50 @@ def save_medusa(
         "vocab_size": str(model.vocab_size),
         "vocabulary": model._vocabulary or "",
     }
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    write_whole(path, safetensors.numpy.save(tensors, metadata))
+
+
+def is_saved_medusa(path: Path) -> bool:
+    """Whether `save_medusa` wrote this file."""
     try:
-        with partial.open("wb") as file:
-            file.write(safetensors.numpy.save(tensors, metadata))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        return path.is_file() and open_safetensors(path)[1].get("format") == _FORMAT
+    except ValueError:
+        return False
 
 
-def _open(name: files.Name) -> tuple[dict[str, Stored], dict[str, str]]:
-    path = Path(name).expanduser()
-    if path.is_file():
-        paths = [path]
-    elif not path.is_dir() and (path.suffix in (".pt", ".safetensors") or path.is_absolute()):
-        raise FileNotFoundError(f"There is no file {name}.")
-    else:
-        found = files.find(name, "medusa_lm_head.safetensors") or files.find(
-            name, "medusa_lm_head.pt"
-        )
-        try:
-            paths = [found] if found else weight_files(name)
-        except FileNotFoundError as error:
-            raise FileNotFoundError(
-                f"Found no medusa_lm_head.safetensors, medusa_lm_head.pt or model.safetensors "
-                f"in {name}."
-            ) from error
+def _open(repository: Repository) -> tuple[dict[str, Stored], dict[str, str]]:
     tensors, metadata = dict[str, Stored](), dict[str, str]()
-    for path in paths:
+    for path in _find(repository):
         with path.open("rb") as file:
             is_torch = file.read(4) in _TORCH_STARTS
         more, metadata = (open_torch(path), {}) if is_torch else open_safetensors(path)
         tensors |= more
-    # A checkpoint with the prefix may hold the whole model beside the heads.
-    prefixed = {
-        key.removeprefix(_PREFIX): t for key, t in tensors.items() if key.startswith(_PREFIX)
-    }
+    # A checkpoint with a prefix may hold the whole model beside the heads.
+    prefixed = {key.partition(".")[2]: t for key, t in tensors.items() if key.startswith(_PREFIXES)}
     return prefixed or tensors, metadata
 
 
+def _find(repository: Repository) -> list[Path]:
+    path = Path(repository.name).expanduser()
+    if path.is_file():
+        if repository.subfolder:
+            raise ValueError(f"subfolder is for a folder or the Hub, and {path} is a file.")
+        return [path]
+    if not path.is_dir() and (path.suffix in (".pt", ".safetensors") or path.is_absolute()):
+        raise FileNotFoundError(f"There is no file {repository.name}.")
+    for filename in ("medusa_lm_head.safetensors", "medusa_lm_head.pt"):
+        if found := repository.find(filename):
+            return [found]
+    try:
+        return weight_files(repository)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(
+            f"Found no medusa_lm_head.safetensors or medusa_lm_head.pt in {repository}. {error}"
+        ) from error
+
+
 def _read_metadata(
-    name: files.Name, metadata: Mapping[str, str], model: LanguageModel
+    name: Name, metadata: Mapping[str, str], model: LanguageModel
 ) -> tuple[np.ndarray | None, Tree | None]:
     """The accuracies and the tree, which only jaxdecode's own files have."""
     if metadata.get("format") != _FORMAT:
@@ -147,12 +156,14 @@ def _read_metadata(
 
 
 def _build(
-    name: files.Name, tensors: dict[str, Stored], output: Float[Array, "vocab width"], is_own: bool
+    name: Name, tensors: dict[str, Stored], output: Float[Array, "vocab width"], is_own: bool
 ) -> MedusaHeads:
     """Counts heads and layers from the keys, since published configs get them wrong."""
-    matches = [found for key in tensors if (found := re.match(r"(\d+)\.(\d+\.linear\.)?", key))]
-    heads = len({found[1] for found in matches})
-    layers = len({found[2] for found in matches if found[2]})
+    is_vllm = any(key.startswith("blocks.") for key in tensors)
+    block = "blocks.{}.layers.{}" if is_vllm else "{}.{}.linear"
+    pattern = block.replace(".", r"\.").format(r"(\d+)", r"(\d+)") + r"\."
+    layers = len({found[2] for key in tensors if (found := re.match(pattern, key))})
+    heads = len({found[1] for key in tensors if (found := _HEAD_NUMBER.match(key))})
     if not heads:
         raise ValueError(f"{name} holds no Medusa heads: it has no tensor like 0.0.linear.weight.")
     unused, (vocab, width) = dict(tensors), output.shape
@@ -170,16 +181,27 @@ def _build(
             stacked[i] = unused.pop(key).read().astype(output.dtype, copy=False)
         return jnp.asarray(stacked)
 
-    blocks = [f"{head}.{layer}.linear" for head, layer in np.ndindex(heads, layers)]
-    weights = stack([f"{b}.weight" for b in blocks], width, width).reshape(
-        heads, layers, width, width
-    )
-    biases = stack([f"{b}.bias" for b in blocks], width).reshape(heads, layers, width)
-    last, rows = ("mix", width) if is_own else (layers, vocab)
-    maps = stack([f"{head}.{last}.weight" for head in range(heads)], rows, width)
+    def stack_if_any(keys: list[str], *shape: int) -> Array | None:
+        return stack(keys, *shape) if tensors.keys() & keys else None
+
+    blocks = [block.format(head, layer) for head, layer in np.ndindex(heads, layers)]
+    weights = stack([f"{each}.weight" for each in blocks], width, width)
+    biases = stack_if_any([f"{each}.bias" for each in blocks], width)
+    if biases is None:
+        biases = jnp.zeros((len(blocks), width), output.dtype)
+    own_projection = "lm_heads.{}.weight" if is_vllm else f"{{}}.{layers}.weight"
+    projection = stack_if_any([own_projection.format(h) for h in range(heads)], vocab, width)
+    if projection is None and is_vllm and "lm_head.weight" in tensors:  # One for all heads.
+        projection = stack(["lm_head.weight"], vocab, width)[0]
+    mixes = stack([f"{h}.mix.weight" for h in range(heads)], width, width) if is_own else None
     if unused:
         raise ValueError(f"{name} has the tensor {min(unused)}, which Medusa heads do not use.")
-    return MedusaHeads(weights, biases, *((output, maps) if is_own else (maps,)))
+    return MedusaHeads(
+        weights=weights.reshape(heads, layers, width, width),
+        biases=biases.reshape(heads, layers, width),
+        projection=output if projection is None else projection,
+        mixes=mixes,
+    )
 
 
 def _usual_accuracies(heads: int) -> np.ndarray:

@@ -11,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxdecode.models import files
-from jaxdecode.models.tensor_files import Stored, open_safetensors
+from jaxdecode.models.io.hub import Repository
+from jaxdecode.models.io.tensor_files import Stored, open_safetensors
+
+_PYTORCH_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 class Weights(Protocol):
@@ -20,18 +22,24 @@ class Weights(Protocol):
 
     def __call__(self, name: str, *shape: int) -> Float[Array, "..."]: ...
 
+    def __contains__(self, name: str) -> bool: ...
 
-def random_weights(key: PRNGKeyArray, dtype: Any) -> Weights:
+
+class RandomWeights:
     """Matrices scaled by their fan-in, and vectors near 1 for gains and near 0 for biases."""
-    numbers = itertools.count()
 
-    def draw(name: str, *shape: int) -> Float[Array, "..."]:
-        noise = jax.random.normal(jax.random.fold_in(key, next(numbers)), shape, dtype)
+    def __init__(self, key: PRNGKeyArray, dtype: Any) -> None:
+        self._key, self._dtype, self._numbers = key, dtype, itertools.count()
+
+    def __call__(self, name: str, *shape: int) -> Float[Array, "..."]:
+        key = jax.random.fold_in(self._key, next(self._numbers))
+        noise = jax.random.normal(key, shape, self._dtype)
         if len(shape) > 1:
             return noise * shape[-1] ** -0.5
         return 0.1 * noise + (0 if name.endswith("bias") else 1)
 
-    return draw
+    def __contains__(self, name: str) -> bool:
+        return True
 
 
 class Checkpoint:
@@ -40,15 +48,15 @@ class Checkpoint:
     Names lose a leading `model.` or `transformer.`, which only some exports have.
     """
 
-    def __init__(self, name: files.Name, dtype: Any) -> None:
-        self._name, self._dtype = name, dtype
+    def __init__(self, repository: Repository, dtype: Any) -> None:
+        self._repository, self._dtype = repository, dtype
         self._index: dict[str, Stored] = {}
         self._used: set[str] = set()
 
     def __call__(self, name: str, *shape: int) -> Float[Array, "..."]:
         """A tensor, which must have the shape that the config implies."""
         if name not in self._tensors():
-            raise ValueError(f"The checkpoint of {self._name} lacks the tensor {name}.")
+            raise ValueError(f"The checkpoint of {self._repository} lacks the tensor {name}.")
         tensor = self._read(name)
         if tensor.shape != shape:
             raise ValueError(
@@ -57,12 +65,15 @@ class Checkpoint:
         self._used.add(name)
         return jnp.asarray(tensor.astype(self._dtype, copy=False))
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors()
+
     def check_all_used(self, is_derived: Callable[[str], bool]) -> None:
         """Refuses tensors that the model left out, unless they are derived or copy a tied one."""
         for name in sorted(self._tensors().keys() - self._used):
             if not is_derived(name) and not self._is_tied_copy(name):
                 raise ValueError(
-                    f"The checkpoint of {self._name} has the tensor {name}, which the "
+                    f"The checkpoint of {self._repository} has the tensor {name}, which the "
                     "architecture in its config.json does not use."
                 )
 
@@ -75,17 +86,22 @@ class Checkpoint:
 
     def _tensors(self) -> dict[str, Stored]:
         if not self._index:
-            for path in weight_files(self._name):
+            for path in weight_files(self._repository):
                 for name, tensor in open_safetensors(path)[0].items():
                     self._index[name.removeprefix("model.").removeprefix("transformer.")] = tensor
         return self._index
 
 
-def weight_files(name: files.Name) -> list[Path]:
+def weight_files(repository: Repository) -> list[Path]:
     """A model's `model.safetensors`, or its shards."""
-    if single := files.find(name, "model.safetensors"):
+    if single := repository.find("model.safetensors"):
         return [single]
-    index = files.read_settings(files.find(name, "model.safetensors.index.json"))
-    with files.expecting(name, "weight_map in model.safetensors.index.json"):
+    index = repository.settings("model.safetensors.index.json")
+    with repository.expecting("weight_map in model.safetensors.index.json"):
         shards = sorted(set(map(os.fspath, index.get("weight_map", {}).values())))
-    return [files.require(name, shard) for shard in shards or ["model.safetensors"]]
+    if not shards and any(map(repository.has, _PYTORCH_FILES)):
+        raise FileNotFoundError(
+            f"{repository} has no model.safetensors, only PyTorch's pytorch_model.bin. Convert it "
+            "with Transformers' `save_pretrained`, or name a revision that has safetensors."
+        )
+    return [repository.require(shard) for shard in shards or ["model.safetensors"]]

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
+from jaxdecode.models.architectures.layers import Dense, Norm, merge_heads, split_heads
 from jaxdecode.models.attention import SelfAttention
-from jaxdecode.models.checkpoint import Weights
-from jaxdecode.models.config import ACTIVATIONS, Config
-from jaxdecode.models.layers import Dense, Norm, merge_heads, split_heads
+from jaxdecode.models.io.checkpoint import Weights
+from jaxdecode.models.io.config import ACTIVATIONS, Config
 
 
 class GPT2(nnx.Module):

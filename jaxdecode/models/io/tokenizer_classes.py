@@ -1,0 +1,117 @@
+"""The rules that Transformers 5 puts in place of those in a `tokenizer.json`.
+
+For the classes here it keeps only the file's vocabulary, and brings its own rules for splitting
+and joining text. They differ from many published files, so equal ids need the same rules.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+Json: TypeAlias = dict[str, Any]
+
+_SPACE = "\u2581"  # SentencePiece's mark for a space.
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# The class of a model whose files name none.
+_USUAL_CLASS = {"gpt2": "GPT2", "qwen2": "Qwen2", "qwen3": "Qwen2", "t5": "T5"}
+
+
+def rebuild(spec: Json, config: Json, model_config: Mapping[str, Any]) -> tuple[Json, Json]:
+    """The contents of `tokenizer.json` and `tokenizer_config.json`, as their class amends them."""
+    kind = _class_of(spec, config, model_config)
+    # Files in a later format were saved from a tokenizer that already had its rules.
+    if kind not in _CLASSES or spec.get("version", "1.0") != "1.0":
+        return spec, config
+    rules, special_tokens = _CLASSES[kind]
+    spec = spec | rules(spec, config)
+    if "added_tokens_decoder" in config:
+        spec |= {"added_tokens": []}
+    return spec, {f"{name}_token": text for name, text in special_tokens.items()} | config
+
+
+def _class_of(spec: Json, config: Json, model_config: Mapping[str, Any]) -> str | None:
+    model_type = str(model_config.get("model_type"))
+    declared = config.get("tokenizer_class") or model_config.get("tokenizer_class")
+    if model_type == "mistral":
+        return None
+    if model_type == "qwen2" or not declared:
+        return _USUAL_CLASS.get(model_type)
+    kind = declared.removesuffix("Fast").removesuffix("Tokenizer")
+    # Some byte-level tokenizers are published under Llama's class, whose rules would break them.
+    is_byte_level = "ByteLevel" in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
+    return None if kind == "Llama" and is_byte_level else kind
+
+
+def _gpt2(spec: Json, config: Json) -> Json:
+    return {
+        "model": _bpe(spec),
+        "normalizer": None,
+        "pre_tokenizer": _byte_level(config, use_regex=True),
+        "decoder": _byte_level(config, use_regex=True),
+    }
+
+
+def _qwen2(spec: Json, config: Json) -> Json:
+    pattern = {"Regex": _QWEN2_WORDS}
+    words = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+    steps = [words, _byte_level(config, use_regex=False)]
+    return _gpt2(spec, config) | {
+        "normalizer": {"type": "NFC"},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+    }
+
+
+def _llama(spec: Json, config: Json) -> Json:
+    decoders: list[Json] = [
+        {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    if config.get("add_prefix_space") is False:
+        scheme = "never"
+    else:
+        # The legacy rule also puts a space after each special token.
+        scheme = "always" if config.get("legacy") else "first"
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {
+        "model": _bpe(spec) | {"fuse_unk": True, "byte_fallback": True},
+        "normalizer": None,
+        "pre_tokenizer": _metaspace(scheme, split=False),
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
+
+
+def _t5(spec: Json, config: Json) -> Json:
+    normalizer = spec.get("normalizer") or {}
+    normalizers = normalizer.get("normalizers", [normalizer])
+    steps = [{"type": "WhitespaceSplit"}, _metaspace("always", split=True)]
+    return {
+        "normalizer": next((n for n in normalizers if n.get("type") == "Precompiled"), None),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "decoder": _metaspace("always", split=True),
+    }
+
+
+def _bpe(spec: Json) -> Json:
+    return {"type": "BPE", "vocab": spec["model"]["vocab"], "merges": spec["model"]["merges"]}
+
+
+def _byte_level(config: Json, use_regex: bool) -> Json:
+    flags = {"add_prefix_space": bool(config.get("add_prefix_space")), "use_regex": use_regex}
+    return {"type": "ByteLevel", "trim_offsets": True, **flags}
+
+
+def _metaspace(scheme: str, split: bool) -> Json:
+    return {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": split}
+
+
+# Each class's rules, and the special tokens that it has unless the settings name others.
+_CLASSES: dict[str | None, tuple[Callable[[Json, Json], Json], dict[str, str]]] = {
+    "GPT2": (_gpt2, dict.fromkeys(["bos", "eos", "unk"], "<|endoftext|>")),
+    "Llama": (_llama, {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}),
+    "Qwen2": (_qwen2, dict.fromkeys(["eos", "unk", "pad"], "<|endoftext|>")),
+    "T5": (_t5, {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"}),
+}
