@@ -21,6 +21,7 @@ def test_a_notebook_runs_and_plots(path, tmp_path, monkeypatch):
     notebook.cells.append(nbformat.v4.new_code_cell("import jaxdecode; print(jaxdecode.__file__)"))
     (site := tmp_path / "site").mkdir()
     first.source = first.source.replace("%pip install", f"%pip install --no-deps --target {site}")
+    first.source = first.source.replace(' "{jax_requirement}"', "")  # Keep the JAX under test.
     variables = {"JAXDECODE_SMALL": 1, "PYTHONPATH": site}
     variables |= {"XDG_CACHE_HOME": tmp_path, "HF_HOME": constants.HF_HOME}
     variables |= {"JAX_DISABLE_MOST_OPTIMIZATIONS": 1}
@@ -57,10 +58,10 @@ def test_the_first_cell_keeps_one_plugin(monkeypatch, capsys, jax, plugins, capa
     packages.append(SimpleNamespace(name="jax", version=jax))
     monkeypatch.setattr("importlib.metadata.distributions", lambda: packages)
     monkeypatch.setattr("shutil.which", lambda name: capability)
+    monkeypatch.setattr("subprocess.getoutput", lambda command: capability)
     monkeypatch.chdir(ROOT / "notebooks")
     commands, names = [], {}
     shell = SimpleNamespace(
-        getoutput=lambda command: [capability],
         run_line_magic=lambda _, line: commands.append(eval(f"f'''{line} '''", names)),
     )
     names["get_ipython"] = lambda: shell
