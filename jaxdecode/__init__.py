@@ -54,11 +54,11 @@ from jaxdecode.sampling.distribution import entropy, filter_logits, renormalize,
 from jaxdecode.sampling.draw import Sample, sample, sample_from_probs, sample_with_logprobs
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.sampling.ranking import Logprobs, logprobs, top_k
-from jaxdecode.speculative.branches import verify_tree
 from jaxdecode.speculative.candidates import head_top_k, sample_distinct, scatter_drafts
 from jaxdecode.speculative.chain import verify_chain, verify_chain_from_probs, verify_ids
 from jaxdecode.speculative.paths import PackedPaths, TreeVerdict, accept_paths, pack_paths
 from jaxdecode.speculative.policies import TablePolicy, ThroughputPolicy, draft_length
+from jaxdecode.speculative.tree import verify_tree
 from jaxdecode.speculative.verdict import Verdict
 from jaxdecode.trees.tree import Tree
 

@@ -39,18 +39,15 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("suite")
 
 
-THOROUGH = tuple(Path(__file__).with_name("thorough.txt").read_text().splitlines())
-
-
 def pytest_runtest_setup(item):
-    if item.nodeid.startswith(THOROUGH) and not (ON_HOPPER or item.config.getoption("thorough")):
-        pytest.skip("slow: pass --thorough")
+    if item.get_closest_marker("slow") and not (ON_HOPPER or item.config.getoption("thorough")):
+        pytest.skip("a larger size of a test that always runs: pass --thorough")
     if item.get_closest_marker("gpu") and not ON_HOPPER:
         pytest.skip("needs a Hopper GPU")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="run the tests of thorough.txt too")
+    parser.addoption("--thorough", action="store_true", help="run the tests marked slow too")
     parser.addoption("--triton", action="store_true", help="interpret Triton in every kernel test")
 
 

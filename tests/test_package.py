@@ -18,9 +18,9 @@ SOURCES = sorted(
     path for name in ("jaxdecode", "pallas_kernels") for path in (ROOT / name).rglob("*.py")
 )
 # From the bottom up. A module may import its own layer and those before it.
-LAYERS = ["pallas_kernels", "pytrees", "textfiles", "arguments", "keys", "devices", "stopping"]
-LAYERS += ["prompts", "reductions", "trees", "processors", "sampling", "beam", "speculative"]
-LAYERS += ["loops", "text", "models", "training", "__init__", "cli", "__main__"]
+LAYERS = ["pallas_kernels", "_core", "reductions", "trees", "processors", "sampling", "beam"]
+LAYERS += ["speculative", "attention", "contract", "drafters", "loops", "slots", "text", "models"]
+LAYERS += ["training", "__init__", "cli", "__main__"]
 
 
 def module_name(path):

@@ -1,4 +1,4 @@
-"""Reading the best sequences out of a search."""
+"""VocabOptions the best sequences out of a search."""
 
 import functools
 
@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int32
 
-from jaxdecode.arguments import check_count
+from jaxdecode._core.arguments import check_count
+from jaxdecode._core.pytrees import pytree
+from jaxdecode._core.sharding import over_devices
+from jaxdecode._core.stopping import is_past_eos
 from jaxdecode.beam.params import BeamParams, Settings
 from jaxdecode.beam.ranking import join, keep_best
 from jaxdecode.beam.state import BeamState, Hypotheses, Links, check_state
 from jaxdecode.beam.tree import ancestors, follow
-from jaxdecode.devices import over_devices
-from jaxdecode.pytrees import pytree
-from jaxdecode.stopping import is_past_eos
 
 
 @pytree

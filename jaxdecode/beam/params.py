@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32
 
-from jaxdecode.arguments import as_float32, as_int32, spread
-from jaxdecode.pytrees import checked_pytree
-from jaxdecode.stopping import as_budget, as_eos, budget_per_request, eos_per_request
+from jaxdecode._core.arguments import as_float32, as_int32, spread
+from jaxdecode._core.pytrees import checked_pytree
+from jaxdecode._core.stopping import as_budget, as_eos, budget_per_request, eos_per_request
 
 WHEN_FULL, NEVER = 1, 2
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
-from jaxdecode.arguments import check_count, jitted
-from jaxdecode.pytrees import pytree
+from jaxdecode._core.arguments import check_count, jitted
+from jaxdecode._core.pytrees import pytree
 
 
 class Links(NamedTuple):

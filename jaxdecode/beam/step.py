@@ -11,19 +11,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32
 
 from jaxdecode import reductions
-from jaxdecode.arguments import as_float32, check_leading, check_scores
+from jaxdecode._core.arguments import as_float32, check_leading, check_scores
+from jaxdecode._core.pytrees import pytree
+from jaxdecode._core.sharding import over_devices
+from jaxdecode._core.stopping import is_eos
 from jaxdecode.beam.params import NEVER, WHEN_FULL, BeamParams, Settings
 from jaxdecode.beam.ranking import join, keep_best
 from jaxdecode.beam.state import BeamState, Hypotheses, Links, check_state
-from jaxdecode.devices import over_devices
 from jaxdecode.processors.history import History
 from jaxdecode.processors.pipeline import Pipeline, stop_tokens
 from jaxdecode.processors.processor import Processors
-from jaxdecode.pytrees import pytree
 from jaxdecode.reductions import AxisName, Implementation
-from jaxdecode.sampling.batch import Reading, flatten
+from jaxdecode.sampling.batch import VocabOptions, flatten
 from jaxdecode.sampling.filtered import Filtered
-from jaxdecode.stopping import is_eos
 
 
 @pytree
@@ -107,9 +107,9 @@ def _step(
     axis_name: AxisName,
 ) -> tuple[BeamState, BeamInfo]:
     batch, max_new_tokens, beams = check_state(state)
-    settings, reading = (
+    settings, vocab_options = (
         Settings.of(params, batch, max_new_tokens),
-        Reading(vocab_size, implementation, axis_name),
+        VocabOptions(vocab_size, implementation, axis_name),
     )
     if bias is not None:
         logits = logits.astype(jnp.float32) + bias
@@ -123,25 +123,28 @@ def _step(
         if state._pool is None
         else settings.eos.shape[1] + (0 if enders is None else enders.shape[-1])
     )
-    best = _best(logits, pipeline, beams + ends, reading)
+    best = _best(logits, pipeline, beams + ends, vocab_options)
     logprobs, tokens = (part.reshape(batch, beams, -1) for part in best)
     stops = jnp.zeros(tokens.shape, bool) if enders is None else is_eos(tokens, enders)
     return jax.vmap(_merge)(state, settings, logprobs, tokens, stops)
 
 
 def _best(
-    logits: Float[Array, "batch beams vocab"], pipeline: Pipeline, count: int, reading: Reading
+    logits: Float[Array, "batch beams vocab"],
+    pipeline: Pipeline,
+    count: int,
+    vocab_options: VocabOptions,
 ) -> tuple[Float32[Array, "rows count"], Int32[Array, "rows count"]]:
     """Each beam's best processed log-probabilities, and their tokens."""
-    rows, _ = flatten(logits, None, reading)
+    rows, _ = flatten(logits, None, vocab_options)
     count = min(count, rows.vocab)
     if pipeline.is_empty:
-        return reductions.best(rows, count, reading.implementation)
-    filtered = Filtered.of(rows, reading.implementation)
+        return reductions.best(rows, count, vocab_options.implementation)
+    filtered = Filtered.of(rows, vocab_options.implementation)
     logprobs = filtered.logprobs(rows.scores, filtered.keeps(rows.scores, filtered.tokens))
     logprobs = jnp.where(jnp.isnan(rows.scores), jnp.nan, logprobs).reshape(logits.shape)
-    rows, _ = flatten(pipeline.apply(logprobs, rows.columns), None, reading)
-    missing, tokens = reductions.best(rows, count, reading.implementation)
+    rows, _ = flatten(pipeline.apply(logprobs, rows.columns), None, vocab_options)
+    missing, tokens = reductions.best(rows, count, vocab_options.implementation)
     return jnp.where(tokens >= 0, rows.columns.take(rows.scores, tokens), missing), tokens
 
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Int32
 
-from jaxdecode.arguments import as_int32, jitted
+from jaxdecode._core.arguments import as_int32, jitted
+from jaxdecode._core.stopping import as_eos, eos_per_request, is_past_eos
 from jaxdecode.reductions import vary_like
-from jaxdecode.stopping import as_eos, eos_per_request, is_past_eos
 
 
 def gather_tree(

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxdecode import models
+from jaxdecode._core.textfiles import SMALL, read_json
 from jaxdecode.cli import methods, runtime
 from jaxdecode.cli.options import DEFAULT_NEW_TOKENS
 from jaxdecode.cli.output import Answer, Printer
@@ -16,7 +17,6 @@ from jaxdecode.loops.model_drafter import ModelDrafter
 from jaxdecode.loops.speculate import DRAFTS
 from jaxdecode.models.language_model import LanguageModel
 from jaxdecode.text import Grammar, GrammarMatcher
-from jaxdecode.textfiles import SMALL, read_json
 from jaxdecode.trees.tree import Tree
 
 

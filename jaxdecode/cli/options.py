@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from jaxdecode.textfiles import SMALL, read_text
+from jaxdecode._core.textfiles import SMALL, read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_NEW_TOKENS = 128

@@ -9,11 +9,11 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxdecode import models
+from jaxdecode._core.textfiles import read_text
 from jaxdecode.cli import runtime
 from jaxdecode.models.io.medusa_files import is_saved_medusa, save_medusa
 from jaxdecode.models.io.writing import check_writable
 from jaxdecode.models.language_model import LanguageModel
-from jaxdecode.textfiles import read_text
 from jaxdecode.training import examples, fit, prompts
 from jaxdecode.trees.tree import Tree
 

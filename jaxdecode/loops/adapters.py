@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
+from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.loops.model import Cache, SpeculativeModel
-from jaxdecode.pytrees import pytree, static
 from jaxdecode.reductions import vary_like
 
 Weights: TypeAlias = Any

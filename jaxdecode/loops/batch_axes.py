@@ -5,8 +5,8 @@ from typing import Any
 import jax
 from jaxtyping import Array, Int32
 
+from jaxdecode._core.pytrees import pytree
 from jaxdecode.loops.model import Cache, Model
-from jaxdecode.pytrees import pytree
 
 
 def batch_axes(

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 
-from jaxdecode.arguments import jitted
+from jaxdecode._core.arguments import jitted
+from jaxdecode._core.prompts import Prompts, as_prompts
+from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.beam.finalize import Beams, beam_finalize
 from jaxdecode.beam.params import BeamParams
 from jaxdecode.beam.state import BeamState, beam_init
@@ -18,8 +20,6 @@ from jaxdecode.loops.model import Model, check_model, prefill, start_history
 from jaxdecode.processors.history import History
 from jaxdecode.processors.pipeline import as_bitmask
 from jaxdecode.processors.processor import Processors, in_order
-from jaxdecode.prompts import Prompts, as_prompts
-from jaxdecode.pytrees import pytree, static
 from jaxdecode.reductions import Implementation, vary_like
 
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
+from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.loops.batch_axes import batch_axes
 from jaxdecode.loops.model import Cache, Model, decode
-from jaxdecode.pytrees import pytree, static
 
 Beamwise: TypeAlias = Int32[Array, "batch beams"]
 

@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
-from jaxdecode.arguments import check_count, to_device
-from jaxdecode.keys import any_key
+from jaxdecode._core.arguments import check_count, to_device
+from jaxdecode._core.keys import any_key
+from jaxdecode._core.prompts import Prompts
 from jaxdecode.loops.drafters import Drafter
 from jaxdecode.loops.speculate import speculative_init
 from jaxdecode.loops.speculation import SpeculativeState, Target, advance, propose
-from jaxdecode.prompts import Prompts
 from jaxdecode.sampling.params import SamplingParams
 
 _STEPS, _RUNS = 4, 3

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import check_count, jitted
-from jaxdecode.pytrees import pytree, static
+from jaxdecode._core.arguments import check_count, jitted
+from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.reductions import Implementation, vary_like
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.speculative.candidates import head_top_k, scatter_drafts

@@ -7,7 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import check_scores, jitted
+from jaxdecode._core.arguments import check_scores, jitted
+from jaxdecode._core.prompts import Prompts, as_prompts
+from jaxdecode._core.pytrees import pytree
+from jaxdecode._core.stopping import is_eos
 from jaxdecode.loops import generation
 from jaxdecode.loops.generation import Generation
 from jaxdecode.loops.guided import guided, guided_prompts, separate
@@ -16,12 +19,9 @@ from jaxdecode.loops.request import Request
 from jaxdecode.processors.history import History
 from jaxdecode.processors.pipeline import as_bitmask, stop_tokens
 from jaxdecode.processors.processor import Processors, only_penalises
-from jaxdecode.prompts import Prompts, as_prompts
-from jaxdecode.pytrees import pytree
 from jaxdecode.reductions import Implementation, vary_like
 from jaxdecode.sampling.draw import sample_with_logprobs
 from jaxdecode.sampling.params import SamplingParams
-from jaxdecode.stopping import is_eos
 
 
 @pytree
@@ -202,7 +202,7 @@ def _draw(
         processors=processors,
         history=history,
         bitmask=bitmask,
-        **request.reading._asdict(),
+        **request.vocab_options._asdict(),
     )
     tokens = jnp.where(output.done, -1, drawn.token)
     logprobs = drawn.logprob if request.filtered_logprobs else drawn.raw_logprob

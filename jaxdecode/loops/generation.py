@@ -6,8 +6,8 @@ import enum
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32
 
-from jaxdecode.pytrees import pytree
-from jaxdecode.stopping import is_eos
+from jaxdecode._core.pytrees import pytree
+from jaxdecode._core.stopping import is_eos
 
 
 class FinishReason(enum.IntEnum):

@@ -5,10 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
+from jaxdecode._core.prompts import pad_on_the_right
+from jaxdecode._core.pytrees import pytree, replace, static
 from jaxdecode.loops.model import Cache
 from jaxdecode.processors.guidance import Guidance
-from jaxdecode.prompts import pad_on_the_right
-from jaxdecode.pytrees import pytree, replace, static
 
 
 @pytree

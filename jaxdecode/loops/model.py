@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxdecode.arguments import check_scores
+from jaxdecode._core.arguments import check_scores
 from jaxdecode.processors.history import History, history_init
 from jaxdecode.trees.tree import Tree
 

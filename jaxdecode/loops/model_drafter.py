@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
+from jaxdecode._core.pytrees import pytree
 from jaxdecode.loops.drafters import Draft, DraftRequest
 from jaxdecode.loops.model import Cache, SpeculativeModel, TreeModel, decode, extend_tree, prefill
-from jaxdecode.pytrees import pytree
 from jaxdecode.reductions import vary_like
 from jaxdecode.sampling.draw import sample
 from jaxdecode.speculative.candidates import sample_distinct

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 from jaxtyping import Array, Int32, PRNGKeyArray, UInt32
 
-from jaxdecode.arguments import check_count
+from jaxdecode._core.arguments import check_count
+from jaxdecode._core.pytrees import pytree, static
+from jaxdecode._core.stopping import as_budget, as_eos, budget_per_request, eos_per_request
 from jaxdecode.processors.processor import Processors, in_order
-from jaxdecode.pytrees import pytree, static
 from jaxdecode.reductions import Implementation
-from jaxdecode.sampling.batch import Reading, flatten_keys, key_per_row
+from jaxdecode.sampling.batch import VocabOptions, flatten_keys, key_per_row
 from jaxdecode.sampling.params import SamplingParams, params_or_default
-from jaxdecode.stopping import as_budget, as_eos, budget_per_request, eos_per_request
 
 
 @pytree
@@ -60,9 +60,9 @@ class Request:
         )
 
     @property
-    def reading(self) -> Reading:
+    def vocab_options(self) -> VocabOptions:
         """How to read the logits."""
-        return Reading(self.vocab_size, self.implementation, None)
+        return VocabOptions(self.vocab_size, self.implementation, None)
 
     @property
     def keys(self) -> PRNGKeyArray:

@@ -5,13 +5,13 @@ from typing import Any
 
 from jaxtyping import Array, Int32, PRNGKeyArray
 
+from jaxdecode._core.pytrees import pytree, replace, static
 from jaxdecode.loops import beam_search, generate, speculate
 from jaxdecode.loops.batch_axes import Separately, batch_axes
 from jaxdecode.loops.model_drafter import ModelDrafter
 from jaxdecode.loops.request import Request
 from jaxdecode.loops.slot_settings import Settings
 from jaxdecode.loops.verifying import Options
-from jaxdecode.pytrees import pytree, replace, static
 from jaxdecode.reductions import Implementation
 
 

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int32
 
-from jaxdecode.arguments import jitted, pad_to, to_device
+from jaxdecode._core.arguments import jitted, pad_to, to_device
+from jaxdecode._core.pytrees import replace
+from jaxdecode._core.stopping import as_budget, as_eos
 from jaxdecode.beam.params import BeamParams
 from jaxdecode.processors.processor import Processors, in_order
-from jaxdecode.pytrees import replace
 from jaxdecode.sampling.params import BASIC, SamplingParams, params_or_default
-from jaxdecode.stopping import as_budget, as_eos
 from jaxdecode.trees.tree import Tree, check_tree, with_batch_axis
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
-from jaxdecode.pytrees import pytree, static
+from jaxdecode._core.pytrees import pytree, static
 
 
 @pytree

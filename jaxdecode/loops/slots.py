@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import as_int32, check_count, is_on_host, jitted, pad_to
+from jaxdecode._core.arguments import as_int32, check_count, is_on_host, jitted, pad_to
+from jaxdecode._core.keys import any_key, as_keys
+from jaxdecode._core.prompts import as_prompts
+from jaxdecode._core.pytrees import pytree
 from jaxdecode.beam.params import BeamParams
-from jaxdecode.keys import any_key, as_keys
 from jaxdecode.loops.drafters import Drafter, tree_of
 from jaxdecode.loops.generation import FinishReason
 from jaxdecode.loops.model import Model, check_model
@@ -23,8 +25,6 @@ from jaxdecode.loops.speculate import check_speculation
 from jaxdecode.loops.speculation import Proposal
 from jaxdecode.processors.pipeline import as_bitmask
 from jaxdecode.processors.processor import Processors
-from jaxdecode.prompts import as_prompts
-from jaxdecode.pytrees import pytree
 from jaxdecode.reductions import Implementation
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.speculative.chain import Method

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import check_count, jitted
+from jaxdecode._core.arguments import check_count, jitted
+from jaxdecode._core.prompts import Prompts, as_prompts, pad_on_the_right
 from jaxdecode.loops import generate
 from jaxdecode.loops.drafters import Drafter, tree_of
 from jaxdecode.loops.generate import GenerateInfo
@@ -28,7 +29,6 @@ from jaxdecode.loops.speculation import (
 from jaxdecode.loops.verifying import Options
 from jaxdecode.processors.pipeline import as_bitmask
 from jaxdecode.processors.processor import Processors
-from jaxdecode.prompts import Prompts, as_prompts, pad_on_the_right
 from jaxdecode.reductions import Implementation, vary_like
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.speculative.chain import Method, as_threshold

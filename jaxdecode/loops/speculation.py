@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import jitted
-from jaxdecode.keys import fold_places
+from jaxdecode._core.arguments import jitted
+from jaxdecode._core.keys import fold_places
+from jaxdecode._core.pytrees import pytree
 from jaxdecode.loops import generation
 from jaxdecode.loops.drafters import Drafter, DraftRequest
 from jaxdecode.loops.generate import GenerateState, generate_step
@@ -18,7 +19,6 @@ from jaxdecode.loops.generation import Generation
 from jaxdecode.loops.guided import guided
 from jaxdecode.loops.model import SpeculativeModel, TreeModel
 from jaxdecode.loops.verifying import Options, Outcome, over_chain, over_tree
-from jaxdecode.pytrees import pytree
 from jaxdecode.reductions import vary_like
 from jaxdecode.speculative.policies import AcceptanceRate
 from jaxdecode.speculative.verdict import count_leading

@@ -5,19 +5,19 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32, PRNGKeyArray
 
+from jaxdecode._core.pytrees import pytree, static
+from jaxdecode._core.stopping import is_eos
 from jaxdecode.loops import generation
 from jaxdecode.loops.generate import GenerateState
 from jaxdecode.loops.guided import separate
 from jaxdecode.loops.model import Cache, SpeculativeModel, TreeModel, decode, extend, extend_tree
 from jaxdecode.processors.pipeline import Pipeline, stop_tokens
-from jaxdecode.pytrees import pytree, static
 from jaxdecode.sampling.ranking import logprobs
-from jaxdecode.speculative.branches import judge_tree, keys_by_depth
 from jaxdecode.speculative.chain import Method, verify_chain
 from jaxdecode.speculative.paths import at_nodes
 from jaxdecode.speculative.policies import Policy
+from jaxdecode.speculative.tree import judge_tree, keys_by_depth
 from jaxdecode.speculative.verdict import Limits, Verdict, count_leading
-from jaxdecode.stopping import is_eos
 from jaxdecode.trees.tree import Tree
 
 Logits = Float[Array, "batch positions vocab"]
@@ -66,7 +66,7 @@ def over_chain(
         request.params,
         method=options.method,
         threshold=options.threshold,
-        **request.reading._asdict(),
+        **request.vocab_options._asdict(),
         **_limits(state)._asdict(),
     )
     cache = model.drop(cache, fed.shape[1] - verdict.length)
@@ -94,7 +94,7 @@ def over_tree(
     else:
         keys, draft = keys[:, None], (draft_logits, request.params)
     given = fed, draft, (processed, request.params), tree, options.threshold, _limits(state)
-    verdict = judge_tree(keys, *given, request.reading)
+    verdict = judge_tree(keys, *given, request.vocab_options)
     along = at_nodes(processed if request.filtered_logprobs else raw, verdict.nodes, 0)
     hidden = None if hidden is None else at_nodes(hidden, verdict.node, 0)
     return Outcome(*_emit(state, verdict, along, model.keep_path(cache, verdict.nodes)), hidden)
@@ -113,7 +113,7 @@ def _process(
         processors, state._history and state._history.branch(drafts, tree), bitmask
     )
     return raw, raw if pipeline.is_empty else pipeline.apply(
-        raw, state._request.reading.columns(raw)
+        raw, state._request.vocab_options.columns(raw)
     )
 
 
@@ -132,7 +132,7 @@ def _emit(
     length = count_leading(~stops) + 1
     tokens = jnp.where(jnp.indices(tokens.shape, jnp.int32)[1] < length[:, None], tokens, -1)
     params = request.params if request.filtered_logprobs else None
-    scored = logprobs(logits, tokens, params, **request.reading._asdict()).value
+    scored = logprobs(logits, tokens, params, **request.vocab_options._asdict()).value
     limits = request.eos, request.budget, verdict.done, stops.any(1)
     output = generation.append(state.output, tokens, scored, *limits)
     after = GenerateState(output, cache, request, history and history.append(tokens))

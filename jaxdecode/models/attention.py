@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
+from jaxdecode._core.pytrees import pytree
 from jaxdecode.models.architectures.layers import contract
-from jaxdecode.pytrees import pytree
 
 Heads: TypeAlias = Float[Array, "batch heads new size"]
 Bias: TypeAlias = Float[Array, "#batch heads new slots"]

@@ -5,12 +5,12 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
-from jaxdecode.arguments import as_int32, jitted
+from jaxdecode._core.arguments import as_int32, jitted
+from jaxdecode._core.pytrees import checked_pytree
+from jaxdecode._core.stopping import as_eos
 from jaxdecode.processors.history import History
 from jaxdecode.processors.matching import as_sequences, completions, repeat_lengths
 from jaxdecode.processors.settings import Logits, at_tokens, or_invalid, per_request
-from jaxdecode.pytrees import checked_pytree
-from jaxdecode.stopping import as_eos
 
 
 @checked_pytree

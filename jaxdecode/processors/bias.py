@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
-from jaxdecode.arguments import as_float32, is_on_host, to_device
+from jaxdecode._core.arguments import as_float32, is_on_host, to_device
+from jaxdecode._core.pytrees import checked_pytree
 from jaxdecode.processors.history import History
 from jaxdecode.processors.matching import as_sequences, completions
 from jaxdecode.processors.settings import Logits, at_tokens
-from jaxdecode.pytrees import checked_pytree
 
 
 @checked_pytree

@@ -5,12 +5,12 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
-from jaxdecode.arguments import as_float32, check_scores
+from jaxdecode._core.arguments import as_float32, check_scores
+from jaxdecode._core.pytrees import checked_pytree
+from jaxdecode._core.stopping import as_ids
 from jaxdecode.processors.matching import pad_lists
 from jaxdecode.processors.settings import per_request
-from jaxdecode.pytrees import checked_pytree
 from jaxdecode.reductions import Columns
-from jaxdecode.stopping import as_ids
 
 
 @checked_pytree

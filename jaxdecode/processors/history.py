@@ -5,9 +5,9 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int16, Int32
 
-from jaxdecode.arguments import as_int32, check_count, jitted
-from jaxdecode.prompts import Prompts, as_prompts, pad_on_the_right
-from jaxdecode.pytrees import pytree, static
+from jaxdecode._core.arguments import as_int32, check_count, jitted
+from jaxdecode._core.prompts import Prompts, as_prompts, pad_on_the_right
+from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.reductions import Columns
 from jaxdecode.trees.tree import Tree, tree_per_request, with_batch_axis
 

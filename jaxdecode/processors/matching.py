@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
-from jaxdecode.arguments import as_int32
+from jaxdecode._core.arguments import as_int32
 from jaxdecode.processors.history import History
 from jaxdecode.reductions import vary_like
 

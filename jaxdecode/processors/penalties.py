@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
-from jaxdecode.arguments import as_float32, as_int32
+from jaxdecode._core.arguments import as_float32, as_int32
+from jaxdecode._core.pytrees import checked_pytree
+from jaxdecode._core.stopping import as_ids
 from jaxdecode.processors.history import History, count_tokens
 from jaxdecode.processors.matching import pad_lists, repeat_lengths
 from jaxdecode.processors.settings import Logits, at_tokens, or_invalid, per_request
-from jaxdecode.pytrees import checked_pytree
 from jaxdecode.reductions import Strengths
-from jaxdecode.stopping import as_ids
 
 _LONGEST_REPEAT = 50
 

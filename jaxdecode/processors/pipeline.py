@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 
-from jaxdecode.arguments import check_leading, to_device
-from jaxdecode.devices import over_devices
+from jaxdecode._core.arguments import check_leading, to_device
+from jaxdecode._core.pytrees import pytree, replace
+from jaxdecode._core.sharding import over_devices
 from jaxdecode.processors.guidance import Guidance, guide
 from jaxdecode.processors.history import History
 from jaxdecode.processors.processor import (
@@ -22,7 +23,6 @@ from jaxdecode.processors.processor import (
     only_penalises,
 )
 from jaxdecode.processors.settings import Logits
-from jaxdecode.pytrees import pytree, replace
 from jaxdecode.reductions import AxisName, Columns, Edits, Strengths, mask
 
 

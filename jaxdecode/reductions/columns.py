@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int32, Shaped
 
-from jaxdecode.arguments import check_count, check_scores
+from jaxdecode._core.arguments import check_count, check_scores
 
 AxisName: TypeAlias = str | tuple[str, ...] | None
 

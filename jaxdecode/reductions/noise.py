@@ -15,7 +15,7 @@ from typing import ClassVar, TypeAlias
 import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int32, UInt32
 
-from jaxdecode.pytrees import pytree, static
+from jaxdecode._core.pytrees import pytree, static
 
 Words: TypeAlias = UInt32[Array, "..."]
 Pair: TypeAlias = tuple[Words, Words]

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
-from jaxdecode.pytrees import pytree
+from jaxdecode._core.pytrees import pytree
 from jaxdecode.reductions.rows import Cut
 from jaxdecode.reductions.rule import Rule
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int32, Shaped
 
-from jaxdecode.pytrees import pytree, static
+from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.reductions.columns import AxisName, Columns
 from jaxdecode.reductions.edits import Edits
 from jaxdecode.reductions.rule import Rule

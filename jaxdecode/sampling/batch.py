@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import check_leading
-from jaxdecode.keys import as_keys, fold_places, places_under
+from jaxdecode._core.arguments import check_leading
+from jaxdecode._core.keys import as_keys, fold_places, places_under
 from jaxdecode.reductions import AxisName, Columns, Edits, Implementation, Keys, Rows
 from jaxdecode.sampling import further
 from jaxdecode.sampling.params import BASIC, SamplingParams, params_or_default
 
 
-class Reading(NamedTuple):
+class VocabOptions(NamedTuple):
     """The static options of every call that reads a vocabulary."""
 
     vocab_size: int | None
@@ -29,14 +29,14 @@ class Reading(NamedTuple):
 def flatten(
     scores: Float[Array, "*batch width"],
     params: SamplingParams | None,
-    reading: Reading,
+    vocab_options: VocabOptions,
     *,
     from_probs: bool = False,
     rows: Int32[Array, "..."] | None = None,
     edits: Edits | None = None,
 ) -> tuple[Rows, tuple[int, ...]]:
     """Checks the arguments. Returns the flat batch, and the shape of a result with one per row."""
-    columns = reading.columns(scores, "probs" if from_probs else "logits")
+    columns = vocab_options.columns(scores, "probs" if from_probs else "logits")
     params = params_or_default(params)
     shape, source = scores.shape[:-1], None
     if rows is not None:
@@ -65,12 +65,12 @@ def flatten(
         vocab=columns.vocab,
         joint=params.joint,
         from_probs=from_probs,
-        axis_name=reading.axis_name,
+        axis_name=vocab_options.axis_name,
         edits=edits,
     )
     if more and batch.count:
         batch = further.apply(
-            batch, {name: settings[name] for name in more}, reading.implementation
+            batch, {name: settings[name] for name in more}, vocab_options.implementation
         )
     return batch, shape
 

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
-from jaxdecode.devices import over_devices
+from jaxdecode._core.sharding import over_devices
 from jaxdecode.reductions import AxisName, Implementation, Rows
-from jaxdecode.sampling.batch import Reading, flatten
+from jaxdecode.sampling.batch import VocabOptions, flatten
 from jaxdecode.sampling.filtered import Filtered
 from jaxdecode.sampling.params import SamplingParams
 
@@ -25,7 +25,7 @@ def softmax(
       >>> jd.softmax(jnp.array([1.0, 1.0, 0.0]), jd.SamplingParams(top_k=2))
       Array([0.5, 0.5, 0. ], dtype=float32)
     """
-    batch, _ = flatten(logits, params, Reading(vocab_size, implementation, axis_name))
+    batch, _ = flatten(logits, params, VocabOptions(vocab_size, implementation, axis_name))
     return _probabilities(batch, implementation).reshape(logits.shape)
 
 
@@ -45,7 +45,7 @@ def renormalize(
       Array([0.5, 0.5, 0. ], dtype=float32)
     """
     batch, _ = flatten(
-        probs, params, Reading(vocab_size, implementation, axis_name), from_probs=True
+        probs, params, VocabOptions(vocab_size, implementation, axis_name), from_probs=True
     )
     return _probabilities(batch, implementation).reshape(probs.shape)
 
@@ -67,7 +67,7 @@ def filter_logits(
       >>> jd.filter_logits(jnp.array([3.0, 1.0, 2.0]), jd.SamplingParams(top_k=2))
       Array([  3., -inf,   2.], dtype=float32)
     """
-    batch, _ = flatten(logits, params, Reading(vocab_size, implementation, axis_name))
+    batch, _ = flatten(logits, params, VocabOptions(vocab_size, implementation, axis_name))
     filtered = Filtered.of(batch, implementation)
     flat = logits.reshape(batch.scores.shape)
     is_nan = jnp.isnan(flat) & (filtered.tokens < batch.vocab)
@@ -90,7 +90,7 @@ def entropy(
       >>> print(jd.entropy(jnp.zeros(4)) / jnp.log(2))
       2.0
     """
-    batch, shape = flatten(logits, params, Reading(vocab_size, implementation, axis_name))
+    batch, shape = flatten(logits, params, VocabOptions(vocab_size, implementation, axis_name))
     return Filtered.of(batch, implementation).entropy().reshape(shape)
 
 

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode import reductions
-from jaxdecode.arguments import as_int32, check_count
-from jaxdecode.devices import over_devices
+from jaxdecode._core.arguments import as_int32, check_count
+from jaxdecode._core.pytrees import pytree
+from jaxdecode._core.sharding import over_devices
 from jaxdecode.processors.history import History
 from jaxdecode.processors.pipeline import Pipeline
 from jaxdecode.processors.processor import Processors
-from jaxdecode.pytrees import pytree
 from jaxdecode.reductions import AxisName, Implementation
-from jaxdecode.sampling.batch import Reading, flatten, flatten_keys
+from jaxdecode.sampling.batch import VocabOptions, flatten, flatten_keys
 from jaxdecode.sampling.filtered import Filtered
 from jaxdecode.sampling.params import SamplingParams
 
@@ -140,11 +140,13 @@ def _draw_and_score(
     implementation: Implementation | None,
     axis_name: AxisName,
 ) -> Sample:
-    reading = Reading(vocab_size, implementation, axis_name)
-    token = _draw(key, logits, pipeline, params, None, False, *reading)
-    processed = logits if pipeline.is_empty else pipeline.apply(logits, reading.columns(logits))
+    vocab_options = VocabOptions(vocab_size, implementation, axis_name)
+    token = _draw(key, logits, pipeline, params, None, False, *vocab_options)
+    processed = (
+        logits if pipeline.is_empty else pipeline.apply(logits, vocab_options.columns(logits))
+    )
     sampled, raw = (
-        Filtered.of(flatten(*side, reading)[0], implementation)
+        Filtered.of(flatten(*side, vocab_options)[0], implementation)
         for side in ((processed, params), (logits, None))
     )
 
@@ -178,10 +180,12 @@ def _draw(
     implementation: Implementation | None,
     axis_name: AxisName,
 ) -> Int32[Array, "..."]:
-    reading, edits = Reading(vocab_size, implementation, axis_name), None
+    vocab_options, edits = VocabOptions(vocab_size, implementation, axis_name), None
     if not pipeline.is_empty:
-        scores, edits = pipeline.defer(scores, reading.columns(scores))
-    batch, shape = flatten(scores, params, reading, from_probs=from_probs, rows=rows, edits=edits)
+        scores, edits = pipeline.defer(scores, vocab_options.columns(scores))
+    batch, shape = flatten(
+        scores, params, vocab_options, from_probs=from_probs, rows=rows, edits=edits
+    )
     return reductions.draw(batch, flatten_keys(key, shape), implementation).reshape(shape)
 
 

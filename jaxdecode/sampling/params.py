@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 from jaxtyping import Array, ArrayLike, Float32, Int32
 
-from jaxdecode.arguments import as_float32, as_int32
-from jaxdecode.pytrees import checked_pytree, static
+from jaxdecode._core.arguments import as_float32, as_int32
+from jaxdecode._core.pytrees import checked_pytree, static
 
 Setting: TypeAlias = ArrayLike | Sequence[Any] | None
 

@@ -4,11 +4,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int, Int32
 
 from jaxdecode import reductions
-from jaxdecode.arguments import as_int32, check_count
-from jaxdecode.devices import over_devices
-from jaxdecode.pytrees import pytree
+from jaxdecode._core.arguments import as_int32, check_count
+from jaxdecode._core.pytrees import pytree
+from jaxdecode._core.sharding import over_devices
 from jaxdecode.reductions import AxisName, Implementation, Rows
-from jaxdecode.sampling.batch import Reading, flatten
+from jaxdecode.sampling.batch import VocabOptions, flatten
 from jaxdecode.sampling.filtered import Filtered, known
 from jaxdecode.sampling.params import SamplingParams, params_or_default
 
@@ -46,7 +46,7 @@ def top_k(
       >>> jd.top_k(jnp.array([1.0, 3.0, 2.0, 3.0]), 2)
       (Array([3., 3.], dtype=float32), Array([1, 3], dtype=int32))
     """
-    batch, shape = flatten(logits, None, Reading(vocab_size, implementation, axis_name))
+    batch, shape = flatten(logits, None, VocabOptions(vocab_size, implementation, axis_name))
     shape = (*shape, check_count("k", k, 0, batch.vocab))
     values, tokens = reductions.top_k(batch, k, implementation)
     gathered = batch.columns.take(batch.scores, tokens)
@@ -98,14 +98,14 @@ def _logprobs(
     implementation: Implementation | None,
     axis_name: AxisName,
 ) -> Logprobs:
-    reading = Reading(vocab_size, implementation, axis_name)
-    raw, shape = flatten(logits, None, reading)
+    vocab_options = VocabOptions(vocab_size, implementation, axis_name)
+    raw, shape = flatten(logits, None, vocab_options)
     top_n, columns = check_count("top_n", top_n, 0, raw.vocab), raw.columns
     if tokens.shape != shape:
         raise ValueError(f"tokens must have one id per row, shape {shape}, got {tokens.shape}.")
     column = tokens.reshape(-1, 1)
     if kept is None:
-        filtered = Filtered.of(flatten(logits, params, reading)[0], implementation)
+        filtered = Filtered.of(flatten(logits, params, vocab_options)[0], implementation)
         value, best = (
             filtered.score(column),
             reductions.top_k(filtered.batch, top_n, implementation)[1],
@@ -148,4 +148,4 @@ def _among(
         raise ValueError("kept cannot stand for XTC, which reweights tokens. Leave kept out.")
     logits = jnp.where(ids >= 0, raw.columns.take(raw.scores, ids), -jnp.inf)
     given = logits.reshape(*shape, ids.shape[1]), SamplingParams(temperature=params.temperature)
-    return Filtered.of(flatten(*given, Reading(None, "xla", None))[0], "xla")
+    return Filtered.of(flatten(*given, VocabOptions(None, "xla", None))[0], "xla")

@@ -7,11 +7,11 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int32, PRNGKeyArray
 
 from jaxdecode import reductions
-from jaxdecode.arguments import as_int32, check_count, check_scores, spread
-from jaxdecode.devices import over_devices
-from jaxdecode.keys import fold_places
+from jaxdecode._core.arguments import as_int32, check_count, check_scores, spread
+from jaxdecode._core.keys import fold_places
+from jaxdecode._core.sharding import over_devices
 from jaxdecode.reductions import AxisName, Implementation, vary_like
-from jaxdecode.sampling.batch import Reading, flatten, key_per_row
+from jaxdecode.sampling.batch import VocabOptions, flatten, key_per_row
 from jaxdecode.sampling.distribution import filter_logits
 from jaxdecode.sampling.draw import sample
 from jaxdecode.sampling.params import SamplingParams, params_or_default
@@ -96,8 +96,8 @@ def sample_distinct(
       >>> jd.sample_distinct(jax.random.key(0), jnp.array([0.0, 90.0, 45.0]), 2)
       Array([1, 2], dtype=int32)
     """
-    reading = Reading(vocab_size, implementation, axis_name)
-    options, columns = reading._asdict(), reading.columns(logits)
+    vocab_options = VocabOptions(vocab_size, implementation, axis_name)
+    options, columns = vocab_options._asdict(), vocab_options.columns(logits)
     kept, keys = filter_logits(logits, params, **options), key_per_row(key, *logits.shape[:-1])
     tokens = columns.tokens(logits.shape)
 
@@ -139,7 +139,7 @@ def _head_top_k(
         node, nodes = spread("node", node, (batch,)), logits.shape[1]
         rows = jnp.arange(batch, dtype=jnp.int32) * nodes + node
         rows, logits = jnp.where((node >= 0) & (node < nodes), rows, -1), lax.collapse(logits, 0, 2)
-    flat, _ = flatten(logits, None, Reading(vocab_size, implementation, axis_name), rows=rows)
+    flat, _ = flatten(logits, None, VocabOptions(vocab_size, implementation, axis_name), rows=rows)
     tokens = reductions.best(flat, min(max_k, flat.vocab), implementation)[1].reshape(
         batch, heads, -1
     )

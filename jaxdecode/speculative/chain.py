@@ -9,16 +9,16 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode import reductions
-from jaxdecode.arguments import as_float32, as_int32, spread
-from jaxdecode.devices import over_devices
-from jaxdecode.keys import as_keys
+from jaxdecode._core.arguments import as_float32, as_int32, spread
+from jaxdecode._core.keys import as_keys
+from jaxdecode._core.sharding import over_devices
 from jaxdecode.reductions import AxisName, Cut, Implementation, Residuals, Rows
-from jaxdecode.sampling.batch import Reading, flatten_keys
+from jaxdecode.sampling.batch import VocabOptions, flatten_keys
 from jaxdecode.sampling.filtered import Filtered
 from jaxdecode.sampling.params import SamplingParams, params_or_default
 from jaxdecode.speculative import rules
-from jaxdecode.speculative.branches import as_typical, judge_tree
 from jaxdecode.speculative.sides import Kind, Side, flatten_sides
+from jaxdecode.speculative.tree import as_typical, judge_tree
 from jaxdecode.speculative.verdict import Limits, Verdict, conclude, count_leading
 from jaxdecode.trees.tree import Tree, tree_per_request
 
@@ -172,8 +172,10 @@ def _verify(
     implementation: Implementation | None,
     axis_name: AxisName,
 ) -> Verdict:
-    batch, reading = len(drafts), Reading(vocab_size, implementation, axis_name)
-    draft_rows, target_rows = flatten_sides(drafts.shape, draft_side, target_side, kind, reading)
+    batch, vocab_options = len(drafts), VocabOptions(vocab_size, implementation, axis_name)
+    draft_rows, target_rows = flatten_sides(
+        drafts.shape, draft_side, target_side, kind, vocab_options
+    )
     if method == "lossy_typical":
         scores, params = target_side
         logits = scores if kind == "logits" else jnp.log(scores.astype(jnp.float32))
@@ -182,7 +184,7 @@ def _verify(
         )
         nodes = jnp.pad(drafts, ((0, 0), (1, 0)))
         given = nodes, None, (logits, params), chain, threshold, limits
-        verdict = judge_tree(as_keys(key, (batch,)), *given, reading)
+        verdict = judge_tree(as_keys(key, (batch,)), *given, vocab_options)
         return Verdict(*(getattr(verdict, field.name) for field in dataclasses.fields(Verdict)))
     target, p = _look_up(target_rows, jnp.pad(drafts, ((0, 0), (0, 1))), implementation)
     if draft_rows is None:

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float32, Int32
 
-from jaxdecode.arguments import as_int32, is_on_host, jitted
-from jaxdecode.devices import over_devices
-from jaxdecode.pytrees import pytree
+from jaxdecode._core.arguments import as_int32, is_on_host, jitted
+from jaxdecode._core.pytrees import pytree
+from jaxdecode._core.sharding import over_devices
 from jaxdecode.speculative.verdict import Limits, Verdict, conclude, count_leading
 
 

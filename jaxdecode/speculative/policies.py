@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Protocol
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float32, Int32
 
-from jaxdecode.arguments import as_float32, as_int32, jitted, to_device
-from jaxdecode.pytrees import checked_pytree, pytree, static
+from jaxdecode._core.arguments import as_float32, as_int32, jitted, to_device
+from jaxdecode._core.pytrees import checked_pytree, pytree, static
 
 # Evidence fades by this at each step, towards a hopeful prior that counts as so many drafts.
 _DECAY, _PRIOR_RATE, _PRIOR_DRAFTS = 0.98, 0.8, 2.0

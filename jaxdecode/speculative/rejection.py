@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode import reductions
 from jaxdecode.reductions import vary_like
-from jaxdecode.sampling.batch import Reading, flatten_keys
+from jaxdecode.sampling.batch import VocabOptions, flatten_keys
 from jaxdecode.sampling.distribution import filter_logits, softmax
 from jaxdecode.sampling.draw import sample_from_probs
 from jaxdecode.sampling.params import SamplingParams
@@ -39,14 +39,14 @@ def walk(
     draft: Side,
     target: Side,
     tree: Tree,
-    reading: Reading,
+    vocab_options: VocabOptions,
 ) -> tuple[Int32[Array, " batch"], Int32[Array, " batch"]]:
     """Each request's last accepted node, and the token that follows it."""
     batch, nodes = drafts.shape
     rows, index = jnp.arange(batch, dtype=jnp.int32), jnp.indices(drafts.shape, jnp.int32)[1]
     noise = reductions.noise_of(flatten_keys(keys, (batch,)), batch, rows)
     uniforms = noise.for_acceptance(index)
-    options, columns = reading._asdict(), reading.columns(target[0])
+    options, columns = vocab_options._asdict(), vocab_options.columns(target[0])
     width = min(draft[0].shape[-1], columns.width)  # They may differ in padding.
     unfiltered = SamplingParams(temperature=temperature_of(draft[1]))
 
@@ -83,7 +83,7 @@ def walk(
         return _choose(accepted, onward, _choose(exists, rejected, at))
 
     start = vary_like(
-        arrive(jnp.zeros_like(rows)), (keys, drafts, draft, target, tree), reading.axis_name
+        arrive(jnp.zeros_like(rows)), (keys, drafts, draft, target, tree), vocab_options.axis_name
     )
     end = lax.while_loop(lambda at: next_child(at)[1].any(), judge, start)
     return end.node, sample_from_probs(keys, end.target, **options)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxdecode.arguments import check_leading
+from jaxdecode._core.arguments import check_leading
 from jaxdecode.reductions import Rows
-from jaxdecode.sampling.batch import Reading, flatten
+from jaxdecode.sampling.batch import VocabOptions, flatten
 from jaxdecode.sampling.params import SamplingParams, params_or_default
 
 Kind: TypeAlias = Literal["logits", "probs"]
@@ -18,14 +18,18 @@ Side: TypeAlias = tuple[Float[Array, "batch positions vocab"], SamplingParams | 
 
 
 def flatten_sides(
-    shape: tuple[int, ...], draft: Side | None, target: Side, kind: Kind, reading: Reading
+    shape: tuple[int, ...],
+    draft: Side | None,
+    target: Side,
+    kind: Kind,
+    vocab_options: VocabOptions,
 ) -> tuple[Rows | None, Rows]:
     """Both as flat batches of one dtype, for drafted tokens of this shape."""
     batch, count = shape
-    check_sides(batch, (count, draft), (count + 1, target), kind, reading)
+    check_sides(batch, (count, draft), (count + 1, target), kind, vocab_options)
 
     def rows(side: Side) -> Rows:
-        return flatten(*side, reading, from_probs=kind == "probs")[0]
+        return flatten(*side, vocab_options, from_probs=kind == "probs")[0]
 
     def widen(rows: Rows) -> Rows:
         return dataclasses.replace(rows, scores=rows.scores.astype(jnp.float32))
@@ -46,27 +50,27 @@ def check_sides(
     draft: tuple[int, Side | None],
     target: tuple[int, Side],
     kind: Kind,
-    reading: Reading,
+    vocab_options: VocabOptions,
 ) -> int:
     """Checks each side against its number of positions, and returns the vocabulary's size."""
-    vocab = _check(f"target_{kind}", target[1], (batch, target[0]), reading)
+    vocab = _check(f"target_{kind}", target[1], (batch, target[0]), vocab_options)
     if draft[1] is not None:
-        width = _check(f"draft_{kind}", draft[1], (batch, draft[0]), reading)
+        width = _check(f"draft_{kind}", draft[1], (batch, draft[0]), vocab_options)
         if width != vocab:
             raise ValueError(
                 f"draft_{kind} has {width} columns and target_{kind} has {vocab}. "
                 "If they differ only in padding, pass vocab_size."
             )
-        if reading.axis_name and draft[1][0].shape[-1] != target[1][0].shape[-1]:
+        if vocab_options.axis_name and draft[1][0].shape[-1] != target[1][0].shape[-1]:
             raise ValueError(
                 f"Sharded draft_{kind} and target_{kind} must be equally wide. Pad one."
             )
     return vocab
 
 
-def _check(name: str, side: Side, shape: tuple[int, int], reading: Reading) -> int:
+def _check(name: str, side: Side, shape: tuple[int, int], vocab_options: VocabOptions) -> int:
     scores, params = side
-    vocab = reading.columns(scores, name).vocab
+    vocab = vocab_options.columns(scores, name).vocab
     if scores.shape[:-1] != shape:
         raise ValueError(
             f"{name} must have shape [{shape[0]}, {shape[1]}, vocab], got {scores.shape}."

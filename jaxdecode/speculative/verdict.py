@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from jaxdecode.arguments import spread
-from jaxdecode.pytrees import pytree
-from jaxdecode.stopping import as_budget, as_eos, eos_per_request, is_eos, is_past_eos
+from jaxdecode._core.arguments import spread
+from jaxdecode._core.pytrees import pytree
+from jaxdecode._core.stopping import as_budget, as_eos, eos_per_request, is_eos, is_past_eos
 
 
 @pytree

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int32, PRNGKeyArray
 
+from jaxdecode._core.prompts import as_prompts
+from jaxdecode._core.pytrees import pytree
 from jaxdecode.loops.generate import generate_init, generate_step
 from jaxdecode.models.attention import KVCache
 from jaxdecode.models.language_model import LanguageModel
-from jaxdecode.prompts import as_prompts
-from jaxdecode.pytrees import pytree
 from jaxdecode.sampling.draw import sample
 from jaxdecode.sampling.params import SamplingParams
 

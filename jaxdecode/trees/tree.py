@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int32
 
-from jaxdecode.arguments import as_float32, as_int32, check_count, pad_to, to_device
-from jaxdecode.pytrees import pytree, static
-from jaxdecode.textfiles import SMALL, read_json
+from jaxdecode._core.arguments import as_float32, as_int32, check_count, pad_to, to_device
+from jaxdecode._core.pytrees import pytree, static
+from jaxdecode._core.textfiles import SMALL, read_json
 from jaxdecode.trees import drawing
 from jaxdecode.trees.choices import MAX_NODES, Choice, check_choices
 

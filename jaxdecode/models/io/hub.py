@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import huggingface_hub
 from huggingface_hub import errors
 
-from jaxdecode.textfiles import read_json
+from jaxdecode._core.textfiles import read_json
 
 Name: TypeAlias = str | os.PathLike[str]
 

@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 from jaxtyping import Array, Float
 
-from jaxdecode.arguments import check_count
+from jaxdecode._core.arguments import check_count
 from jaxdecode.loops.drafters import MedusaDrafter
 from jaxdecode.models.architectures.medusa import MedusaHeads
 from jaxdecode.models.io.checkpoint import weight_files

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from jaxdecode._core.textfiles import read_text
 from jaxdecode.models.io import tokenizer_classes
 from jaxdecode.models.io.hub import Name, Repository
 from jaxdecode.text.tokenizer import Tokenizer
-from jaxdecode.textfiles import read_text
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from jaxdecode.arguments import as_int32, spread
+from jaxdecode._core.arguments import as_int32, spread
 
 
 def as_eos(eos: Any) -> Int32[Array, "#batch ids"]:

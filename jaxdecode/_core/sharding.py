@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxdecode.keys import as_keys, fold_places, places_under
+from jaxdecode._core.keys import as_keys, fold_places, places_under
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import check_leading, jitted, to_device
+from jaxdecode._core.arguments import check_leading, jitted, to_device
 
 
 def as_keys(key: Any, batch: tuple[int, ...]) -> PRNGKeyArray:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int32
 
-from jaxdecode.arguments import as_int32, check_fixed_shape, is_on_host, jitted, pad_to
+from jaxdecode._core.arguments import as_int32, check_fixed_shape, is_on_host, jitted, pad_to
 
 Prompts: TypeAlias = ArrayLike | Sequence[Any]
 

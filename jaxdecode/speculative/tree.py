@@ -5,11 +5,11 @@ from typing import Any, Literal, TypeAlias
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32, PRNGKeyArray
 
-from jaxdecode.arguments import as_float32
-from jaxdecode.devices import over_devices
-from jaxdecode.keys import fold_places
+from jaxdecode._core.arguments import as_float32
+from jaxdecode._core.keys import fold_places
+from jaxdecode._core.sharding import over_devices
 from jaxdecode.reductions import AxisName, Implementation
-from jaxdecode.sampling.batch import Reading, flatten, key_per_row
+from jaxdecode.sampling.batch import VocabOptions, flatten, key_per_row
 from jaxdecode.sampling.draw import sample
 from jaxdecode.sampling.filtered import Filtered
 from jaxdecode.sampling.params import SamplingParams, params_or_default
@@ -103,7 +103,7 @@ def judge_tree(
     tree: Tree,
     typical: Float32[Array, "#batch 2"] | None,
     limits: Limits,
-    reading: Reading,
+    vocab_options: VocabOptions,
 ) -> TreeVerdict:
     """`verify_tree` on checked arguments, where `keys[batch, nodes]` depend on the depth alone.
 
@@ -111,10 +111,12 @@ def judge_tree(
     and choosing the longer of their paths favours no token.
     """
     if typical is not None:
-        return _typical(keys, drafts, target, tree, typical, limits, reading)
+        return _typical(keys, drafts, target, tree, typical, limits, vocab_options)
     if draft is None:
-        return match_paths(drafts, sample(keys, *target, **reading._asdict()), tree.paths, limits)
-    node, token = rejection.walk(keys[:, 0], drafts, draft, target, tree, reading)
+        return match_paths(
+            drafts, sample(keys, *target, **vocab_options._asdict()), tree.paths, limits
+        )
+    node, token = rejection.walk(keys[:, 0], drafts, draft, target, tree, vocab_options)
     passing = at_nodes(at_nodes(tree.mask, node, False), tree.paths[..., 1:], False)
     next_tokens = jnp.broadcast_to(token[:, None], drafts.shape)
     return conclude_paths(drafts, next_tokens, tree.paths, passing, limits)
@@ -138,13 +140,16 @@ def _verify(
     implementation: Implementation | None,
     axis_name: AxisName,
 ) -> TreeVerdict:
-    (batch, nodes), reading = drafts.shape, Reading(vocab_size, implementation, axis_name)
+    (batch, nodes), vocab_options = (
+        drafts.shape,
+        VocabOptions(vocab_size, implementation, axis_name),
+    )
     tree = tree_per_request(tree, batch)
     if nodes != tree.num_nodes:
         raise ValueError(f"draft_tokens has {nodes} columns, but tree has {tree.num_nodes} nodes.")
-    check_sides(batch, (nodes, draft), (nodes, target), "logits", reading)
+    check_sides(batch, (nodes, draft), (nodes, target), "logits", vocab_options)
     keys = keys_by_depth(key_per_row(key, batch), _OWN_STREAMS, tree)
-    return judge_tree(keys, drafts, draft, target, tree, typical, limits, reading)
+    return judge_tree(keys, drafts, draft, target, tree, typical, limits, vocab_options)
 
 
 def _typical(
@@ -154,20 +159,20 @@ def _typical(
     tree: Tree,
     typical: Float32[Array, "#batch 2"],
     limits: Limits,
-    reading: Reading,
+    vocab_options: VocabOptions,
 ) -> TreeVerdict:
     batch, (logits, params) = len(drafts), target
     if len(typical) not in (1, batch):
         raise ValueError(f"threshold has {len(typical)} rows, but the batch has {batch} requests.")
     epsilon, alpha = typical[:, :1], typical[:, 1:]
-    filtered = Filtered.of(flatten(logits, params, reading)[0], reading.implementation)
+    filtered = Filtered.of(flatten(logits, params, vocab_options)[0], vocab_options.implementation)
     spreads = filtered.entropy().reshape(drafts.shape)
     bars = at_nodes(jnp.minimum(epsilon, alpha * jnp.exp(-spreads)), tree.parents, jnp.nan)
     # Each node's row is asked for all the drafts. Only its children's are used.
     table = filtered.score(jnp.repeat(drafts, drafts.shape[1], axis=0)).reshape(*drafts.shape, -1)
     merits = jnp.take_along_axis(table, jnp.maximum(tree.parents, 0)[:, None], axis=1)[:, 0]
     passing = at_nodes(jnp.exp(merits) > bars, tree.paths[..., 1:], False)
-    best = sample(keys, logits, SamplingParams(temperature=0), **reading._asdict())
+    best = sample(keys, logits, SamplingParams(temperature=0), **vocab_options._asdict())
     best = jnp.where(jnp.isnan(spreads), -1, best)
     merits = at_nodes(merits, tree.paths[..., 1:], 0.0)
     return conclude_paths(drafts, best, tree.paths, passing, limits, merits)

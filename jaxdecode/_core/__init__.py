@@ -1,0 +1,1 @@
+"""What every layer uses: checks on arguments, keys, pytrees, sharding and stopping."""
