@@ -1,133 +1,221 @@
-"""Times whole generations on a GPU: `python -m benchmarks.whole_loop`.
+"""Times passes, prompts, streams and slots on a GPU: `python -m benchmarks.whole_loop`.
 
-The model is a random Llama of 1.2 billion parameters. It needs `torch` and `transformers`.
+The model is a random Llama of 1.2 billion parameters in bfloat16. `--transformers` needs `torch`
+and `transformers`.
 """
 
 import argparse
 import functools
 import os
+import re
+import time
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
-import transformers
-from jax import lax
 
 import jaxdecode as jd
-from benchmarks import recipes, report
-from jaxdecode.loops.branching import BeamCache
+from benchmarks import report
 
-_CONFIG: Any = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192}
-_CONFIG |= {"num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8}
-_CONFIG |= {"max_position_embeddings": 2048, "tie_word_embeddings": True}
-_PROMPT, _NEW_TOKENS, _BEAMS = 32, 64, 4
+CONFIG: Any = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192}
+CONFIG |= {"num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8}
+CONFIG |= {"max_position_embeddings": 16384, "tie_word_embeddings": True}
+PROMPT, FEW, MANY = 32, 36, 100  # A pass's time is the difference between these two budgets.
 # A random model's rows are flat. This temperature makes them about as peaked as real ones.
-_TEMPERATURE, _TOP_P = 0.2, 0.9
+TEMPERATURE, TOP_P = 0.2, 0.9
+_CACHED_BYTES = 16 * 2 * 8 * 64 * 2  # For each token: layers, keys and values, groups and size.
 
 
-@jax.jit
-def _sample_by_sorting(model: Any, prompts: jax.Array) -> jax.Array:
-    def draw(key: jax.Array, logits: jax.Array) -> jax.Array:
-        return recipes.top_p_by_sorting(key, logits / _TEMPERATURE, jnp.float32(_TOP_P))
+class Case(NamedTuple):
+    """A compiled measurement, the cached tokens that a pass reads, and a remark."""
 
-    def step(carry: Any, key: jax.Array) -> Any:
-        logits, cache = model.decode(*carry)
-        return (token := draw(key, logits), cache), token
+    seconds: Callable[[], float]
+    cached_tokens: float | None = None
+    remark: str = ""
 
-    keys, (logits, cache) = (
-        jax.random.split(jax.random.key(0), _NEW_TOKENS),
-        model.prefill(prompts, _NEW_TOKENS),
+
+def best(run: Callable[[], Any], repeat: int = 5) -> float:
+    """The shortest of a few runs."""
+    return min(timeit.repeat(lambda: jax.block_until_ready(run()), number=1, repeat=repeat))
+
+
+def prompts_of(batch: int, length: int = PROMPT) -> np.ndarray:
+    """Random tokens."""
+    return np.random.default_rng(0).integers(10**4, size=(batch, length), dtype=np.int32)
+
+
+def per_pass(run: Callable[[int], Any]) -> float:
+    """The seconds of one pass, from a function of the budget."""
+    return (best(lambda: run(MANY)) - best(lambda: run(FEW))) / (MANY - FEW)
+
+
+def _params() -> jd.SamplingParams:
+    return jd.SamplingParams(temperature=TEMPERATURE, top_p=TOP_P)
+
+
+def _pass(model: Any, batch: int, room: int, length: int = PROMPT) -> Case:
+    prompts = prompts_of(batch, length)
+
+    def run(budget: int) -> Any:
+        key = jax.random.key(0)
+        return jd.generate(key, model, prompts, _params(), max_new_tokens=room, budget=budget)
+
+    jax.block_until_ready(run(2))
+    return Case(lambda: per_pass(run), batch * (length + (FEW + MANY) / 2))
+
+
+def _beams(model: Any, batch: int, beams: int) -> Case:
+    def run(budget: int) -> Any:
+        params = jd.BeamParams(budget=budget)
+        return jd.beam_search(model, prompts_of(batch), params, num_beams=beams, max_new_tokens=128)
+
+    jax.block_until_ready(run(2))
+    return Case(lambda: per_pass(run), batch * (PROMPT + beams * (FEW + MANY) / 2))
+
+
+def _medusa(model: Any, batch: int, nodes: int) -> Case:
+    """Random heads are never right, so each step gives one token."""
+    weights = 0.02 * jax.random.normal(jax.random.key(1), (4, 1, 2048, 2048), jnp.bfloat16)
+    heads = jd.models.MedusaHeads(weights, weights[:, :, 0], model.output_matrix, weights[:, 0])
+    accuracies = np.outer(0.7 ** np.arange(4), 0.5 / np.arange(1, 11) ** 1.5)
+    drafter = jd.MedusaDrafter(heads, jd.Tree.from_accuracies(accuracies, nodes))
+
+    def run(budget: int) -> Any:
+        key, prompts = jax.random.key(0), prompts_of(batch)
+        return jd.speculative_generate(
+            key, model, drafter, prompts, _params(), max_new_tokens=128, budget=budget
+        )
+
+    passes = int(run(MANY).target_calls.max() - run(FEW).target_calls.max())
+    return Case(lambda: per_pass(run) * (MANY - FEW) / passes)
+
+
+def _prompt(model: Any, length: int) -> Case:
+    prompts = jnp.asarray(prompts_of(1, length))
+    read = jax.jit(lambda model, prompts: model.prefill(prompts, 1)).lower(model, prompts).compile()
+    scratch = read.memory_analysis().temp_size_in_bytes  # type: ignore[union-attr]
+    return Case(
+        lambda: best(lambda: read(model, prompts)), remark=f"{scratch / 1e9:.2f} GB of scratch"
     )
-    return lax.scan(step, (draw(keys[0], logits), cache), keys[1:])[1]
 
 
-@jax.jit
-def _search_by_sorting(model: Any, prompts: jax.Array) -> Any:
-    """The same cache as `beam_search`, and none of its bookkeeping."""
+def _stepping(model: Any) -> Case:
+    step = jax.jit(jd.generate_step, donate_argnames="state")
 
-    def select(scores: jax.Array, logits: jax.Array) -> Any:
-        totals = scores[..., None] + jax.nn.log_softmax(logits.astype(jnp.float32))
-        scores, places = lax.top_k(totals.reshape(len(totals), -1), _BEAMS)
-        return scores, places % logits.shape[-1], places // logits.shape[-1]
+    def run(budget: int) -> None:
+        key, prompts = jax.random.key(0), prompts_of(1)
+        state, info = jd.generate_init(key, model, prompts, _params(), max_new_tokens=128)
+        for _ in range(budget):
+            state, info = step(model, state)
+            np.asarray(info.tokens)
 
-    def step(carry: Any, _: None) -> Any:
-        (scores, tokens, parents), cache = carry
-        logits, cache = cache.advance(model, tokens, parents)
-        return (select(scores, logits), cache), (tokens, parents)
+    run(2)
+    return Case(lambda: per_pass(run))
 
-    logits, cache = model.prefill(prompts, _NEW_TOKENS)
-    first = select(jnp.zeros((len(prompts), 1)), logits[:, None])
-    start = first, BeamCache.of(model, prompts, cache, _BEAMS, _NEW_TOKENS)
-    (last, _), links = lax.scan(step, start, length=_NEW_TOKENS - 1)
-    return last, links
+
+def _stream(model: Any) -> Case:
+    def seconds() -> float:
+        infos = jd.stream(jax.random.key(0), model, prompts_of(1), _params(), max_new_tokens=256)
+        next(infos)
+        started = time.perf_counter()
+        return 1 / sum(info.tokens.size for info in infos) * (time.perf_counter() - started)
+
+    seconds()
+    return Case(lambda: min(seconds() for _ in range(5)))
+
+
+def _slots(model: Any, steps: int | None) -> Case:
+    """Steps 64 running slots, or with `steps=None` admits to one of them."""
+    key, prompts, sizes = jax.random.key(0), prompts_of(64), {"max_prompt_length": 1024}
+    slots = jd.slots_init(model, _params(), num_slots=64, max_new_tokens=1024, **sizes)  # type: ignore[arg-type]
+
+    def fill() -> None:
+        nonlocal slots
+        for slot, prompt in enumerate(prompts):
+            slots, info = jd.slots_admit(key, model, slots, slot, prompt.tolist())
+            np.asarray(info.tokens)
+
+    def run(steps: int) -> None:
+        nonlocal slots
+        for _ in range(32 // steps):
+            slots, info = jd.slots_step(model, slots, steps=steps)
+            np.asarray(info.tokens)
+
+    fill()
+    if steps is None:
+        return Case(lambda: best(fill, repeat=3) / 64)
+    run(steps)
+    return Case(lambda: best(lambda: run(steps), repeat=3) / 32)
+
+
+CASES: dict[str, Callable[[Any], Case]] = {
+    "A pass, batch 1": functools.partial(_pass, batch=1, room=128),
+    "A pass, batch 1, room for 8,192": functools.partial(_pass, batch=1, room=8192),
+    "A pass, batch 64": functools.partial(_pass, batch=64, room=128),
+    "A pass, batch 64, room for 4,096": functools.partial(_pass, batch=64, room=4096),
+    "A pass after 8,192 tokens, batch 1": functools.partial(_pass, batch=1, room=128, length=8192),
+    "A pass after 2,048 tokens, batch 64": functools.partial(
+        _pass, batch=64, room=128, length=2048
+    ),
+    "A step of 4 beams, batch 16": functools.partial(_beams, batch=16, beams=4),
+    "A Medusa step, 16 nodes": functools.partial(_medusa, batch=1, nodes=16),
+    "A Medusa step, 64 nodes": functools.partial(_medusa, batch=1, nodes=64),
+    "A prompt of 2,048 tokens": functools.partial(_prompt, length=2048),
+    "A prompt of 8,192 tokens": functools.partial(_prompt, length=8192),
+    "`generate_step`, reading each token": _stepping,
+    "`stream`, for each token": _stream,
+    "`slots_step`, 64 slots of 1,024 + 1,024": functools.partial(_slots, steps=1),
+    "`slots_step`, for each of 8 steps in a call": functools.partial(_slots, steps=8),
+    "`slots_admit`, 32 tokens": functools.partial(_slots, steps=None),
+}
 
 
 def main() -> None:
-    """Times the prompt's pass and a fixed number of new tokens."""
+    """Compiles one case alone, to time that, and the rest side by side. Then it times each."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.whole_loop", description=__doc__)
-    parser.add_argument("--write", type=Path, help="a Markdown page to put the table in")
+    add = parser.add_argument
+    add("--only", default="", help="a pattern that names must match")
+    add("--bandwidth", type=float, default=4.8, help="the GPU's, in TB/s (default: an H200's)")
+    add("--transformers", action="store_true", help="time its passes too")
+    add("--write", type=Path, help="a Markdown page to put the table in")
     options = parser.parse_args()
-    key = jax.random.key(0)
-    ours = jd.models.random_model(key, _CONFIG | {"model_type": "llama"}, dtype=jnp.bfloat16)
-    with torch.device("cuda"):
-        theirs: Any = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_CONFIG)).bfloat16()
-    theirs.generation_config.eos_token_id = None
-    params, sizes = (
-        jd.SamplingParams(temperature=_TEMPERATURE, top_p=_TOP_P),
-        {"max_new_tokens": _NEW_TOKENS},
-    )
-    loops: dict[str, Any] = {
-        "Top-p": (
-            lambda prompts: jd.generate(key, ours, prompts, params, max_new_tokens=_NEW_TOKENS),
-            functools.partial(_sample_by_sorting, ours),
-            {"do_sample": True, "temperature": _TEMPERATURE, "top_p": _TOP_P, "top_k": 0},
-        ),
-        f"{_BEAMS} beams": (
-            functools.partial(jd.beam_search, ours, num_beams=_BEAMS, max_new_tokens=_NEW_TOKENS),
-            functools.partial(_search_by_sorting, ours),
-            {"num_beams": _BEAMS},
-        ),
-    }
+    config = CONFIG | {"model_type": "llama"}
+    model = jd.models.random_model(jax.random.key(0), config, dtype=jnp.bfloat16)
+    weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(jax.block_until_ready(model)))
+    started = time.perf_counter()
+    _pass(model, batch=1, room=128)
+    compiling = time.perf_counter() - started
+    names = [name for name in CASES if re.search(options.only, name)]
+    with ThreadPoolExecutor(8) as pool:
+        cases = dict(zip(names, pool.map(lambda name: CASES[name](model), names), strict=True))
 
-    def calls(name: str, batch: int) -> list[Callable[[], Any]]:
-        *in_jax, settings = loops[name]
-        prompts = np.random.default_rng(0).integers(10**5, size=(batch, _PROMPT), dtype=np.int32)
-        ids = torch.tensor(prompts, dtype=torch.long, device="cuda")
-        given = settings | sizes | {"attention_mask": torch.ones_like(ids)}
-        ready = [
-            functools.partial(lambda run: jax.block_until_ready(run(prompts)), run)
-            for run in in_jax
-        ]
-        return [*ready, lambda: theirs.generate(ids, **given).cpu()]
+    def row(name: str, case: Case) -> list[str]:
+        seconds, remark = case.seconds(), case.remark
+        if case.cached_tokens is not None:
+            read = weight_bytes + case.cached_tokens * _CACHED_BYTES
+            remark = f"{read / seconds / options.bandwidth / 1e12:.0%} of the bandwidth"
+        return [name, f"{seconds * 1e6:,.0f}", remark]
 
-    table = {(name, batch): calls(name, batch) for name in loops for batch in (1, 64)}
-    with ThreadPoolExecutor(8) as pool:  # Compiles.
-        list(pool.map(lambda run: run(), [run for row in table.values() for run in row[:2]]))
-    rows = [
-        [
-            name,
-            str(batch),
-            *(
-                f"{batch * _NEW_TOKENS / min(timeit.repeat(run, number=1, repeat=3)):,.0f}"
-                for run in row
-            ),
-        ]
-        for (name, batch), row in table.items()
-    ]
-    caption = (
-        f"New tokens per second, in bfloat16. {report.hardware()}, "
-        f"Transformers {transformers.__version__}, PyTorch {torch.__version__}."
-    )
-    header = ["Loop", "Batch", "jaxdecode", "The same loop, sorting", "Transformers"]
-    report.publish(report.table(caption, header, rows), "loops on gpu", options.write)
+    rows = [row(name, case) for name, case in cases.items()]
+    caption = f"{report.hardware()}. Compiling `generate` took {compiling:.0f} s."
+    if options.transformers:
+        from benchmarks import transformers_peer
+
+        caption += f" {transformers_peer.VERSIONS}."
+        for batch in (1, 64):
+            run = transformers_peer.compiled_generate(
+                CONFIG, prompts_of(batch), TEMPERATURE, TOP_P, MANY
+            )
+            case = Case(functools.partial(per_pass, run), batch * (PROMPT + (FEW + MANY) / 2))
+            rows.append(row(f"Transformers: a pass, batch {batch}", case))
+    report.publish(report.table(caption, ["What", "µs", ""], rows), "loops on gpu", options.write)
 
 
 if __name__ == "__main__":

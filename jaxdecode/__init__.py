@@ -8,15 +8,20 @@ from jaxdecode.beam.params import BeamParams
 from jaxdecode.beam.state import BeamState, beam_init
 from jaxdecode.beam.step import BeamInfo, beam_step
 from jaxdecode.beam.tree import gather_tree
-from jaxdecode.loops.adapters import from_linen, from_nnx, from_step
+from jaxdecode.contract.decoder_model import from_decoder
+from jaxdecode.contract.flax_modules import from_linen, from_nnx
+from jaxdecode.contract.protocols import Model, SpeculativeModel, TreeModel
+from jaxdecode.contract.stepwise import from_step
+from jaxdecode.drafters.draft_model import ModelDrafter
+from jaxdecode.drafters.interface import Draft, Drafter, DraftRequest
+from jaxdecode.drafters.lookup import PromptLookup
+from jaxdecode.drafters.medusa import MedusaDrafter
 from jaxdecode.loops.beam_search import (
     BeamSearchState,
     beam_search,
     beam_search_init,
     beam_search_step,
 )
-from jaxdecode.loops.costs import measure_step_costs
-from jaxdecode.loops.drafters import Draft, Drafter, DraftRequest, MedusaDrafter, PromptLookup
 from jaxdecode.loops.generate import (
     GenerateInfo,
     GenerateState,
@@ -24,24 +29,16 @@ from jaxdecode.loops.generate import (
     generate_init,
     generate_step,
 )
-from jaxdecode.loops.generation import FinishReason, Generation
-from jaxdecode.loops.model import Model, SpeculativeModel, TreeModel
-from jaxdecode.loops.model_drafter import ModelDrafter
-from jaxdecode.loops.slots import (
-    Slots,
-    slots_admit,
-    slots_init,
-    slots_propose,
-    slots_release,
-    slots_step,
-)
-from jaxdecode.loops.speculate import (
+from jaxdecode.loops.output import FinishReason, Generation
+from jaxdecode.loops.speculative_generate import (
     speculative_generate,
     speculative_init,
     speculative_propose,
     speculative_step,
 )
-from jaxdecode.loops.speculation import Proposal, Speculation, SpeculativeState
+from jaxdecode.loops.speculative_step import Proposal, Speculation, SpeculativeState
+from jaxdecode.loops.step_costs import measure_step_costs
+from jaxdecode.loops.stream import StreamInfo, stream
 from jaxdecode.processors.bans import BannedWords, MinLength, NoRepeatNgram, StopSequences
 from jaxdecode.processors.bias import LogitBias
 from jaxdecode.processors.guidance import Guidance
@@ -54,6 +51,8 @@ from jaxdecode.sampling.distribution import entropy, filter_logits, renormalize,
 from jaxdecode.sampling.draw import Sample, sample, sample_from_probs, sample_with_logprobs
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.sampling.ranking import Logprobs, logprobs, top_k
+from jaxdecode.slots.calls import slots_admit, slots_init, slots_propose, slots_release, slots_step
+from jaxdecode.slots.programs import Slots
 from jaxdecode.speculative.candidates import head_top_k, sample_distinct, scatter_drafts
 from jaxdecode.speculative.chain import verify_chain, verify_chain_from_probs, verify_ids
 from jaxdecode.speculative.paths import PackedPaths, TreeVerdict, accept_paths, pack_paths
@@ -99,6 +98,7 @@ __all__ = [
     "SpeculativeModel",
     "SpeculativeState",
     "StopSequences",
+    "StreamInfo",
     "TablePolicy",
     "ThroughputPolicy",
     "Tree",
@@ -116,6 +116,7 @@ __all__ = [
     "draft_length",
     "entropy",
     "filter_logits",
+    "from_decoder",
     "from_linen",
     "from_nnx",
     "from_step",
@@ -145,6 +146,7 @@ __all__ = [
     "speculative_init",
     "speculative_propose",
     "speculative_step",
+    "stream",
     "top_k",
     "verify_chain",
     "verify_chain_from_probs",

@@ -3,11 +3,19 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int32
 
-from jaxdecode._core.arguments import as_int32, check_fixed_shape, is_on_host, jitted, pad_to
+from jaxdecode._core.arguments import (
+    as_int32,
+    check_fixed_shape,
+    is_on_host,
+    jitted,
+    pad_to,
+    to_device,
+)
 
 Prompts: TypeAlias = ArrayLike | Sequence[Any]
 
@@ -42,3 +50,15 @@ def pad_on_the_right(prompts: Int32[Array, "batch length"]) -> Int32[Array, "bat
     """Moves each row's padding behind its tokens."""
     order = jnp.argsort(prompts < 0, axis=1, stable=True)
     return jnp.maximum(jnp.take_along_axis(prompts, order, axis=1), -1)
+
+
+def as_inputs(inputs: Any, batch: int) -> Any:
+    """Checks a request's inputs that are not tokens: arrays with a row for each prompt."""
+    for path, leaf in jax.tree.leaves_with_path(inputs):
+        if getattr(leaf, "shape", ())[:1] != (batch,):
+            found = f"shape {leaf.shape}" if hasattr(leaf, "shape") else type(leaf).__name__
+            raise ValueError(
+                f"inputs{jax.tree_util.keystr(path)} must be an array whose first axis has a row "
+                f"for each of the {batch} prompts, got {found}."
+            )
+    return to_device(inputs)

@@ -48,3 +48,31 @@ def replace(tree: Tree, **fields: Any) -> Tree:
     changed = object.__new__(type(tree))
     vars(changed).update(vars(tree) | fields)
     return changed
+
+
+@pytree
+class _Constant:
+    value: Any = static()
+
+
+def hide_constants(tree: Any) -> Any:
+    """Makes each leaf that is not an array static, so that `jit` takes a tree with functions."""
+    return jax.tree.map(lambda leaf: leaf if hasattr(leaf, "shape") else _Constant(leaf), tree)
+
+
+def hide_functions(tree: Any) -> Any:
+    """`hide_constants` if `jit` would refuse the tree. Otherwise Python's numbers stay traced."""
+    leaves = jax.tree.leaves(tree)
+    is_valid = all(hasattr(leaf, "shape") or isinstance(leaf, int | float) for leaf in leaves)
+    return tree if is_valid else hide_constants(tree)
+
+
+def reveal_constants(tree: Any) -> Any:
+    """The inverse of `hide_constants`."""
+
+    def is_hidden(node: Any) -> bool:
+        return isinstance(node, _Constant)
+
+    return jax.tree.map(
+        lambda leaf: leaf.value if is_hidden(leaf) else leaf, tree, is_leaf=is_hidden
+    )

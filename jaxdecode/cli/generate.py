@@ -12,9 +12,10 @@ from jaxdecode._core.textfiles import SMALL, read_json
 from jaxdecode.cli import methods, runtime
 from jaxdecode.cli.options import DEFAULT_NEW_TOKENS
 from jaxdecode.cli.output import Answer, Printer
-from jaxdecode.loops.drafters import Drafter, PromptLookup
-from jaxdecode.loops.model_drafter import ModelDrafter
-from jaxdecode.loops.speculate import DRAFTS
+from jaxdecode.drafters.draft_model import ModelDrafter
+from jaxdecode.drafters.interface import Drafter
+from jaxdecode.drafters.lookup import PromptLookup
+from jaxdecode.loops.speculative_generate import DRAFTS
 from jaxdecode.models.language_model import LanguageModel
 from jaxdecode.text import Grammar, GrammarMatcher
 from jaxdecode.trees.tree import Tree
@@ -44,12 +45,10 @@ def run(options: argparse.Namespace) -> None:
     # An EOS that is not a special token has text, which would not fit the grammar.
     printer = Printer(options.prompts, streams, tokenizer.eos if grammar else (), options.json)
 
-    if drafter:
-        progress = methods.speculate(model, drafter, job, matcher, options)
-    elif options.num_beams:
+    if options.num_beams:
         progress = methods.search(model, job, matcher, options)
     else:
-        progress = methods.sample(model, job, matcher, options)
+        progress = methods.sample(model, drafter, job, matcher, options)
     printer.update(next(progress))
     started, first = time.perf_counter(), _count(printer.answers)
     while not printer.done:

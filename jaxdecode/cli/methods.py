@@ -2,21 +2,21 @@
 
 import argparse
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxdecode._core.memory import compile_if_it_fits
 from jaxdecode.beam.params import BeamParams
-from jaxdecode.cli import runtime
 from jaxdecode.cli.output import Answer
+from jaxdecode.contract.protocols import Model
+from jaxdecode.drafters.interface import Drafter
 from jaxdecode.loops.beam_search import beam_search_init, beam_search_step
-from jaxdecode.loops.drafters import Drafter
-from jaxdecode.loops.generate import generate_init, generate_step
-from jaxdecode.loops.generation import FinishReason, Generation
-from jaxdecode.loops.model import Model, SpeculativeModel
-from jaxdecode.loops.speculate import speculative_init, speculative_propose, speculative_step
+from jaxdecode.loops.output import FinishReason
+from jaxdecode.loops.stream import stream
 from jaxdecode.processors.bans import NoRepeatNgram
 from jaxdecode.processors.penalties import Penalties
 from jaxdecode.sampling.params import BASIC, SamplingParams
@@ -34,49 +34,35 @@ class Job:
 
 
 def sample(
-    model: Model, job: Job, grammar: GrammarMatcher | None, options: argparse.Namespace
-) -> Iterator[list[Answer]]:
-    """Draws a token at a time."""
-    state, info = _start_sampling(generate_init, job, grammar, options, model=model)
-    bitmask = _next_mask(grammar, info)
-    step = runtime.compile_with(generate_step, (model,), state, bitmask=bitmask)
-    yield _answers(state.output)
-    while not state.done.all():
-        state, info = step(state, bitmask=bitmask)
-        bitmask = _next_mask(grammar, info)
-        yield _answers(state.output)
-
-
-def speculate(
-    model: SpeculativeModel,
-    drafter: Drafter,
+    model: Model,
+    drafter: Drafter | None,
     job: Job,
     grammar: GrammarMatcher | None,
     options: argparse.Namespace,
 ) -> Iterator[list[Answer]]:
-    """Draws a token, and any accepted drafts, at a time."""
-    models = {"model": model, "drafter": drafter}
-    state, info = _start_sampling(speculative_init, job, grammar, options, **models)
-    propose: Any = grammar and runtime.compile_with(
-        speculative_propose, (drafter,), state, consume=False
+    """Draws tokens, with or without drafts."""
+    infos = stream(
+        jax.random.key(options.seed),
+        model,
+        job.prompts,
+        # All four are always compiled in, so that any flags share one program.
+        SamplingParams(**{name: vars(options)[name] for name in BASIC}),
+        max_new_tokens=job.room,
+        eos=job.eos,
+        budget=job.budget,
+        processors=_processors(options),
+        drafter=drafter,
+        matcher=grammar,
+        # A stop string is found on the host, and the passes that are reported end with it.
+        steps=1 if options.stop and options.json else None,
     )
-
-    def masked_drafts() -> dict[str, Any]:
-        if grammar is None:
-            return {}
-        grammar.advance(info)
-        proposal = propose(state)
-        return {"proposal": proposal, "bitmask": grammar.bitmask(proposal)}
-
-    drafts = masked_drafts()
-    step = runtime.compile_with(
-        speculative_step, (model, drafter), state, consume=not grammar, **drafts
-    )
-    yield _answers(state.output)
-    while not state.done.all():
-        state, info = step(state, **drafts)
-        drafts = masked_drafts()
-        yield _answers(state.output)
+    rows: list[list[int]] = [[] for _ in job.prompts]
+    for info in infos:
+        rows = [row + new[new >= 0].tolist() for row, new in zip(rows, info.tokens, strict=True)]
+        yield [
+            Answer(row, FinishReason(reason).name.lower(), int(calls))
+            for row, reason, calls in zip(rows, info.finish_reason, info.target_calls, strict=True)
+        ]
 
 
 def search(
@@ -90,14 +76,16 @@ def search(
         budget=job.budget,
     )
     sizes = {"num_beams": options.num_beams, "max_new_tokens": job.room, "top_n": 1}
-    given = {"model": model, "params": params} | _common(job, grammar, options)
-    state, info = runtime.run_once(beam_search_init, sizes, **given)
-    bitmask = _next_mask(grammar, info)
-    step = runtime.compile_with(beam_search_step, (model,), state, bitmask=bitmask)
+    first = {"model": model, "prompts": job.prompts, "params": params}
+    first |= {"processors": _processors(options), "bitmask": grammar and grammar.bitmask()}
+    init = jax.jit(functools.partial(beam_search_init, **sizes))
+    state, info = compile_if_it_fits(init, **first)(**first)
+    bitmask, step = _next_mask(grammar, info), jax.jit(beam_search_step, donate_argnames="state")
+    step = compile_if_it_fits(step, model, state, bitmask=bitmask)
     jax.block_until_ready(state.output)
     yield [Answer([], "running", 0)] * len(job.prompts)
     while not state.done.all():
-        state, info = step(state, bitmask=bitmask)
+        state, info = step(model, state, bitmask=bitmask)
         bitmask = _next_mask(grammar, info)
     beams, answers = jax.device_get(state.output), []
     for row, score, steps in zip(beams.tokens[:, 0], beams.scores[:, 0], beams.steps, strict=True):
@@ -107,34 +95,10 @@ def search(
     yield answers
 
 
-def _start_sampling(
-    init: Callable[..., Any],
-    job: Job,
-    grammar: GrammarMatcher | None,
-    options: argparse.Namespace,
-    **models: Any,
-) -> Any:
-    return runtime.run_once(
-        init,
-        {"max_new_tokens": job.room},
-        key=jax.random.key(options.seed),
-        # All four are always compiled in, so that any flags share one program.
-        params=SamplingParams(**{name: vars(options)[name] for name in BASIC}),
-        eos=job.eos,
-        budget=job.budget,
-        **_common(job, grammar, options),
-        **models,
-    )
-
-
-def _common(
-    job: Job, grammar: GrammarMatcher | None, options: argparse.Namespace
-) -> dict[str, Any]:
+def _processors(options: argparse.Namespace) -> list[Any]:
     repetition, size = options.repetition_penalty, options.no_repeat_ngram
     processors: list[Any] = [] if repetition == 1 else [Penalties(repetition=repetition)]
-    processors += [NoRepeatNgram(size)] if size else []
-    bitmask = grammar and grammar.bitmask()
-    return {"prompts": job.prompts, "processors": processors, "bitmask": bitmask}
+    return [*processors, NoRepeatNgram(size)] if size else processors
 
 
 def _next_mask(grammar: GrammarMatcher | None, info: Any) -> np.ndarray | None:
@@ -142,12 +106,3 @@ def _next_mask(grammar: GrammarMatcher | None, info: Any) -> np.ndarray | None:
         return None
     grammar.advance(info)
     return grammar.bitmask()
-
-
-def _answers(output: Generation) -> list[Answer]:
-    host = jax.device_get(output)
-    rows = zip(host.tokens, host.finish_reason, host.target_calls, strict=True)
-    return [
-        Answer(tokens[tokens >= 0].tolist(), FinishReason(reason).name.lower(), int(calls))
-        for tokens, reason, calls in rows
-    ]

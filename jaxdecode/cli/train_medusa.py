@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError(f"{options.text} holds no text to train on.")
     runtime.keep_compiled_code()
     model = models.load_model(options.model, revision=options.revision)
-    width = model._output.weight.shape[1]
+    width = model.output_matrix.shape[1]
     _check_out(out, size=4 * options.heads * (options.layers + 1) * (width + 1) * width)
     training, held_out = _split(_passages(model, text, options), options)
 
@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> None:
             bar.set_postfix(loss=f"{loss:.2f}", refresh=False)
             bar.update()
 
-        output = model._output.weight[...]
+        output = model.output_matrix
         heads = fit.fit(options.seed, training, output, options.layers, options.epochs, report)
     accuracies = fit.measure(heads, held_out)
     tree = Tree.from_accuracies(accuracies, options.nodes)
@@ -84,8 +84,11 @@ def _passages(
         def report(tokens: int) -> None:
             bar.update(min(tokens, bar.total - bar.n))  # The last batch runs past the total.
 
-        given = jax.random.key(options.seed), model, asked, tokenizer.eos, options.tokens
-        return examples.gather(examples.from_generations(*given, report), options.tokens)
+        key = jax.random.key(options.seed)
+        written = examples.from_generations(
+            key, model, asked, tokenizer.eos, options.tokens, report
+        )
+        return examples.gather(written, options.tokens)
 
 
 def _split(

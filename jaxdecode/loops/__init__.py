@@ -1,1 +1,1 @@
-"""Whole generations, on any model that meets the contract in `model.py`."""
+"""Whole generations: sampling, beam search, speculation and streaming."""

@@ -5,19 +5,21 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int32
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxdecode._core.arguments import jitted
-from jaxdecode._core.prompts import Prompts, as_prompts
+from jaxdecode._core.prompts import Prompts
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.beam.finalize import Beams, beam_finalize
 from jaxdecode.beam.params import BeamParams
 from jaxdecode.beam.state import BeamState, beam_init
 from jaxdecode.beam.step import BeamInfo, beam_step
-from jaxdecode.loops.branching import BeamCache
-from jaxdecode.loops.guided import guided, guided_prompts, separate
-from jaxdecode.loops.model import Model, check_model, prefill, start_history
-from jaxdecode.processors.history import History
+from jaxdecode.contract.door import as_runner
+from jaxdecode.contract.guidance import guided, separate
+from jaxdecode.contract.protocols import Cache, Model
+from jaxdecode.contract.runner import Prefill, Runner
+from jaxdecode.loops.request import aligned, as_prefill
+from jaxdecode.processors.history import History, history_init
 from jaxdecode.processors.pipeline import as_bitmask
 from jaxdecode.processors.processor import Processors, in_order
 from jaxdecode.reductions import Implementation, vary_like
@@ -37,6 +39,10 @@ class Search:
     vocab_size: int | None = static()
     implementation: Implementation | None = static()
 
+    def prefill(self, prompts: Prompts, inputs: Any) -> Prefill:
+        """What the model is to read first."""
+        return as_prefill(prompts, inputs, self.max_new_tokens, self.num_beams, self.implementation)
+
 
 @pytree
 class BeamSearchState:
@@ -44,7 +50,7 @@ class BeamSearchState:
 
     _beams: BeamState
     _last: BeamInfo
-    _cache: BeamCache
+    _cache: Cache
     _history: History | None
     _search: Search
 
@@ -77,6 +83,7 @@ def beam_search(
     processors: Processors = (),
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
+    inputs: Any = None,
 ) -> Beams:
     """Searches for each prompt's best continuations, in one jitted loop.
 
@@ -93,6 +100,7 @@ def beam_search(
       bias: see `beam_step`, and the same for `processors`.
       vocab_size: the model's logits from this column on are padding. Static.
       implementation: forces a back end. Static.
+      inputs: see `generate`.
 
     Example:
       >>> bigrams = jnp.log(jnp.array([[0.0, 0.6, 0.4], [0.5, 0.25, 0.25], [1.0, 0.0, 0.0]]))
@@ -101,9 +109,18 @@ def beam_search(
       Array([[[2, 0],
               [1, 0]]], dtype=int32)
     """
-    check_model(model)
-    options = num_beams, max_new_tokens, top_n, pool, vocab_size, implementation
-    return _run(model, as_prompts(prompts), Search(params, in_order(processors), bias, *options))
+    search = Search(
+        params,
+        processors=in_order(processors),
+        bias=bias,
+        num_beams=num_beams,
+        max_new_tokens=max_new_tokens,
+        top_n=top_n,
+        pool=pool,
+        vocab_size=vocab_size,
+        implementation=implementation,
+    )
+    return _run(as_runner(model), search.prefill(prompts, inputs), search)
 
 
 def beam_search_init(
@@ -120,55 +137,67 @@ def beam_search_init(
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
     bitmask: ArrayLike | None = None,
+    inputs: Any = None,
 ) -> tuple[BeamSearchState, BeamInfo]:
     """Starts what `beam_search` would run: reads the prompts and takes the first step.
 
     `bitmask` limits the first tokens, as in `process`.
     """
-    check_model(model)
-    options = num_beams, max_new_tokens, top_n, pool, vocab_size, implementation
-    search = Search(params, in_order(processors), bias, *options)
-    return start(model, as_prompts(prompts), search, as_bitmask(bitmask))
+    search = Search(
+        params,
+        processors=in_order(processors),
+        bias=bias,
+        num_beams=num_beams,
+        max_new_tokens=max_new_tokens,
+        top_n=top_n,
+        pool=pool,
+        vocab_size=vocab_size,
+        implementation=implementation,
+    )
+    return start(as_runner(model), search.prefill(prompts, inputs), search, as_bitmask(bitmask))
 
 
 def beam_search_step(
     model: Model, state: BeamSearchState, *, bitmask: ArrayLike | None = None
 ) -> tuple[BeamSearchState, BeamInfo]:
     """Runs the model once and extends the beams, within `bitmask[batch, beams, words]` if given."""
-    return _step(model, state, as_bitmask(bitmask))
+    return step(as_runner(model), state, as_bitmask(bitmask))
 
 
 @jitted()
 def start(
-    model: Model, prompts: Int32[Array, "batch length"], search: Search, bitmask: Any = None
+    runner: Runner, prefill: Prefill, search: Search, bitmask: Any = None
 ) -> tuple[BeamSearchState, BeamInfo]:
     """`beam_search_init`, on checked arguments."""
-    width, room, history = search.num_beams, search.max_new_tokens, None
-    beams = beam_init(len(prompts), width, room, pool=search.pool)
-    beams = dataclasses.replace(beams, done=(prompts < 0).all(1))
+    prefill, batch, history = aligned(prefill), len(prefill.prompts), None
+    beams = beam_init(batch, search.num_beams, search.max_new_tokens, pool=search.pool)
+    beams = dataclasses.replace(beams, done=(prefill.prompts < 0).all(1))
     if search.processors:
-        history = start_history(model, prompts, room, None)
-    model, prompts = guided(model, search.processors), guided_prompts(prompts, search.processors)
-    logits, cache = prefill(model, prompts, room)
-    cache = BeamCache.of(model, prompts, cache, width, room)
-    return _extend(
-        beams, jnp.repeat(logits[:, None], width, axis=1), cache, history, search, bitmask
-    )
+        history = history_init(runner.decoder_prompts(prefill), search.max_new_tokens)
+    logits, _, cache = guided(runner, search.processors).prefill(prefill)
+    logits = logits.reshape(batch, search.num_beams, -1)
+    return _extend(beams, logits, cache, history, search, bitmask)
 
 
 @jitted()
-def _step(model: Model, state: BeamSearchState, bitmask: Any) -> tuple[BeamSearchState, BeamInfo]:
-    model = guided(model, state._search.processors)
-    logits, cache = state._cache.advance(model, state._last.tokens, state._last.parents)
+def step(
+    runner: Runner, state: BeamSearchState, bitmask: Any = None
+) -> tuple[BeamSearchState, BeamInfo]:
+    """`beam_search_step`, on checked arguments."""
+    runner, tokens = guided(runner, state._search.processors), state._last.tokens
+    cache = runner.reorder(state._cache, state._last.parents)
+    done = jnp.repeat(state.done, tokens.shape[1])
+    logits, _, cache = runner.decode(tokens.ravel(), cache, done=done)
+    logits = logits.reshape(*tokens.shape, -1)
     return _extend(state._beams, logits, cache, state._history, state._search, bitmask)
 
 
 @jitted()
-def _run(model: Model, prompts: Int32[Array, "batch length"], search: Search) -> Beams:
-    state, _ = start(model, prompts, search)
+def _run(runner: Runner, prefill: Prefill, search: Search) -> Beams:
+    state, _ = start(runner, prefill, search)
     return lax.while_loop(
         lambda state: ~state.done.all(),
-        lambda state: _step(model, state, None)[0],
+        lambda state: step(runner, state)[0],
         vary_like(state, state),
     ).output
 
@@ -176,7 +205,7 @@ def _run(model: Model, prompts: Int32[Array, "batch length"], search: Search) ->
 def _extend(
     beams: BeamState,
     logits: Float[Array, "batch beams vocab"],
-    cache: BeamCache,
+    cache: Cache,
     history: History | None,
     search: Search,
     bitmask: Any,

@@ -3,20 +3,23 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32, PRNGKeyArray
 
-from jaxdecode._core.arguments import check_scores, jitted
-from jaxdecode._core.prompts import Prompts, as_prompts
+from jaxdecode._core.arguments import check_count, check_scores, jitted
+from jaxdecode._core.prompts import Prompts
 from jaxdecode._core.pytrees import pytree
 from jaxdecode._core.stopping import is_eos
-from jaxdecode.loops import generation
-from jaxdecode.loops.generation import Generation
-from jaxdecode.loops.guided import guided, guided_prompts, separate
-from jaxdecode.loops.model import Cache, Model, check_model, decode, prefill, start_history
-from jaxdecode.loops.request import Request
-from jaxdecode.processors.history import History
+from jaxdecode.contract.door import as_runner
+from jaxdecode.contract.guidance import guided, separate
+from jaxdecode.contract.protocols import Cache, Model
+from jaxdecode.contract.runner import Prefill, Runner
+from jaxdecode.loops import output as outputs
+from jaxdecode.loops.output import Generation
+from jaxdecode.loops.request import Request, aligned
+from jaxdecode.processors.history import History, history_init
 from jaxdecode.processors.pipeline import as_bitmask, stop_tokens
 from jaxdecode.processors.processor import Processors, only_penalises
 from jaxdecode.reductions import Implementation, vary_like
@@ -44,7 +47,7 @@ class GenerateState:
         return self.output.done
 
     def _stop(self, rows: Bool[Array, " batch"]) -> "GenerateState":
-        return dataclasses.replace(self, output=generation.stop(self.output, rows))
+        return dataclasses.replace(self, output=outputs.stop(self.output, rows))
 
 
 @pytree
@@ -75,6 +78,8 @@ def generate(
     filtered_logprobs: bool = False,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
+    inputs: Any = None,
+    num_samples: int | None = None,
 ) -> Generation:
     """Samples a continuation of each prompt, in one jitted loop that ends once all rows have.
 
@@ -91,6 +96,10 @@ def generate(
         filters, and not the model's raw ones. Static.
       vocab_size: the model's logits from this column on are padding. Static.
       implementation: forces a back end. Static.
+      inputs: what the model reads besides tokens, such as audio or image features: a pytree of
+        arrays with a row for each prompt.
+      num_samples: draws so many continuations of each prompt, which is read and cached only once.
+        The result's arrays are then `[batch, num_samples, ...]`. Static.
 
     Example:
       >>> def count(weights, token, position, cache):
@@ -100,10 +109,19 @@ def generate(
       Array([[ 1,  2,  3,  4],
              [ 4,  5, -1, -1]], dtype=int32)
     """
-    check_model(model)
-    options = max_new_tokens, filtered_logprobs, vocab_size, implementation
-    request = Request.of(key, params, eos, budget, processors, *options)
-    return _generate(model, as_prompts(prompts), request)
+    request = Request.of(
+        key,
+        params,
+        eos=eos,
+        budget=budget,
+        processors=processors,
+        max_new_tokens=max_new_tokens,
+        filtered_logprobs=filtered_logprobs,
+        vocab_size=vocab_size,
+        implementation=implementation,
+    )
+    copies = None if num_samples is None else check_count("num_samples", num_samples, 1)
+    return _generate(as_runner(model), request.prefill(prompts, inputs, copies), request)
 
 
 def generate_init(
@@ -120,6 +138,7 @@ def generate_init(
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
     bitmask: ArrayLike | None = None,
+    inputs: Any = None,
 ) -> tuple[GenerateState, GenerateInfo]:
     """Starts what `generate` would run: reads the prompts and draws each row's first token.
 
@@ -134,10 +153,18 @@ def generate_init(
       [1]
       [2]
     """
-    check_model(model)
-    options = max_new_tokens, filtered_logprobs, vocab_size, implementation
-    request = Request.of(key, params, eos, budget, processors, *options)
-    return start(model, as_prompts(prompts), request, max_new_tokens, as_bitmask(bitmask))
+    request = Request.of(
+        key,
+        params,
+        eos=eos,
+        budget=budget,
+        processors=processors,
+        max_new_tokens=max_new_tokens,
+        filtered_logprobs=filtered_logprobs,
+        vocab_size=vocab_size,
+        implementation=implementation,
+    )
+    return start(as_runner(model), request.prefill(prompts, inputs), request, as_bitmask(bitmask))
 
 
 def generate_step(
@@ -146,48 +173,55 @@ def generate_step(
     """Runs the model once and draws each running row's next token, within `bitmask` if given.
 
     Wrap it as `jax.jit(jd.generate_step, donate_argnames="state")` to update the cache in place.
+    To show tokens as they come, `stream` is faster.
     """
-    return _step(model, state, as_bitmask(bitmask))
+    return step(as_runner(model), state, as_bitmask(bitmask))
 
 
-@jitted("room")
+@jitted()
 def start(
-    model: Model,
-    prompts: Int32[Array, "batch length"],
-    request: Request,
-    room: int,
-    bitmask: Any = None,
+    runner: Runner, prefill: Prefill, request: Request, bitmask: Any = None
 ) -> tuple[GenerateState, GenerateInfo]:
-    """Reads the prompts into a cache with room for so many new tokens, and draws the first."""
-    processors, history = request.processors, None
-    logits, cache = prefill(guided(model, processors), guided_prompts(prompts, processors), room)
-    own = separate(logits, processors)[0]
-    request = request.per_row(len(prompts), check_scores("logits", own, request.vocab_size))
-    if processors:
+    """`generate_init`, on checked arguments."""
+    prefill, history, copies = aligned(prefill), None, prefill.copies or 1
+    logits, _, cache = guided(runner, request.processors).prefill(prefill)
+    if prefill.copies is not None:
+        request = request.for_samples(len(prefill.prompts), copies)
+    own = separate(logits, request.processors)[0]
+    request = request.per_row(len(logits), check_scores("logits", own, request.vocab_size))
+    if request.processors:
         # Only a draw of one token at a time can use the counts.
-        counts = only_penalises(processors) and room == request.max_new_tokens
-        history = start_history(
-            model, prompts, request.max_new_tokens, own.shape[1] if counts else None
+        counts = only_penalises(request.processors) and prefill.room == request.max_new_tokens
+        seen = jnp.repeat(runner.decoder_prompts(prefill), copies, axis=0)
+        history = history_init(
+            seen, request.max_new_tokens, vocab_size=own.shape[1] if counts else None
         )
-    output = generation.start(prompts, request.budget, request.max_new_tokens)
+    prompts = jnp.repeat(prefill.prompts, copies, axis=0)
+    output = outputs.start(prompts, request.budget, request.max_new_tokens)
     return _draw(GenerateState(output, cache, request, history), logits, bitmask)
 
 
 @jitted()
-def _step(model: Model, state: GenerateState, bitmask: Any) -> tuple[GenerateState, GenerateInfo]:
-    model = guided(model, state._request.processors)
-    logits, cache = decode(model, generation.newest(state.output), state.cache)
+def step(
+    runner: Runner, state: GenerateState, bitmask: Any = None
+) -> tuple[GenerateState, GenerateInfo]:
+    """`generate_step`, on checked arguments."""
+    runner = guided(runner, state._request.processors)
+    logits, _, cache = runner.decode(outputs.newest(state.output), state.cache, done=state.done)
     return _draw(dataclasses.replace(state, cache=cache), logits, bitmask)
 
 
 @jitted()
-def _generate(model: Model, prompts: Int32[Array, "batch length"], request: Request) -> Generation:
-    state, _ = start(model, prompts, request, request.max_new_tokens)
-    return lax.while_loop(
+def _generate(runner: Runner, prefill: Prefill, request: Request) -> Generation:
+    state, _ = start(runner, prefill, request)
+    output = lax.while_loop(
         lambda state: ~state.done.all(),
-        lambda state: generate_step(model, state)[0],
+        lambda state: step(runner, state)[0],
         vary_like(state, state),
     ).output
+    if prefill.copies is None:
+        return output
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, prefill.copies, *leaf.shape[1:]), output)
 
 
 def _draw(
@@ -207,9 +241,16 @@ def _draw(
     tokens = jnp.where(output.done, -1, drawn.token)
     logprobs = drawn.logprob if request.filtered_logprobs else drawn.raw_logprob
     logprobs = jnp.where(output.done, 0.0, logprobs)
-    enders = stop_tokens(processors, history)
-    stops = jnp.zeros_like(output.done) if enders is None else is_eos(tokens, enders)
-    limits = request.eos, request.budget, tokens < 0, stops
-    output = generation.append(output, tokens[:, None], logprobs[:, None], *limits)
+    stop_ids = stop_tokens(processors, history)
+    stops = jnp.zeros_like(output.done) if stop_ids is None else is_eos(tokens, stop_ids)
+    output = outputs.append(
+        output,
+        tokens[:, None],
+        logprobs[:, None],
+        eos=request.eos,
+        budget=request.budget,
+        ends=tokens < 0,
+        stops=stops,
+    )
     state = GenerateState(output, state.cache, request, history and history.append(tokens))
     return state, GenerateInfo(tokens, logprobs, output.done)

@@ -4,15 +4,36 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Int32, PRNGKeyArray, UInt32
 
 from jaxdecode._core.arguments import check_count
+from jaxdecode._core.prompts import Prompts, as_inputs, as_prompts, pad_on_the_right
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode._core.stopping import as_budget, as_eos, budget_per_request, eos_per_request
+from jaxdecode.contract.runner import Prefill
 from jaxdecode.processors.processor import Processors, in_order
 from jaxdecode.reductions import Implementation
 from jaxdecode.sampling.batch import VocabOptions, flatten_keys, key_per_row
 from jaxdecode.sampling.params import SamplingParams, params_or_default
+
+
+def as_prefill(
+    prompts: Prompts,
+    inputs: Any,
+    room: int,
+    copies: int | None,
+    implementation: Implementation | None,
+) -> Prefill:
+    """Checks a loop's prompts and inputs. The prompts may still be padded on the left."""
+    padded = as_prompts(prompts)
+    inputs = as_inputs(inputs, len(padded))
+    return Prefill(padded, room=room, inputs=inputs, copies=copies, implementation=implementation)
+
+
+def aligned(prefill: Prefill) -> Prefill:
+    """The same, with each prompt's padding behind it, as models take it."""
+    return dataclasses.replace(prefill, prompts=pad_on_the_right(prefill.prompts))
 
 
 @pytree
@@ -38,18 +59,45 @@ class Request:
         cls,
         key: PRNGKeyArray,
         params: SamplingParams | None,
+        *,
         eos: Any,
         budget: Any,
         processors: Processors,
         max_new_tokens: int,
-        *options: Any,
+        filtered_logprobs: bool,
+        vocab_size: int | None,
+        implementation: Implementation | None,
     ) -> "Request":
         """Checks and casts what is on the host, before `jit` hides it."""
-        max_new_tokens = check_count("max_new_tokens", max_new_tokens, 1)
-        settings = params_or_default(params), as_eos(eos), as_budget(budget), in_order(processors)
-        return cls(key, *settings, max_new_tokens, *options)
+        return cls(
+            key=key,
+            params=params_or_default(params),
+            eos=as_eos(eos),
+            budget=as_budget(budget),
+            processors=in_order(processors),
+            max_new_tokens=check_count("max_new_tokens", max_new_tokens, 1),
+            filtered_logprobs=filtered_logprobs,
+            vocab_size=vocab_size,
+            implementation=implementation,
+        )
 
-    def per_row(self, batch: int, vocab_size: int) -> "Request":
+    def prefill(self, prompts: Prompts, inputs: Any, copies: int | None = None) -> Prefill:
+        """What the model is to read first."""
+        return as_prefill(prompts, inputs, self.max_new_tokens, copies, self.implementation)
+
+    def for_samples(self, batch: int, samples: int) -> "Request":
+        """The same, where each prompt's settings hold for its samples, which have their own keys."""
+
+        def repeated(leaf: Array) -> Array:
+            is_per_prompt = jnp.shape(leaf)[:1] == (batch,)
+            return jnp.repeat(leaf, samples, axis=0) if is_per_prompt else leaf
+
+        # These check the settings against the prompts, so that errors give the user's shapes.
+        settings = dataclasses.replace(self.per_row(batch, self.vocab_size), key=None)
+        keys = key_per_row(self.key, batch, samples).ravel()
+        return dataclasses.replace(jax.tree.map(repeated, settings), key=keys)
+
+    def per_row(self, batch: int, vocab_size: int | None) -> "Request":
         """The same, with a key, EOS ids and a budget for each row, and a known vocabulary."""
         return dataclasses.replace(
             self,

@@ -14,14 +14,14 @@ from jaxdecode.models.io.checkpoint import Checkpoint, RandomWeights, Weights
 from jaxdecode.models.io.config import Config
 from jaxdecode.models.io.hub import Name, Repository
 from jaxdecode.models.io.tokenizer_files import vocabulary_digest
-from jaxdecode.models.language_model import Decoder, LanguageModel
+from jaxdecode.models.language_model import LanguageModel
 
-_KINDS: dict[str, Callable[[Config, Weights], Decoder]] = {
-    "gpt2": GPT2,
-    "llama": Llama,
-    "mistral": Llama,
-    "qwen2": Llama,
-    "t5": T5,
+_KINDS: dict[str, Callable[[Config, Weights], Any]] = {
+    "gpt2": GPT2.load,
+    "llama": Llama.load,
+    "mistral": Llama.load,
+    "qwen2": Llama.load,
+    "t5": T5.load,
 }
 # What older exports saved, and the models compute for themselves or never read.
 _DERIVED = (
@@ -55,9 +55,9 @@ def load_model(
     """
     repository = Repository(name, revision, subfolder)
     checkpoint = Checkpoint(repository, _check_dtype(dtype))
-    decoder = _build(Config(repository.settings("config.json", required=True)), checkpoint)
+    architecture = _build(Config(repository.settings("config.json", required=True)), checkpoint)
     checkpoint.check_all_used(lambda tensor: tensor.endswith(_DERIVED))
-    return LanguageModel(decoder, vocabulary_digest(repository))
+    return LanguageModel(architecture, vocabulary_digest(repository))
 
 
 def random_model(
@@ -67,7 +67,7 @@ def random_model(
     return LanguageModel(_build(Config(config), RandomWeights(key, _check_dtype(dtype))))
 
 
-def _build(config: Config, weights: Weights) -> Decoder:
+def _build(config: Config, weights: Weights) -> Any:
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in _KINDS:
         raise ValueError(

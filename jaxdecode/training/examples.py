@@ -1,5 +1,6 @@
 """Training examples: a hidden state, and the tokens that follow the one it predicts."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -7,12 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Float32, Int32, PRNGKeyArray
+from jaxtyping import Array, Float32, Int32, PRNGKeyArray
 
+from jaxdecode._core.arguments import jitted
 from jaxdecode._core.prompts import as_prompts
-from jaxdecode._core.pytrees import pytree
-from jaxdecode.loops.generate import generate_init, generate_step
-from jaxdecode.models.attention import KVCache
+from jaxdecode.contract.door import as_runner
+from jaxdecode.contract.protocols import Cache
+from jaxdecode.contract.runner import Prefill, Runner
 from jaxdecode.models.language_model import LanguageModel
 from jaxdecode.sampling.draw import sample
 from jaxdecode.sampling.params import SamplingParams
@@ -66,15 +68,14 @@ def gather(batches: Iterator[Passages], tokens: int) -> Passages:
 
 def from_text(model: LanguageModel, tokens: Sequence[int], report: Report) -> Iterator[Passages]:
     """A text, cut into passages."""
-    if hasattr(model._decoder, "encode"):
+    if model.has_encoder:
         raise ValueError("A model with an encoder cannot train on plain text. Leave out --text.")
     length = min(_LENGTH, model.max_length)
     padded = np.array([*tokens, *[-1] * (-(len(tokens) - 1) % (length * _READERS))], np.int32)
-    read = jax.jit(lambda model, ids: model._read(ids)[0].astype(jnp.float32))
     shape = (-1, _READERS, length)
     for ids, following in zip(padded[:-1].reshape(shape), padded[1:].reshape(shape), strict=True):
         report(int((following >= 0).sum()))
-        yield Passages(np.asarray(read(model, ids)), following)
+        yield Passages(np.asarray(_hidden_states(as_runner(model), ids)), following)
 
 
 def from_generations(
@@ -93,54 +94,46 @@ def from_generations(
     length = min(_LENGTH, model.max_length - padded.shape[1])
     if length < 2:
         raise ValueError(f"The model reads only {model.max_length} tokens: too few to train on.")
-    recorder, params = _Recorder(model), SamplingParams(temperature=_TEMPERATURE)
-    step = jax.jit(generate_step, donate_argnames="state")
+    runner = as_runner(model)
     for number in itertools.count():
-        state, info = generate_init(
-            jax.random.fold_in(key, number),
-            recorder,
-            padded.take(number * writers + np.arange(writers), 0, mode="wrap"),
-            params,
-            max_new_tokens=length + 1,
-            eos=eos,
-        )
-        hidden = np.zeros((writers, length, state.cache.hidden.shape[1]), np.float32)
-        following = np.full((writers, length), -1, np.int32)
+        batch = padded.take(number * writers + np.arange(writers), 0, mode="wrap")
+        keys = jax.random.split(jax.random.fold_in(key, number), length + 1)
+        tokens, cache = _read_prompts(keys[0], runner, Prefill(jnp.asarray(batch), room=length + 1))
+        hidden = np.zeros((writers, length, model.output_matrix.shape[1]), np.float32)
+        following, done = np.full((writers, length), -1, np.int32), np.zeros(writers, bool)
         for position in range(length):
-            if (done := np.array(info.done)).all():
+            if (done := done | np.isin(tokens, [*eos, -1])).all():
                 break
-            state, info = step(recorder, state)
-            hidden[:, position] = state.cache.hidden
-            following[:, position] = np.where(done, -1, state.cache.best)
+            tokens, best, hidden[:, position], cache = _write(
+                keys[position + 1], runner, tokens, cache
+            )
+            following[:, position] = np.where(done, -1, best)
             report(int((~done).sum()))
         yield Passages(hidden, following)
 
 
-class _Record(NamedTuple):
-    cache: KVCache
-    hidden: Float32[Array, "batch width"]
-    best: Int32[Array, " batch"]
+@jitted()
+def _hidden_states(
+    runner: Runner, tokens: Int32[Array, "batch length"]
+) -> Float32[Array, "batch length width"]:
+    empty = Prefill(jnp.full_like(tokens[:, :1], -1), room=tokens.shape[1])
+    hidden = runner.extend(tokens, runner.prefill(empty).cache).hidden
+    assert hidden is not None
+    return hidden.astype(jnp.float32)
 
 
-@pytree
-class _Recorder:
-    """A `Model` that keeps its last hidden state and best token in its cache."""
+@jitted()
+def _read_prompts(key: PRNGKeyArray, runner: Runner, prefill: Prefill) -> tuple[Array, Cache]:
+    logits, _, cache = runner.prefill(prefill)
+    return sample(key, logits, SamplingParams(temperature=_TEMPERATURE)), cache
 
-    model: LanguageModel
 
-    def prefill(
-        self, prompts: Int32[Array, "batch length"], max_new_tokens: int
-    ) -> tuple[Float[Array, "batch vocab"], _Record]:
-        logits, cache = self.model.prefill(prompts, max_new_tokens)
-        hidden = jnp.zeros((len(prompts), self.model._output.weight.shape[1]), jnp.float32)
-        return logits, _Record(cache, hidden, jnp.zeros(len(prompts), jnp.int32))
-
-    def decode(
-        self, tokens: Int32[Array, " batch"], record: _Record
-    ) -> tuple[Float[Array, "batch vocab"], _Record]:
-        slots = record.cache.next_slots(1)
-        visible = record.cache.slots() <= slots[..., None]
-        hidden, cache = self.model._extend(tokens[:, None], slots, visible, record.cache)
-        logits = self.model._output(hidden[:, 0])
-        best = sample(jax.random.key(0), logits, SamplingParams(temperature=0))
-        return logits, _Record(cache, hidden[:, 0].astype(jnp.float32), best)
+@functools.partial(jax.jit, donate_argnames="cache")
+def _write(
+    key: PRNGKeyArray, runner: Runner, tokens: Int32[Array, " batch"], cache: Cache
+) -> tuple[Array, Array, Float32[Array, "batch width"], Cache]:
+    """The next tokens, the model's best ones, and the hidden states that they come from."""
+    logits, hidden, cache = runner.decode(tokens, cache)
+    assert hidden is not None
+    drawn, best = (sample(key, logits, SamplingParams(temperature=t)) for t in (_TEMPERATURE, 0))
+    return drawn, best, hidden.astype(jnp.float32), cache

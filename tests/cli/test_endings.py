@@ -81,7 +81,7 @@ def test_a_flax_that_does_not_load(start, tmp_path, flax, cause):
 
 
 def test_a_job_too_large_for_memory_is_refused_before_it_runs(run, monkeypatch):
-    monkeypatch.setattr("jaxdecode.cli.runtime._memory", lambda: 10**6)
+    monkeypatch.setattr("jaxdecode._core.memory._memory", lambda: 10**6)
     status, out, err = run(*["w1"] * 500, "--num-beams", "2")
     assert (status, out) == (2, "") and "GB of memory" in err
 

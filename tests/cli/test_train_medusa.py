@@ -7,6 +7,7 @@ import pytest
 
 import jaxdecode as jd
 from jaxdecode.cli import main
+from jaxdecode.contract.runner import Prefill
 from tests import folders, references
 
 
@@ -35,7 +36,8 @@ def test_each_head_learns_its_own_distance_in_a_text(run, tmp_path):
     status, out, err = run("train-medusa", "--out=heads", "--text=téxt", "--heads=2", "--epochs=60")
     assert status == 0 and min(map(float, re.findall(r"top-1 ([\d.]+)%", out))) > 90, err
     model, tokenizer = jd.models.load_model("."), jd.models.load_tokenizer(".")
-    hidden = model._read(np.array([tokenizer.encode("w0 w1 w2 w3 w4 w0 w1")], np.int32))[0][:, -1]
+    prompt = np.array([tokenizer.encode("w0 w1 w2 w3 w4 w0 w1")], np.int32)
+    hidden = model.decoder.prefill(Prefill(prompt, room=1)).hidden
     guesses = jd.models.load_medusa("heads", model).heads(hidden).argmax(2)
     assert tokenizer.decode(guesses[0]) == "w3 w4"
 

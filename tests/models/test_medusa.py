@@ -49,7 +49,7 @@ def test_a_file_of_the_first_format_opens_whole(model):
     for head, logits in enumerate(drafter.heads(HIDDEN)[0]):
         inner = tensors[f"{head}.0.linear.weight"] @ HIDDEN[0] + tensors[f"{head}.0.linear.bias"]
         mixed = tensors[f"{head}.mix.weight"] @ (HIDDEN[0] + inner / (1 + np.exp(-inner)))
-        np.testing.assert_allclose(logits, np.asarray(model._output.weight[...]) @ mixed, atol=1e-4)
+        np.testing.assert_allclose(logits, np.asarray(model.output_matrix) @ mixed, atol=1e-4)
 
 
 def test_a_saved_file_reopens_and_a_failed_save_leaves_the_old_one(model, tmp_path, monkeypatch):

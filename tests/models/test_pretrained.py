@@ -76,7 +76,7 @@ def test_medusa_equals_plain_greedy_decoding():
     )
     cases, noise = references.load("greedy")[references.GPT2], np.random.default_rng(0).normal
     blocks = (noise(0, 0.002, shape).astype("f4") for shape in [(3, 1, 768, 768), (3, 1, 768)])
-    heads = jd.models.MedusaHeads(*blocks, model._output.weight[...])
+    heads = jd.models.MedusaHeads(*blocks, model.output_matrix)
     trees = [jd.Tree.from_choices(toys.random_choices(n, n, ranks=6)) for n in (20, 9, 16, 12)]
     output = jd.speculative_generate(
         jax.random.key(0),

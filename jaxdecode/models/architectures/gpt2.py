@@ -1,66 +1,94 @@
 """GPT-2 (Radford et al., 2019)."""
 
 import jax.numpy as jnp
-from flax import nnx
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Int32
 
-from jaxdecode.models.architectures.layers import Dense, Norm, merge_heads, split_heads
-from jaxdecode.models.attention import SelfAttention
+from jaxdecode._core.arguments import jitted
+from jaxdecode._core.pytrees import pytree, static
+from jaxdecode.contract.tracing import Attention
+from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, merge_heads, split_heads
 from jaxdecode.models.io.checkpoint import Weights
 from jaxdecode.models.io.config import ACTIVATIONS, Config
 
 
-class GPT2(nnx.Module):
-    """Learned positions, LayerNorm, and a plain feed-forward layer."""
+@pytree
+class _Block:
+    attention_norm: Norm
+    qkv: Dense
+    output: Dense
+    mlp_norm: Norm
+    up: Dense
+    down: Dense
+    head_size: int = static()
+    activation: str = static()
 
-    def __init__(self, config: Config, weights: Weights) -> None:
-        config.choice("scale_attn_weights", True)
-        config.choice("scale_attn_by_inverse_layer_idx", False)
-        config.choice("add_cross_attention", False)
-        vocab, width = config.size("vocab_size"), config.size("n_embd")
-        self.max_length = config.size("n_positions", 1024)
-        self.blocks = nnx.List(
-            [_Block(config, weights, f"h.{i}") for i in range(config.size("n_layer"))]
-        )
-        self.embedding = Dense(weights("wte.weight", vocab, width))
-        self.positions = Dense(weights("wpe.weight", self.max_length, width))
-        self.norm = _norm(config, weights, "ln_f")
-        tied = config.get("tie_word_embeddings", True)
-        self.head = None if tied else Dense(weights("lm_head.weight", vocab, width))
-
-    def __call__(
-        self, tokens: Int32[Array, "batch new"], attention: SelfAttention
-    ) -> Float[Array, "batch new width"]:
-        x = self.embedding.embed(tokens) + self.positions.embed(attention.positions)
-        for block in self.blocks:
-            x = block(x, attention)
-        return self.norm(x)
-
-
-class _Block(nnx.Module):
-    def __init__(self, config: Config, weights: Weights, prefix: str) -> None:
+    @classmethod
+    def load(cls, config: Config, weights: Weights, prefix: str) -> "_Block":
         def dense(name: str, inputs: int, outputs: int) -> Dense:
             weight = weights(f"{prefix}.{name}.weight", inputs, outputs)
             return Dense(weight.T, weights(f"{prefix}.{name}.bias", outputs))
 
         width = config.size("n_embd")
         inner = config.size("n_inner", 4 * width)
-        self.head_size = width // config.size("n_head")
-        self.activation = config.choice("activation_function", "gelu_new", *ACTIVATIONS)
-        self.attention_norm = _norm(config, weights, f"{prefix}.ln_1")
-        self.qkv = dense("attn.c_attn", width, 3 * width)
-        self.output = dense("attn.c_proj", width, width)
-        self.mlp_norm = _norm(config, weights, f"{prefix}.ln_2")
-        self.up = dense("mlp.c_fc", width, inner)
-        self.down = dense("mlp.c_proj", inner, width)
+        return cls(
+            head_size=width // config.size("n_head"),
+            activation=config.choice("activation_function", "gelu_new", *ACTIVATIONS),
+            attention_norm=_norm(config, weights, f"{prefix}.ln_1"),
+            qkv=dense("attn.c_attn", width, 3 * width),
+            output=dense("attn.c_proj", width, width),
+            mlp_norm=_norm(config, weights, f"{prefix}.ln_2"),
+            up=dense("mlp.c_fc", width, inner),
+            down=dense("mlp.c_proj", inner, width),
+        )
+
+    @jitted()  # So that it is traced once for all layers.
+    def __call__(self, x: Hidden, attention: Attention) -> Hidden:
+        heads = split_heads(self.qkv(self.attention_norm(x)), self.head_size)
+        query, key, value = jnp.split(heads, 3, axis=2)
+        x += self.output(merge_heads(attention(query, key, value)))
+        return x + self.down(ACTIVATIONS[self.activation](self.up(self.mlp_norm(x))))
+
+
+@pytree
+class GPT2:
+    """Learned positions, LayerNorm, and a plain feed-forward layer."""
+
+    blocks: tuple[_Block, ...]
+    embedding: Dense
+    positions: Dense
+    norm: Norm
+    head: Dense | None
+    max_length: int = static()
+
+    @classmethod
+    def load(cls, config: Config, weights: Weights) -> "GPT2":
+        """From Transformers' config and tensors."""
+        config.choice("scale_attn_weights", True)
+        config.choice("scale_attn_by_inverse_layer_idx", False)
+        config.choice("add_cross_attention", False)
+        vocab, width = config.size("vocab_size"), config.size("n_embd")
+        max_length, tied = config.size("n_positions", 1024), config.get("tie_word_embeddings", True)
+        return cls(
+            blocks=tuple(
+                _Block.load(config, weights, f"h.{i}") for i in range(config.size("n_layer"))
+            ),
+            embedding=Dense(weights("wte.weight", vocab, width)),
+            positions=Dense(weights("wpe.weight", max_length, width)),
+            norm=_norm(config, weights, "ln_f"),
+            head=None if tied else Dense(weights("lm_head.weight", vocab, width)),
+            max_length=max_length,
+        )
 
     def __call__(
-        self, x: Float[Array, "batch new width"], attention: SelfAttention
-    ) -> Float[Array, "batch new width"]:
-        heads = split_heads(self.qkv(self.attention_norm(x)), self.head_size)
-        queries, keys, values = jnp.split(heads, 3, axis=1)
-        x += self.output(merge_heads(attention(queries * self.head_size**-0.5, keys, values)))
-        return x + self.down(ACTIVATIONS[self.activation](self.up(self.mlp_norm(x))))
+        self,
+        tokens: Int32[Array, "batch new"],
+        positions: Int32[Array, "batch new"],
+        attention: Attention,
+    ) -> Hidden:
+        x = self.embedding.embed(tokens) + self.positions.embed(positions)
+        for block in self.blocks:
+            x = block(x, attention)
+        return self.norm(x)
 
 
 def _norm(config: Config, weights: Weights, name: str) -> Norm:

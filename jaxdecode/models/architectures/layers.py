@@ -1,65 +1,55 @@
-"""The layers that the architectures share. Each is built from its tensors."""
+"""The layers that the architectures share. Each is a pytree of its tensors."""
+
+from typing import TypeAlias
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
+from jaxdecode._core.pytrees import pytree, static
 
-def contract(formula: str, *operands: Float[Array, "..."]) -> Float[Array, "..."]:
-    """`einsum` in full precision: left alone, a GPU multiplies float32 with 10-bit mantissas."""
-    return jnp.einsum(formula, *operands, precision=lax.Precision.HIGHEST)
+Hidden: TypeAlias = Float[Array, "batch new width"]
 
 
-class Dense(nnx.Module):
+@pytree
+class Dense:
     """A linear map."""
 
-    def __init__(
-        self, weight: Float[Array, "out in"], bias: Float[Array, " out"] | None = None
-    ) -> None:
-        self.weight = nnx.Param(weight)
-        self.bias = None if bias is None else nnx.Param(bias)
+    weight: Float[Array, "out in"]
+    bias: Float[Array, " out"] | None = None
 
     def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
-        y = contract("...i,oi->...o", x, self.weight[...])
-        return y if self.bias is None else y + jnp.broadcast_to(self.bias[...], y.shape)
+        # Left alone, a GPU multiplies float32 with 10-bit mantissas.
+        y = jnp.einsum("...i,oi->...o", x, self.weight, precision=lax.Precision.HIGHEST)
+        return y if self.bias is None else y + jnp.broadcast_to(self.bias, y.shape)
 
     def embed(self, ids: Int32[Array, "*batch"]) -> Float[Array, "*batch in"]:
         """Rows of the matrix. An id past its end gives NaN, and so an invalid row."""
-        return jnp.take(self.weight[...], ids, axis=0, mode="fill")
+        return jnp.take(self.weight, ids, axis=0, mode="fill")
 
 
-class Norm(nnx.Module):
-    """LayerNorm if it has a bias, and RMSNorm if not. Statistics are float32."""
+@pytree
+class Norm:
+    """LayerNorm if it has a bias, and RMSNorm if not, rounded where Transformers rounds."""
 
-    def __init__(
-        self,
-        epsilon: float,
-        gain: Float[Array, " width"],
-        bias: Float[Array, " width"] | None = None,
-    ) -> None:
-        self.epsilon = epsilon
-        self.gain = nnx.Param(gain)
-        self.bias = None if bias is None else nnx.Param(bias)
+    epsilon: float = static()
+    gain: Float[Array, " width"]
+    bias: Float[Array, " width"] | None = None
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
         wide = x.astype(jnp.float32)
         if self.bias is not None:
             wide -= wide.mean(-1, keepdims=True)
-        y = (wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)).astype(
-            x.dtype
-        )
-        y *= jnp.broadcast_to(self.gain[...], y.shape)
-        return y if self.bias is None else y + jnp.broadcast_to(self.bias[...], y.shape)
+        wide *= lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
+        y = wide.astype(x.dtype) * jnp.broadcast_to(self.gain, x.shape)
+        return y if self.bias is None else y + jnp.broadcast_to(self.bias, y.shape)
 
 
-def split_heads(
-    x: Float[Array, "batch new width"], size: int
-) -> Float[Array, "batch heads new size"]:
+def split_heads(x: Hidden, size: int) -> Float[Array, "batch new heads size"]:
     """Cuts the last axis into heads of this size."""
-    return x.reshape(*x.shape[:2], -1, size).swapaxes(1, 2)
+    return x.reshape(*x.shape[:2], -1, size)
 
 
-def merge_heads(x: Float[Array, "batch heads new size"]) -> Float[Array, "batch new width"]:
+def merge_heads(x: Float[Array, "batch new heads size"]) -> Hidden:
     """The inverse of `split_heads`."""
-    return x.swapaxes(1, 2).reshape(x.shape[0], x.shape[2], -1)
+    return x.reshape(*x.shape[:2], -1)

@@ -1,49 +1,46 @@
 """The Llama family: Llama 1 to 3, SmolLM2, Qwen2, and Mistral without a sliding window."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float32, Int32
 
-from jaxdecode.models.architectures.layers import Dense, Norm, merge_heads, split_heads
-from jaxdecode.models.attention import Heads, SelfAttention
+from jaxdecode._core.arguments import jitted
+from jaxdecode._core.pytrees import pytree, static
+from jaxdecode.attention import Heads
+from jaxdecode.contract.tracing import Attention
+from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, merge_heads, split_heads
 from jaxdecode.models.io.checkpoint import Weights
 from jaxdecode.models.io.config import ACTIVATIONS, Config
 
 
-class Llama(nnx.Module):
-    """Rotary positions, grouped queries, RMSNorm, and a gated feed-forward layer."""
+class _Rotation(NamedTuple):
+    """Rotary position embedding (Su et al., 2021), at the new tokens' positions."""
 
-    def __init__(self, config: Config, weights: Weights) -> None:
-        _refuse_sliding_windows(config)
-        vocab, width = config.size("vocab_size"), config.size("hidden_size")
-        self.max_length = config.size("max_position_embeddings", 2048)
-        self.frequencies = _rotary_frequencies(config)
-        self.blocks = nnx.List(
-            [
-                _Block(config, weights, f"layers.{i}")
-                for i in range(config.size("num_hidden_layers"))
-            ]
-        )
-        self.embedding = Dense(weights("embed_tokens.weight", vocab, width))
-        self.norm = _norm(config, weights, "norm")
-        tied = config.get("tie_word_embeddings", False)
-        self.head = None if tied else Dense(weights("lm_head.weight", vocab, width))
+    cos: Float32[Array, "batch new 1 half"]
+    sin: Float32[Array, "batch new 1 half"]
 
-    def __call__(
-        self, tokens: Int32[Array, "batch new"], attention: SelfAttention
-    ) -> Float[Array, "batch new width"]:
-        x = self.embedding.embed(tokens)
-        frequencies = np.array(self.frequencies, np.float32).reshape(1, 1, 1, -1)
-        angles = attention.positions[:, None, :, None].astype(jnp.float32) * frequencies
-        turn = jnp.cos(angles), jnp.sin(angles)
-        for block in self.blocks:
-            x = block(x, turn, attention)
-        return self.norm(x)
+    def __call__(self, x: Heads) -> Heads:
+        a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+        turned = [a * self.cos - b * self.sin, b * self.cos + a * self.sin]
+        return jnp.concatenate(turned, axis=-1).astype(x.dtype)
 
 
-class _Block(nnx.Module):
-    def __init__(self, config: Config, weights: Weights, prefix: str) -> None:
+@pytree
+class _Block:
+    attention_norm: Norm
+    qkv: Dense
+    output: Dense
+    mlp_norm: Norm
+    gate_and_up: Dense
+    down: Dense
+    heads: int = static()
+    head_size: int = static()
+    activation: str = static()
+
+    @classmethod
+    def load(cls, config: Config, weights: Weights, prefix: str) -> "_Block":
         def dense(inputs: int, has_bias: bool, outputs: dict[str, int]) -> Dense:
             """Maps of one input, side by side, since one large product beats several small."""
 
@@ -56,47 +53,77 @@ class _Block(nnx.Module):
             return Dense(stack("weight", inputs), stack("bias") if has_bias else None)
 
         width, inner = config.size("hidden_size"), config.size("intermediate_size")
-        self.head_size, self.heads = _head_size(config), config.size("num_attention_heads")
-        self.groups = config.size("num_key_value_heads", self.heads)
-        if self.heads % self.groups:
-            raise ValueError(f"num_key_value_heads={self.groups} must divide {self.heads} heads.")
-        self.activation = config.choice("hidden_act", "silu", *ACTIVATIONS)
-        is_qwen = config.get("model_type") == "qwen2"
-        attention_bias, mlp_bias = (
-            config.get("attention_bias", False),
-            config.get("mlp_bias", False),
+        head_size, heads = _head_size(config), config.size("num_attention_heads")
+        groups = config.size("num_key_value_heads", heads)
+        if heads % groups:
+            raise ValueError(f"num_key_value_heads={groups} must divide {heads} heads.")
+        is_qwen, mlp_bias = config.get("model_type") == "qwen2", config.get("mlp_bias", False)
+        attention_bias = config.get("attention_bias", False)
+        counts = {"q": heads, "k": groups, "v": groups}
+        sizes = {f"self_attn.{name}_proj": count * head_size for name, count in counts.items()}
+        return cls(
+            heads=heads,
+            head_size=head_size,
+            activation=config.choice("hidden_act", "silu", *ACTIVATIONS),
+            attention_norm=_norm(config, weights, f"{prefix}.input_layernorm"),
+            qkv=dense(width, attention_bias or is_qwen, sizes),
+            output=dense(
+                heads * head_size, attention_bias and not is_qwen, {"self_attn.o_proj": width}
+            ),
+            mlp_norm=_norm(config, weights, f"{prefix}.post_attention_layernorm"),
+            gate_and_up=dense(width, mlp_bias, {"mlp.gate_proj": inner, "mlp.up_proj": inner}),
+            down=dense(inner, mlp_bias, {"mlp.down_proj": width}),
         )
-        counts = {"q": self.heads, "k": self.groups, "v": self.groups}
-        sizes = {f"self_attn.{name}_proj": count * self.head_size for name, count in counts.items()}
 
-        self.attention_norm = _norm(config, weights, f"{prefix}.input_layernorm")
-        self.qkv = dense(width, attention_bias or is_qwen, sizes)
-        self.output = dense(
-            self.heads * self.head_size, attention_bias and not is_qwen, {"self_attn.o_proj": width}
-        )
-        self.mlp_norm = _norm(config, weights, f"{prefix}.post_attention_layernorm")
-        self.gate_and_up = dense(width, mlp_bias, {"mlp.gate_proj": inner, "mlp.up_proj": inner})
-        self.down = dense(inner, mlp_bias, {"mlp.down_proj": width})
-
-    def __call__(
-        self,
-        x: Float[Array, "batch new width"],
-        turn: tuple[Array, Array],
-        attention: SelfAttention,
-    ) -> Float[Array, "batch new width"]:
+    @jitted()  # So that it is traced once for all layers.
+    def __call__(self, x: Hidden, rotate: _Rotation, attention: Attention) -> Hidden:
         heads = split_heads(self.qkv(self.attention_norm(x)), self.head_size)
-        queries, keys, values = jnp.split(heads, [self.heads, self.heads + self.groups], axis=1)
-        queries = _rotate(queries, *turn) * self.head_size**-0.5
-        x += self.output(merge_heads(attention(queries, _rotate(keys, *turn), values)))
+        groups = (heads.shape[2] - self.heads) // 2
+        query, key, value = jnp.split(heads, [self.heads, self.heads + groups], axis=2)
+        x += self.output(merge_heads(attention(rotate(query), rotate(key), value)))
         gate, up = jnp.split(self.gate_and_up(self.mlp_norm(x)), 2, axis=-1)
         return x + self.down(ACTIVATIONS[self.activation](gate) * up)
 
 
-def _rotate(
-    x: Heads, cos: Float32[Array, "batch 1 new half"], sin: Float32[Array, "batch 1 new half"]
-) -> Heads:
-    a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+@pytree
+class Llama:
+    """Rotary positions, grouped queries, RMSNorm, and a gated feed-forward layer."""
+
+    blocks: tuple[_Block, ...]
+    embedding: Dense
+    norm: Norm
+    head: Dense | None
+    frequencies: tuple[float, ...] = static()
+    max_length: int = static()
+
+    @classmethod
+    def load(cls, config: Config, weights: Weights) -> "Llama":
+        """From Transformers' config and tensors."""
+        _refuse_sliding_windows(config)
+        vocab, width = config.size("vocab_size"), config.size("hidden_size")
+        depth, tied = config.size("num_hidden_layers"), config.get("tie_word_embeddings", False)
+        return cls(
+            max_length=config.size("max_position_embeddings", 2048),
+            frequencies=_rotary_frequencies(config),
+            blocks=tuple(_Block.load(config, weights, f"layers.{i}") for i in range(depth)),
+            embedding=Dense(weights("embed_tokens.weight", vocab, width)),
+            norm=_norm(config, weights, "norm"),
+            head=None if tied else Dense(weights("lm_head.weight", vocab, width)),
+        )
+
+    def __call__(
+        self,
+        tokens: Int32[Array, "batch new"],
+        positions: Int32[Array, "batch new"],
+        attention: Attention,
+    ) -> Hidden:
+        x = self.embedding.embed(tokens)
+        frequencies = np.array(self.frequencies, np.float32).reshape(1, 1, 1, -1)
+        angles = positions[:, :, None, None].astype(jnp.float32) * frequencies
+        rotate = _Rotation(jnp.cos(angles), jnp.sin(angles))
+        for block in self.blocks:
+            x = block(x, rotate, attention)
+        return self.norm(x)
 
 
 def _norm(config: Config, weights: Weights, name: str) -> Norm:

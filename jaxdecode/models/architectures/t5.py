@@ -1,128 +1,210 @@
 """T5 (Raffel et al., 2020), T5 v1.1 and Flan-T5."""
 
+from typing import Any, ClassVar, NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jaxtyping import Array, Float, Int32
 
-from jaxdecode.models.architectures.layers import Dense, Norm, merge_heads, split_heads
-from jaxdecode.models.attention import Context, Memory, SelfAttention, attend
+from jaxdecode._core.arguments import jitted
+from jaxdecode._core.pytrees import pytree, static
+from jaxdecode.attention import Heads, Weighting, attend_to_all
+from jaxdecode.contract.tracing import Attention
+from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, merge_heads, split_heads
 from jaxdecode.models.io.checkpoint import Weights
 from jaxdecode.models.io.config import ACTIVATIONS, Config
 
-Hidden = Float[Array, "batch new width"]
+Bias = Float[Array, "heads 2*reach+1"]
 
 
-class T5(nnx.Module):
-    """Relative positions, RMSNorm, unscaled attention, and an encoder's output to attend to."""
+class _Encoded(NamedTuple):
+    """The keys and values of an encoder's input, for one layer to attend to."""
 
-    # Relative positions set no limit. This one keeps the encoder's attention within memory.
-    max_length = 8192
-
-    def __init__(self, config: Config, weights: Weights) -> None:
-        vocab, width = config.size("vocab_size"), config.size("d_model")
-        depth = config.size("num_decoder_layers", config.size("num_layers"))
-        self.stack = _Stack(config, weights, "decoder", depth)
-        self.encoder = _Stack(config, weights, "encoder", config.size("num_layers"))
-        self.embedding = Dense(weights("shared.weight", vocab, width))
-        self.start = config.get("decoder_start_token_id", config.get("pad_token_id", 0))
-        # Transformers 5 calls every T5 tied, and records in a setting of its own which ones are.
-        tied = config.get("tie_word_embeddings", True) and config.get("scale_decoder_outputs", True)
-        self.scale = width**-0.5 if tied else 1.0
-        # Without a head in the file, even an unscaled model reads its logits off the embedding.
-        has_head = not tied and "lm_head.weight" in weights
-        self.head = Dense(weights("lm_head.weight", vocab, width)) if has_head else None
-
-    def __call__(self, tokens: Int32[Array, "batch new"], attention: SelfAttention) -> Hidden:
-        return self.stack(self.embedding.embed(tokens), attention) * self.scale
-
-    def encode(
-        self, prompts: Int32[Array, "batch length"]
-    ) -> tuple[Int32[Array, "batch 1"], Context]:
-        """The decoder's first tokens, and what it attends to."""
-        visible = (prompts >= 0)[:, None]
-        attention = SelfAttention(jnp.indices(prompts.shape, jnp.int32)[1], visible)
-        hidden = self.encoder(self.embedding.embed(jnp.maximum(prompts, 0)), attention)
-        layers = tuple(block.cross_attention.remember(hidden) for block in self.stack.blocks)
-        return jnp.full_like(prompts[:, :1], self.start), Context(layers, visible)
+    keys: Float[Array, "batch heads length size"]
+    values: Float[Array, "batch heads length size"]
 
 
-class _Stack(nnx.Module):
-    def __init__(self, config: Config, weights: Weights, name: str, depth: int) -> None:
-        self.is_decoder = name == "decoder"
-        self.blocks = nnx.List(
-            [
-                _Block(config, weights, f"{name}.block.{i}.layer", self.is_decoder)
-                for i in range(depth)
-            ]
+class _Context(NamedTuple):
+    layers: tuple[_Encoded, ...]
+    lengths: Int32[Array, " batch"]
+
+
+@pytree
+class _Projections:
+    norm: Norm
+    query: Dense
+    key: Dense
+    value: Dense
+    output: Dense
+    head_size: int = static()
+
+    @classmethod
+    def load(cls, config: Config, weights: Weights, prefix: str, name: str) -> "_Projections":
+        head_size, width = config.size("d_kv"), config.size("d_model")
+        inner, norm = (
+            head_size * config.size("num_heads"),
+            _norm(config, weights, f"{prefix}.layer_norm"),
         )
-        self.norm = _norm(config, weights, f"{name}.final_layer_norm")
-        self.reach = config.size("relative_attention_max_distance", 128)
-        table = f"{name}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-        buckets = config.size("relative_attention_num_buckets", 32)
-        self.biases = Dense(weights(table, buckets, config.size("num_heads")))
-
-    def __call__(self, x: Hidden, attention: SelfAttention) -> Hidden:
-        buckets = _buckets(self.biases.weight.shape[0], self.reach, two_sided=not self.is_decoder)
-        offsets = jnp.clip(attention.offsets(), -self.reach, self.reach) + self.reach
-        bias = jnp.moveaxis(self.biases.embed(jnp.asarray(buckets)[offsets]), -1, 1)
-        for i, block in enumerate(self.blocks):
-            own = block.self_attention
-            normed = own.norm(x)
-            x += own.output(merge_heads(attention(own.ask(normed), *own.remember(normed), bias)))
-            if attention.context:
-                cross, (layers, visible) = block.cross_attention, attention.context
-                x += cross.output(merge_heads(attend(cross.ask(cross.norm(x)), layers[i], visible)))
-            x += block.feed_forward(x)
-        return self.norm(x)
-
-
-class _Block(nnx.Module):
-    def __init__(self, config: Config, weights: Weights, prefix: str, is_decoder: bool) -> None:
-        self.self_attention = _Projections(config, weights, f"{prefix}.0", "SelfAttention")
-        if is_decoder:
-            self.cross_attention = _Projections(config, weights, f"{prefix}.1", "EncDecAttention")
-        self.feed_forward = _FeedForward(config, weights, f"{prefix}.{1 + is_decoder}")
-
-
-class _Projections(nnx.Module):
-    def __init__(self, config: Config, weights: Weights, prefix: str, name: str) -> None:
-        self.head_size, width = config.size("d_kv"), config.size("d_model")
-        inner = self.head_size * config.size("num_heads")
-        self.norm = _norm(config, weights, f"{prefix}.layer_norm")
-        self.queries, self.keys, self.values = (
+        query, key, value = (
             Dense(weights(f"{prefix}.{name}.{part}.weight", inner, width)) for part in "qkv"
         )
-        self.output = Dense(weights(f"{prefix}.{name}.o.weight", width, inner))
+        output = Dense(weights(f"{prefix}.{name}.o.weight", width, inner))
+        return cls(norm, query, key, value, output, head_size)
 
-    def ask(self, x: Hidden) -> Float[Array, "batch heads new size"]:
-        return split_heads(self.queries(x), self.head_size)
+    def heads(self, x: Hidden, *maps: Dense) -> list[Heads]:
+        return [split_heads(dense(x), self.head_size) for dense in maps]
 
-    def remember(self, x: Hidden) -> Memory:
-        return Memory(
-            *(split_heads(dense(x), self.head_size) for dense in (self.keys, self.values))
-        )
+    def keys_and_values(self, x: Hidden) -> _Encoded:
+        keys, values = self.heads(x, self.key, self.value)
+        return _Encoded(keys.swapaxes(1, 2), values.swapaxes(1, 2))
+
+    def over(self, encoded: _Encoded, x: Hidden, lengths: Array, bias: Bias | None) -> Hidden:
+        [query], weighting = self.heads(x, self.query), Weighting(scale=1.0, bias=bias)
+        seen = attend_to_all(query, encoded.keys, encoded.values, lengths, weighting)
+        return self.output(merge_heads(seen))
 
 
-class _FeedForward(nnx.Module):
-    def __init__(self, config: Config, weights: Weights, prefix: str) -> None:
+@pytree
+class _FeedForward:
+    norm: Norm
+    up: Dense
+    linear: Dense | None
+    down: Dense
+    activation: str = static()
+
+    @classmethod
+    def load(cls, config: Config, weights: Weights, prefix: str) -> "_FeedForward":
         def dense(name: str, *shape: int) -> Dense:
             return Dense(weights(f"{prefix}.DenseReluDense.{name}.weight", *shape))
 
         kind = config.choice("feed_forward_proj", "relu", "gelu", "gated-gelu", "gated-silu")
         usual = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
-        self.activation = config.choice("dense_act_fn", usual)
         is_gated = config.choice("is_gated_act", kind.startswith("gated"))
         width, inner = config.size("d_model"), config.size("d_ff")
-        self.norm = _norm(config, weights, f"{prefix}.layer_norm")
-        self.up = dense("wi_0" if is_gated else "wi", inner, width)
-        self.linear = dense("wi_1", inner, width) if is_gated else None
-        self.down = dense("wo", width, inner)
+        return cls(
+            activation=config.choice("dense_act_fn", usual),
+            norm=_norm(config, weights, f"{prefix}.layer_norm"),
+            up=dense("wi_0" if is_gated else "wi", inner, width),
+            linear=dense("wi_1", inner, width) if is_gated else None,
+            down=dense("wo", width, inner),
+        )
 
     def __call__(self, x: Hidden) -> Hidden:
         x = self.norm(x)
         inner = ACTIVATIONS[self.activation](self.up(x))
         return self.down(inner * self.linear(x) if self.linear else inner)
+
+
+@pytree
+class _Block:
+    own: _Projections
+    cross: Any  # `_Projections` in the decoder.
+    feed_forward: _FeedForward
+
+    @classmethod
+    def load(cls, config: Config, weights: Weights, prefix: str, is_decoder: bool) -> "_Block":
+        own, cross = _Projections.load(config, weights, f"{prefix}.0", "SelfAttention"), None
+        if is_decoder:
+            cross = _Projections.load(config, weights, f"{prefix}.1", "EncDecAttention")
+        return cls(own, cross, _FeedForward.load(config, weights, f"{prefix}.{1 + is_decoder}"))
+
+    @jitted()  # So that it is traced once for all layers.
+    def encode(self, x: Hidden, lengths: Array, bias: Bias) -> Hidden:
+        normed = self.own.norm(x)
+        x += self.own.over(self.own.keys_and_values(normed), normed, lengths, bias)
+        return x + self.feed_forward(x)
+
+    @jitted()
+    def decode(
+        self, x: Hidden, attention: Attention, bias: Bias, encoded: _Encoded, lengths: Array
+    ) -> Hidden:
+        own = self.own
+        query, key, value = own.heads(own.norm(x), own.query, own.key, own.value)
+        x += own.output(merge_heads(attention(query, key, value, scale=1.0, bias=bias)))
+        x += self.cross.over(encoded, self.cross.norm(x), lengths, bias=None)
+        return x + self.feed_forward(x)
+
+
+@pytree
+class _Stack:
+    blocks: tuple[_Block, ...]
+    norm: Norm
+    biases: Float[Array, "buckets heads"]
+    reach: int = static()
+
+    @classmethod
+    def load(cls, config: Config, weights: Weights, name: str, depth: int) -> "_Stack":
+        prefixes = (f"{name}.block.{i}.layer" for i in range(depth))
+        table = f"{name}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+        buckets = config.size("relative_attention_num_buckets", 32)
+        return cls(
+            blocks=tuple(
+                _Block.load(config, weights, each, name == "decoder") for each in prefixes
+            ),
+            norm=_norm(config, weights, f"{name}.final_layer_norm"),
+            biases=weights(table, buckets, config.size("num_heads")),
+            reach=config.size("relative_attention_max_distance", 128),
+        )
+
+    def bias(self, two_sided: bool) -> Bias:
+        return jnp.take(self.biases, _buckets(len(self.biases), self.reach, two_sided), axis=0).T
+
+
+@pytree
+class T5:
+    """Relative positions, RMSNorm, unscaled attention, and an encoder's output to attend to."""
+
+    decoder: _Stack
+    encoder: _Stack
+    embedding: Dense
+    head: Dense | None
+    start: int = static()
+    scale: float = static()
+    max_length: ClassVar[int] = 8192  # Relative positions set no limit. It was trained on 512.
+
+    @classmethod
+    def load(cls, config: Config, weights: Weights) -> "T5":
+        """From Transformers' config and tensors."""
+        vocab, width = config.size("vocab_size"), config.size("d_model")
+        depth = config.size("num_decoder_layers", config.size("num_layers"))
+        # Transformers 5 calls every T5 tied, and records in a setting of its own which ones are.
+        tied = config.get("tie_word_embeddings", True) and config.get("scale_decoder_outputs", True)
+        # Without a head in the file, even an unscaled model reads its logits off the embedding.
+        has_head = not tied and "lm_head.weight" in weights
+        return cls(
+            decoder=_Stack.load(config, weights, "decoder", depth),
+            encoder=_Stack.load(config, weights, "encoder", config.size("num_layers")),
+            embedding=Dense(weights("shared.weight", vocab, width)),
+            head=Dense(weights("lm_head.weight", vocab, width)) if has_head else None,
+            start=config.get("decoder_start_token_id", config.get("pad_token_id", 0)),
+            scale=width**-0.5 if tied else 1.0,
+        )
+
+    def encode(
+        self, prompts: Int32[Array, "batch length"], inputs: Any
+    ) -> tuple[Int32[Array, "batch 1"], _Context]:
+        """The decoder's first tokens, and what it attends to."""
+        if inputs is not None:
+            raise TypeError("T5 reads only tokens. Leave out inputs=.")
+        x, bias = self.embedding.embed(jnp.maximum(prompts, 0)), self.encoder.bias(two_sided=True)
+        lengths = (prompts >= 0).sum(1, dtype=jnp.int32)
+        for block in self.encoder.blocks:
+            x = block.encode(x, lengths, bias)
+        x = self.encoder.norm(x)
+        layers = tuple(block.cross.keys_and_values(x) for block in self.decoder.blocks)
+        return jnp.full_like(prompts[:, :1], self.start), _Context(layers, lengths)
+
+    def __call__(
+        self,
+        tokens: Int32[Array, "batch new"],
+        positions: Array,
+        attention: Attention,
+        context: _Context,
+    ) -> Hidden:
+        x, bias = self.embedding.embed(tokens), self.decoder.bias(two_sided=False)
+        for block, encoded in zip(self.decoder.blocks, context.layers, strict=True):
+            x = block.decode(x, attention, bias, encoded, context.lengths)
+        return self.decoder.norm(x) * self.scale
 
 
 def _norm(config: Config, weights: Weights, name: str) -> Norm:

@@ -11,7 +11,7 @@ import safetensors.numpy
 from jaxtyping import Array, Float
 
 from jaxdecode._core.arguments import check_count
-from jaxdecode.loops.drafters import MedusaDrafter
+from jaxdecode.drafters.medusa import MedusaDrafter
 from jaxdecode.models.architectures.medusa import MedusaHeads
 from jaxdecode.models.io.checkpoint import weight_files
 from jaxdecode.models.io.hub import Name, Repository
@@ -54,7 +54,7 @@ def load_medusa(
         raise TypeError(f"model must come from jd.models.load_model, got {type(model).__name__}.")
     tensors, metadata = _open(Repository(name, revision, subfolder))
     accuracies, choices = _read_metadata(name, metadata, model)
-    heads = _build(name, tensors, model._output.weight[...], is_own=choices is not None)
+    heads = _build(name, tensors, model.output_matrix, is_own=choices is not None)
     count = len(heads.biases)
     if tree is None and choices is not None:
         tree = choices
@@ -83,7 +83,7 @@ def save_medusa(
         "tree": json.dumps(tree.choices),
         "accuracies": json.dumps(accuracies.round(5).tolist()),
         "vocab_size": str(model.vocab_size),
-        "vocabulary": model._vocabulary or "",
+        "vocabulary": model.vocabulary or "",
     }
     write_whole(path, safetensors.numpy.save(tensors, metadata))
 
@@ -144,7 +144,7 @@ def _read_metadata(
             Tree.from_choices(list(json.loads(metadata["tree"]))),
             int(metadata["vocab_size"]),
         )
-        digests = {metadata["vocabulary"], model._vocabulary} - {"", None}
+        digests = {metadata["vocabulary"], model.vocabulary} - {"", None}
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"The metadata of {name} is damaged: {error!r}.") from error
     if vocab != model.vocab_size or len(digests) > 1:

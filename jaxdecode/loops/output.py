@@ -71,10 +71,20 @@ def newest(output: Generation) -> Int32[Array, " batch"]:
     return jnp.take_along_axis(output.tokens, output.lengths[:, None] - 1, axis=1)[:, 0]
 
 
+def since(
+    output: Generation, old_lengths: Int32[Array, " batch"], width: int
+) -> tuple[Int32[Array, "batch width"], Float32[Array, "batch width"]]:
+    """The tokens past each row's old length and their log-probabilities, padded with -1 and 0."""
+    places = old_lengths[:, None] + jnp.arange(width, dtype=jnp.int32)[None]
+    tokens = jnp.take_along_axis(output.tokens, places, axis=1, fill_value=-1)
+    return tokens, jnp.take_along_axis(output.logprobs, places, axis=1, fill_value=0)
+
+
 def append(
     output: Generation,
     tokens: Int32[Array, "batch new"],
     logprobs: Float32[Array, "batch new"],
+    *,
     eos: Int32[Array, "batch ids"],
     budget: Int32[Array, " batch"],
     ends: Bool[Array, " batch"],

@@ -12,9 +12,10 @@ from jaxtyping import Array, Float, Int32
 from jaxdecode._core.arguments import check_count, to_device
 from jaxdecode._core.keys import any_key
 from jaxdecode._core.prompts import Prompts
-from jaxdecode.loops.drafters import Drafter
-from jaxdecode.loops.speculate import speculative_init
-from jaxdecode.loops.speculation import SpeculativeState, Target, advance, propose
+from jaxdecode.contract.runner import Runner
+from jaxdecode.drafters.interface import Drafter
+from jaxdecode.loops.speculative_generate import Target, as_models, speculative_init
+from jaxdecode.loops.speculative_step import SpeculativeState, advance, propose
 from jaxdecode.sampling.params import SamplingParams
 
 _STEPS, _RUNS = 4, 3
@@ -27,6 +28,7 @@ def measure_step_costs(
     params: SamplingParams | None = None,
     *,
     max_drafts: int = 4,
+    inputs: Any = None,
 ) -> Float[np.ndarray, " max_drafts+1"]:
     """The seconds that a step takes with 0, 1, ... drafts, for a `ThroughputPolicy`.
 
@@ -35,18 +37,26 @@ def measure_step_costs(
     """
     room = 1 + _STEPS * (check_count("max_drafts", max_drafts, 1) + 1)
     state, _ = speculative_init(
-        any_key(), model, drafter, prompts, params, max_new_tokens=room, drafts=max_drafts
+        any_key(),
+        model,
+        drafter,
+        prompts,
+        params,
+        max_new_tokens=room,
+        drafts=max_drafts,
+        inputs=inputs,
     )
     state = dataclasses.replace(
         state, _options=dataclasses.replace(state._options, always_verify=True)
     )
-    program = jax.jit(_take_steps).lower(model, drafter, state, to_device(np.int32(0))).compile()
+    runner, drafter = as_models(model, drafter)
+    program = jax.jit(_take_steps).lower(runner, drafter, state, to_device(np.int32(0))).compile()
 
     def seconds(length: int) -> float:
         count = to_device(np.int32(length))
 
         def run() -> Any:
-            return jax.block_until_ready(program(model, drafter, state, count))
+            return jax.block_until_ready(program(runner, drafter, state, count))
 
         return min(timeit.repeat(run, number=1, repeat=_RUNS)) / _STEPS
 
@@ -54,9 +64,9 @@ def measure_step_costs(
 
 
 def _take_steps(
-    model: Target, drafter: Drafter, state: SpeculativeState, length: Int32[Array, ""]
+    runner: Runner, drafter: Drafter, state: SpeculativeState, length: Int32[Array, ""]
 ) -> SpeculativeState:
     def step(_: int, state: SpeculativeState) -> SpeculativeState:
-        return advance(model, state, propose(drafter, state, length), None)
+        return advance(runner, state, propose(drafter, state, length), None)
 
     return lax.fori_loop(0, _STEPS, step, state)

@@ -1,16 +1,18 @@
 """Drafts from a smaller model."""
 
 import dataclasses
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxdecode._core.pytrees import pytree
-from jaxdecode.loops.drafters import Draft, DraftRequest
-from jaxdecode.loops.model import Cache, SpeculativeModel, TreeModel, decode, extend_tree, prefill
+from jaxdecode._core.pytrees import pytree, static
+from jaxdecode.contract.door import as_runner
+from jaxdecode.contract.protocols import Cache, SpeculativeModel
+from jaxdecode.contract.runner import Prefill, Runner, read_tree
+from jaxdecode.drafters.interface import Draft, DraftRequest
 from jaxdecode.reductions import vary_like
 from jaxdecode.sampling.draw import sample
 from jaxdecode.speculative.candidates import sample_distinct
@@ -19,7 +21,7 @@ from jaxdecode.speculative.verdict import count_leading
 from jaxdecode.trees.tree import Tree, check_tree, prune
 
 
-class _Reading(NamedTuple):
+class _DraftState(NamedTuple):
     """A draft model's cache, which holds the first `count` of `tokens`."""
 
     cache: Cache
@@ -38,52 +40,54 @@ class ModelDrafter:
       model: the draft model.
       tree: drafts this tree and not a chain, sampling each node's children without replacement.
         Both models must then be a `TreeModel`.
+      use_inputs: whether the draft model reads the loop's `inputs=` too. Static.
     """
 
     model: SpeculativeModel
     tree: Tree | None = None
+    use_inputs: bool = static(default=True)
 
     def __post_init__(self) -> None:
         if self.tree is not None:
             check_tree(self.tree)
 
-    def init(self, prompts: Int32[Array, "batch length"], max_new_tokens: int) -> _Reading:
+    def init(
+        self, prompts: Int32[Array, "batch length"], max_new_tokens: int, inputs: Any = None
+    ) -> _DraftState:
         """See `Drafter`."""
-        logits, _ = jax.eval_shape(lambda: prefill(self.model, prompts, max_new_tokens))
-        _, cache = prefill(self.model, _known(prompts, logits.shape[-1]), max_new_tokens)
-        tokens = jnp.full((len(prompts), max_new_tokens), -1, jnp.int32)
-        return _Reading(cache, tokens, jnp.zeros(len(prompts), jnp.int32))
+        return start_drafting(self, Prefill(prompts, room=max_new_tokens, inputs=inputs))
 
-    def propose(self, state: _Reading, request: DraftRequest) -> tuple[Draft, _Reading]:
+    def propose(self, state: _DraftState, request: DraftRequest) -> tuple[Draft, _DraftState]:
         """See `Drafter`."""
-        logits, _ = jax.eval_shape(decode, self.model, state.count, state.cache)
+        runner = as_runner(self.model)
+        logits = jax.eval_shape(runner.decode, state.count, state.cache).logits
         request = dataclasses.replace(request, tokens=_known(request.tokens, logits.shape[-1]))
         if request.tree is None:
             return self._chain(state, request)
         # A chain of one draft catches up with the output. The tree reads the newest token again.
         first = dataclasses.replace(request, counts=jnp.minimum(request.counts, 1), max_drafts=1)
         _, state = self._chain(state, first)
-        cache = self.model.drop(state.cache, first.counts)
-        draft, cache = _grow(cast(TreeModel, self.model), cache, request, request.tree)
-        return draft, _Reading(cache, state.tokens, state.count - first.counts)
+        cache = runner.drop(state.cache, first.counts)
+        draft, cache = _grow(runner, cache, request, request.tree)
+        return draft, _DraftState(cache, state.tokens, state.count - first.counts)
 
-    def _chain(self, state: _Reading, request: DraftRequest) -> tuple[Draft, _Reading]:
-        room = state.tokens.shape[1] - request.tokens.shape[1]
+    def _chain(self, state: _DraftState, request: DraftRequest) -> tuple[Draft, _DraftState]:
+        runner, room = as_runner(self.model), state.tokens.shape[1] - request.tokens.shape[1]
         tokens = jnp.pad(request.tokens, ((0, 0), (0, room)), constant_values=-1)
         # Forget rejected drafts. The newest token is read anyway, for the logits that follow it.
         agreed = jnp.minimum(count_leading(state.tokens == tokens), state.count)
         agreed = jnp.clip(request.lengths - 1, 0, agreed)
-        state = _Reading(self.model.drop(state.cache, state.count - agreed), tokens, agreed)
+        state = _DraftState(runner.drop(state.cache, state.count - agreed), tokens, agreed)
         rows = jnp.arange(len(tokens), dtype=jnp.int32)
 
-        def next_logits(state: _Reading) -> tuple[Float[Array, "batch vocab"], Cache]:
-            logits, cache = decode(self.model, state.tokens[rows, state.count], state.cache)
+        def next_logits(state: _DraftState) -> tuple[Float[Array, "batch vocab"], Cache]:
+            logits, _, cache = runner.decode(state.tokens[rows, state.count], state.cache)
             return _fit(logits, request.vocab_size), cache
 
-        def is_behind(state: _Reading) -> Bool[Array, " batch"]:
+        def is_behind(state: _DraftState) -> Bool[Array, " batch"]:
             return (request.counts > 0) & (state.count < request.lengths - 1 + request.counts)
 
-        def read(carry: tuple[Draft, _Reading]) -> tuple[Draft, _Reading]:
+        def read(carry: tuple[Draft, _DraftState]) -> tuple[Draft, _DraftState]:
             draft, state = carry
             assert draft.logits is not None
             moves, (logits, cache) = is_behind(state), next_logits(state)
@@ -97,8 +101,8 @@ class ModelDrafter:
             return Draft(
                 draft.tokens.at[rows, place].set(token, mode="drop"),
                 draft.logits.at[rows, place].set(logits, mode="drop"),
-            ), _Reading(
-                self.model.drop(cache, (~moves).astype(jnp.int32)),
+            ), _DraftState(
+                runner.drop(cache, (~moves).astype(jnp.int32)),
                 state.tokens.at[rows, after].set(token, mode="drop"),
                 state.count + moves.astype(jnp.int32),
             )
@@ -114,20 +118,37 @@ class ModelDrafter:
         return lax.while_loop(lambda carry: is_behind(carry[1]).any(), read, carry)
 
 
-def _grow(model: TreeModel, cache: Cache, request: DraftRequest, tree: Tree) -> tuple[Draft, Cache]:
+def draft_prefill(drafter: ModelDrafter, request: Prefill) -> Prefill:
+    """What the draft model reads, given what the target reads. It keeps nothing between turns."""
+    inputs = request.inputs if drafter.use_inputs else None
+    width = request.width if request.resume is None else None
+    return dataclasses.replace(request, inputs=inputs, width=width, resume=None)
+
+
+def start_drafting(drafter: ModelDrafter, request: Prefill) -> _DraftState:
+    """`drafter.init`, at the cost of the target's request."""
+    runner, request = as_runner(drafter.model), draft_prefill(drafter, request)
+    vocab = jax.eval_shape(runner.prefill, request).logits.shape[-1]
+    cache = runner.prefill(
+        dataclasses.replace(request, prompts=_known(request.prompts, vocab))
+    ).cache
+    tokens = jnp.full((len(request.prompts), request.room), -1, jnp.int32)
+    return _DraftState(cache, tokens, count=jnp.zeros(len(tokens), jnp.int32))
+
+
+def _grow(runner: Runner, cache: Cache, request: DraftRequest, tree: Tree) -> tuple[Draft, Cache]:
     """Fills the tree a level at a time, each with one pass over the nodes that can be parents."""
     inner = prune(tree, max(tree.depth - 1, 0))
     rows, index = jnp.indices(tree.parents.shape, jnp.int32)
     is_elder = (tree.parents[:, None] == tree.parents[..., None]) & (
         index[:, None] < index[..., None]
     )
-    births = is_elder.sum(2, dtype=jnp.int32)
+    sibling_index = is_elder.sum(2, dtype=jnp.int32)
 
     def read(tokens: Int32[Array, "batch nodes"], cache: Cache) -> tuple[Array, Cache]:
-        logits, _, cache = extend_tree(model, tokens[:, : inner.num_nodes], inner, cache)
-        return _fit(logits, request.vocab_size), model.keep_path(
-            cache, jnp.full_like(rows[:, :1], -1)
-        )
+        logits, _, cache = read_tree(runner, tokens[:, : inner.num_nodes], inner, cache)
+        no_path = jnp.full_like(rows[:, :1], -1)
+        return _fit(logits, request.vocab_size), runner.keep_path(cache, no_path)
 
     def fill(
         depth: Int32[Array, ""], carry: tuple[Array, Array, Cache]
@@ -136,9 +157,14 @@ def _grow(model: TreeModel, cache: Cache, request: DraftRequest, tree: Tree) -> 
         logits, cache = read(tokens, cache)
         # A node's logits are kept from the pass that drew its children, whatever later ones round.
         logits = jnp.where((inner.depths == depth)[..., None], logits, old_logits)
-        given = request.key, logits, max(tree.width, 1), request.params
-        children = sample_distinct(*given, implementation=request.implementation)
-        drawn = children[rows, tree.parents, births]
+        children = sample_distinct(
+            request.key,
+            logits,
+            max(tree.width, 1),
+            request.params,
+            implementation=request.implementation,
+        )
+        drawn = children[rows, tree.parents, sibling_index]
         return jnp.where(tree.depths == depth + 1, drawn, tokens), logits, cache
 
     tokens = jnp.where(index == 0, at_nodes(request.tokens, request.lengths - 1)[:, None], -1)

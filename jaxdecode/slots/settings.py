@@ -1,13 +1,15 @@
 """A request's settings, brought to the shapes that the slots were compiled for."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int32
+from jaxtyping import Array
 
 from jaxdecode._core.arguments import jitted, pad_to, to_device
+from jaxdecode._core.prompts import as_inputs
 from jaxdecode._core.pytrees import replace
 from jaxdecode._core.stopping import as_budget, as_eos
 from jaxdecode.beam.params import BeamParams
@@ -20,14 +22,21 @@ class Settings(NamedTuple):
     """What can differ between requests. Every leaf leads with an axis for the batch."""
 
     params: Any
-    eos: Int32[Array, "batch ids"]
-    budget: Int32[Array, " batch"]
+    eos: Any
+    budget: Any
     processors: tuple[Any, ...]
     tree: Tree | None
+    inputs: Any
 
     @classmethod
     def defaults(
-        cls, params: Any, eos: Any, processors: Processors, tree: Tree | None, has_beams: bool
+        cls,
+        params: Any,
+        eos: Any,
+        processors: Processors,
+        tree: Tree | None,
+        inputs: Any,
+        has_beams: bool,
     ) -> "Settings":
         """The slots' own. The basic filters are always compiled in."""
         if has_beams:
@@ -39,32 +48,44 @@ class Settings(NamedTuple):
                 None,
             )
         tree = None if tree is None else with_batch_axis(tree)
-        given = cls(params, as_eos(eos), as_budget(budget), in_order(processors), tree)
-        return jax.tree.map_with_path(lambda path, leaf: _fit(path, leaf, None), given)
+        given = cls(params, as_eos(eos), as_budget(budget), in_order(processors), tree, inputs)
+        return jax.tree.map_with_path(lambda path, leaf: _fit(path, leaf, None, count=1), given)
 
-    def for_request(
-        self, params: Any, eos: Any, budget: Any, processors: Processors, tree: Tree | None
+    def for_requests(
+        self,
+        count: int,
+        params: Any,
+        *,
+        eos: Any,
+        budget: Any,
+        processors: Processors,
+        tree: Tree | None,
+        inputs: Any,
     ) -> "Settings":
-        """These, with all that a request gives in their place."""
-        if params is None:
-            params = self.params
-        elif isinstance(self.params, BeamParams):
-            params = _check_beam_params(params)
-            if eos is None:  # Parameters with no EOS id take the slots'.
-                own = _fit((jax.tree_util.GetAttrKey("eos"),), params.eos, self.eos)
-                eos = _own_or_else(own, self.eos)
-            budget = params.budget if budget is None else budget
-            params = replace(params, eos=self.params.eos)
-        else:
-            params = self._sampling(params_or_default(params))
-        given = Settings(
-            params,
-            self.eos if eos is None else as_eos(eos),
-            self.budget if budget is None else as_budget(budget),
-            self._processors(in_order(processors)),
-            self.tree if tree is None else self._tree(tree),
+        """These for so many requests, with all that they give in their place."""
+        is_search = isinstance(self.params, BeamParams)
+        if params is not None:
+            params = _check_beam_params(params) if is_search else params_or_default(params)
+        if tree is not None:
+            check_tree(tree)
+        inputs = as_inputs(inputs, count)
+        given, wanted = (
+            jax.tree.map(lambda leaf: leaf.shape[1:], each) for each in (inputs, self.inputs)
         )
-        return jax.tree.map_with_path(_fit, given, self)
+        if given != wanted:
+            raise ValueError(
+                f"inputs must be shaped like those that slots_init was given: {wanted} for each "
+                f"request. Got {given}."
+            )
+        own = Settings(
+            params=params,
+            eos=None if eos is None else as_eos(eos),
+            budget=None if budget is None else as_budget(budget),
+            processors=in_order(processors),
+            tree=tree,
+            inputs=inputs,
+        )
+        return _override(self, own, count)
 
     def _sampling(self, params: SamplingParams) -> SamplingParams:
         for name, value in vars(params).items():
@@ -87,7 +108,6 @@ class Settings(NamedTuple):
         return tuple(chosen)
 
     def _tree(self, tree: Tree) -> Tree:
-        check_tree(tree)
         if self.tree is None:
             raise ValueError("tree needs slots whose drafter has a tree.")
         both = Tree.stack([jax.tree.map(lambda leaf: leaf.squeeze(0), self.tree), tree])
@@ -98,17 +118,37 @@ class Settings(NamedTuple):
         return jax.tree.map(lambda leaf: lax.slice_in_dim(leaf, 1, 2), both)
 
 
+@jitted("count")
+def _override(defaults: Settings, own: Settings, count: int) -> Settings:
+    """One small program, so that the large one that admits has one form whatever is given."""
+    params, eos, budget = own.params, own.eos, own.budget
+    if params is None:
+        params = defaults.params
+    elif isinstance(params, BeamParams):
+        if eos is None:  # Parameters with no EOS id take the slots'.
+            ids = _fit((jax.tree_util.GetAttrKey("eos"),), params.eos, defaults.eos, count)
+            eos = jnp.where((ids < 0).all(1, keepdims=True), defaults.eos, ids)
+        budget = params.budget if budget is None else budget
+        params = replace(params, eos=defaults.params.eos)
+    else:
+        params = defaults._sampling(params)
+    given = Settings(
+        params=params,
+        eos=defaults.eos if eos is None else eos,
+        budget=defaults.budget if budget is None else budget,
+        processors=defaults._processors(own.processors),
+        tree=defaults.tree if own.tree is None else defaults._tree(own.tree),
+        inputs=own.inputs,
+    )
+    return jax.tree.map_with_path(functools.partial(_fit, count=count), given, defaults)
+
+
 def _check_beam_params(params: Any) -> BeamParams:
     if not isinstance(params, BeamParams):
         raise TypeError(
             f"With num_beams, params must be a jd.BeamParams, got {type(params).__name__}."
         )
     return params
-
-
-@jitted()
-def _own_or_else(own: Int32[Array, "1 ids"], default: Int32[Array, "1 ids"]) -> Array:
-    return jnp.where((own < 0).all(), default, own)
 
 
 def _alike(*trees: Any) -> bool:
@@ -119,18 +159,23 @@ def _over(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:
     return replace(defaults, **{name: v for name, v in vars(params).items() if v is not None})
 
 
-def _fit(path: Any, leaf: Any, like: Array | None) -> Array:
-    """One request's array, padded to the shape of the slots' own."""
+def _fit(path: Any, leaf: Any, like: Array | None, count: int) -> Array:
+    """A row for each of so many requests, padded to the shape of the slots' own."""
     name, leaf = jax.tree_util.keystr(path).lstrip("."), jnp.atleast_1d(to_device(leaf))
-    if len(leaf) != 1:
+    if len(leaf) not in (1, count):
+        whom, sizes = ("one request", "1") if count == 1 else (f"{count} requests", f"1 or {count}")
         raise ValueError(
-            f"{name} is for one request, so its first axis must be 1. Got {leaf.shape}."
+            f"{name} is for {whom}, so its first axis must be {sizes}. Got {leaf.shape}."
         )
     like = leaf if like is None else like
-    if leaf.ndim != like.ndim or any(a > b for a, b in zip(leaf.shape, like.shape, strict=True)):
+    if leaf.ndim != like.ndim or any(
+        a > b for a, b in zip(leaf.shape[1:], like.shape[1:], strict=True)
+    ):
         raise ValueError(
             f"{name} has shape {leaf.shape[1:]}, and these slots have room for {like.shape[1:]}. "
             "Give slots_init a larger one, padded with -1."
         )
     leaf = jnp.asarray(leaf, like.dtype)
-    return leaf if leaf.shape == like.shape else pad_to(leaf, like.shape)
+    if leaf.shape[1:] != like.shape[1:]:
+        leaf = pad_to(leaf, (len(leaf), *like.shape[1:]))
+    return leaf if len(leaf) == count else jnp.repeat(leaf, count, axis=0)

@@ -7,10 +7,11 @@ from jaxtyping import Array, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode._core.stopping import is_eos
-from jaxdecode.loops import generation
+from jaxdecode.contract.guidance import separate
+from jaxdecode.contract.protocols import Cache
+from jaxdecode.contract.runner import Runner, read_tree
+from jaxdecode.loops import output as outputs
 from jaxdecode.loops.generate import GenerateState
-from jaxdecode.loops.guided import separate
-from jaxdecode.loops.model import Cache, SpeculativeModel, TreeModel, decode, extend, extend_tree
 from jaxdecode.processors.pipeline import Pipeline, stop_tokens
 from jaxdecode.sampling.ranking import logprobs
 from jaxdecode.speculative.chain import Method, verify_chain
@@ -43,7 +44,7 @@ class Outcome(NamedTuple):
 
 def over_chain(
     keys: PRNGKeyArray,
-    model: SpeculativeModel,
+    runner: Runner,
     state: GenerateState,
     fed: Int32[Array, "batch drafts+1"],
     draft_logits: Logits | None,
@@ -53,9 +54,9 @@ def over_chain(
     """Runs the model over the newest token and the drafts, and keeps what is accepted."""
     request, drafts = state._request, fed[:, 1:]
     if drafts.size:
-        logits, cache = extend(model, fed, state.cache)
+        logits, _, cache = runner.extend(fed, state.cache)
     else:
-        logits, cache = decode(model, fed[:, 0], state.cache)
+        logits, _, cache = runner.decode(fed[:, 0], state.cache)
         logits = logits[:, None]
     raw, processed = _process(state, logits, drafts, None, bitmask)
     verdict = verify_chain(
@@ -69,15 +70,15 @@ def over_chain(
         **request.vocab_options._asdict(),
         **_limits(state)._asdict(),
     )
-    cache = model.drop(cache, fed.shape[1] - verdict.length)
-    return Outcome(
-        *_emit(state, verdict, processed if request.filtered_logprobs else raw, cache), None
+    cache = runner.drop(cache, fed.shape[1] - verdict.length)
+    return _emit(
+        state, verdict, processed if request.filtered_logprobs else raw, cache, hidden=None
     )
 
 
 def over_tree(
     keys: PRNGKeyArray,
-    model: TreeModel,
+    runner: Runner,
     state: GenerateState,
     fed: Int32[Array, "batch nodes"],
     draft_logits: Logits | None,
@@ -87,17 +88,19 @@ def over_tree(
 ) -> Outcome:
     """Runs the model over the tree, and compacts the cache to the accepted path."""
     request = state._request
-    logits, hidden, cache = extend_tree(model, fed, tree, state.cache)
+    logits, hidden, cache = read_tree(runner, fed, tree, state.cache)
     raw, processed = _process(state, logits, fed, tree, bitmask)
     if draft_logits is None:  # With the keys of `generate`, matching draws its very tokens.
         keys, draft = keys_by_depth(request.keys, state.output.lengths, tree), None
     else:
         keys, draft = keys[:, None], (draft_logits, request.params)
-    given = fed, draft, (processed, request.params), tree, options.threshold, _limits(state)
-    verdict = judge_tree(keys, *given, request.vocab_options)
+    target = processed, request.params
+    verdict = judge_tree(
+        keys, fed, draft, target, tree, options.threshold, _limits(state), request.vocab_options
+    )
     along = at_nodes(processed if request.filtered_logprobs else raw, verdict.nodes, 0)
     hidden = None if hidden is None else at_nodes(hidden, verdict.node, 0)
-    return Outcome(*_emit(state, verdict, along, model.keep_path(cache, verdict.nodes)), hidden)
+    return _emit(state, verdict, along, runner.keep_path(cache, verdict.nodes), hidden)
 
 
 def _process(
@@ -123,17 +126,28 @@ def _limits(state: GenerateState) -> Limits:
 
 
 def _emit(
-    state: GenerateState, verdict: Verdict, logits: Logits, cache: Cache
-) -> tuple[GenerateState, Int32[Array, " batch"]]:
+    state: GenerateState,
+    verdict: Verdict,
+    logits: Logits,
+    cache: Cache,
+    hidden: Float[Array, "batch width"] | None,
+) -> Outcome:
     """Adds a verdict's tokens, up to any stop sequence, and counts the drafts among them."""
     request, history, tokens = state._request, state._history, verdict.tokens
-    enders = stop_tokens(request.processors, history and history.branch(tokens[:, :-1]))
-    stops = jnp.zeros(tokens.shape, bool) if enders is None else is_eos(tokens, enders)
+    stop_ids = stop_tokens(request.processors, history and history.branch(tokens[:, :-1]))
+    stops = jnp.zeros(tokens.shape, bool) if stop_ids is None else is_eos(tokens, stop_ids)
     length = count_leading(~stops) + 1
     tokens = jnp.where(jnp.indices(tokens.shape, jnp.int32)[1] < length[:, None], tokens, -1)
     params = request.params if request.filtered_logprobs else None
     scored = logprobs(logits, tokens, params, **request.vocab_options._asdict()).value
-    limits = request.eos, request.budget, verdict.done, stops.any(1)
-    output = generation.append(state.output, tokens, scored, *limits)
+    output = outputs.append(
+        state.output,
+        tokens,
+        scored,
+        eos=request.eos,
+        budget=request.budget,
+        ends=verdict.done,
+        stops=stops.any(1),
+    )
     after = GenerateState(output, cache, request, history and history.append(tokens))
-    return after, jnp.minimum(verdict.num_accepted, length)
+    return Outcome(after, accepted=jnp.minimum(verdict.num_accepted, length), hidden=hidden)

@@ -1,8 +1,9 @@
 """The state of a speculative generation, and one step of it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +13,20 @@ from jaxtyping import Array, Bool, Float, Float32, Int32, PRNGKeyArray
 from jaxdecode._core.arguments import jitted
 from jaxdecode._core.keys import fold_places
 from jaxdecode._core.pytrees import pytree
-from jaxdecode.loops import generation
-from jaxdecode.loops.drafters import Drafter, DraftRequest
-from jaxdecode.loops.generate import GenerateState, generate_step
-from jaxdecode.loops.generation import Generation
-from jaxdecode.loops.guided import guided
-from jaxdecode.loops.model import SpeculativeModel, TreeModel
-from jaxdecode.loops.verifying import Options, Outcome, over_chain, over_tree
+from jaxdecode.contract.guidance import guided
+from jaxdecode.contract.runner import Runner
+from jaxdecode.drafters.interface import Drafter, DraftRequest
+from jaxdecode.loops import generate
+from jaxdecode.loops import output as outputs
+from jaxdecode.loops.generate import GenerateState
+from jaxdecode.loops.output import Generation
+from jaxdecode.loops.target_pass import Options, Outcome, over_chain, over_tree
 from jaxdecode.reductions import vary_like
 from jaxdecode.speculative.policies import AcceptanceRate
 from jaxdecode.speculative.verdict import count_leading
 from jaxdecode.trees.tree import Tree
 
 State = TypeVar("State")
-Target: TypeAlias = SpeculativeModel | TreeModel
 
 
 @pytree
@@ -102,11 +103,19 @@ def propose(drafter: Drafter, state: SpeculativeState, length: Int32[Array, ""])
     counts = jnp.clip(jnp.minimum(length, request.budget - output.lengths - 1), 0, width)
     counts = jnp.where(output.done, 0, counts)
     assert request.vocab_size is not None
-    asked = _keys(state._target)[0], output.tokens, output.lengths, counts, request.params
-    static = width, request.vocab_size, request.implementation
-    draft, after = drafter.propose(
-        state._drafter, DraftRequest(*asked, *static, tree, state._hidden)
+    asked = DraftRequest(
+        key=_keys(state._target)[0],
+        tokens=output.tokens,
+        lengths=output.lengths,
+        counts=counts,
+        params=request.params,
+        max_drafts=width,
+        vocab_size=request.vocab_size,
+        implementation=request.implementation,
+        tree=tree,
+        hidden=state._hidden,
     )
+    draft, after = drafter.propose(state._drafter, asked)
     if draft.tokens.shape != (wanted := (batch, width if tree is None else tree.num_nodes)):
         raise ValueError(
             f"The drafter must give tokens of shape {wanted}, got {draft.tokens.shape}."
@@ -120,16 +129,16 @@ def propose(drafter: Drafter, state: SpeculativeState, length: Int32[Array, ""])
     else:
         drafts, depths, parents = draft.tokens, tree.depths, tree.parents
     tokens = jnp.where((depths > 0) & (depths <= counts[:, None]), jnp.maximum(drafts, -1), -1)
-    tokens = tokens.at[:, 0].set(generation.newest(output))
+    tokens = tokens.at[:, 0].set(outputs.newest(output))
     return Proposal(tokens, parents, draft.logits, after, length)
 
 
 def advance(
-    model: Target, state: SpeculativeState, proposal: Proposal, bitmask: Any
+    runner: Runner, state: SpeculativeState, proposal: Proposal, bitmask: Any
 ) -> SpeculativeState:
     """Runs the target once, over the proposal if it is worth a wide pass."""
     tree, options, key = state._tree, state._options, _keys(state._target)[1]
-    guided_model = guided(model, state._target._request.processors)
+    guided_runner = guided(runner, state._target._request.processors)
     places = jnp.indices(state._drafted.shape, jnp.int32)[1]
     if bitmask is not None and bitmask.shape[:-1] != proposal.tokens.shape:
         raise ValueError(
@@ -138,24 +147,18 @@ def advance(
         )
 
     def wide(before: Outcome) -> Outcome:
-        given = (
-            key,
-            guided_model,
-            before.target,
-            proposal.tokens,
-            proposal._logits,
-            options,
-            bitmask,
+        judge = over_chain if tree is None else functools.partial(over_tree, tree=tree)
+        return judge(
+            key, guided_runner, before.target, proposal.tokens, proposal._logits, options, bitmask
         )
-        return over_chain(*given) if tree is None else over_tree(*given, tree)
 
     def narrow(target: GenerateState) -> GenerateState:
         first = None if bitmask is None else bitmask[:, :1]
         if tree is not None:
-            return generate_step(model, target, bitmask=None if first is None else first[:, 0])[0]
+            return generate.step(runner, target, None if first is None else first[:, 0])[0]
         # A chain of no drafts draws what a row with none draws in a wide pass.
         return over_chain(
-            key, guided_model, target, proposal.tokens[:, :1], None, options, first
+            key, guided_runner, target, proposal.tokens[:, :1], None, options, first
         ).target
 
     depths = proposal.parents + 1 if tree is None else tree.depths

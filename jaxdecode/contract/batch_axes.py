@@ -1,26 +1,37 @@
 """Finding where the batch lies in a model's cache."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jaxtyping import Array, Int32
+from jaxtyping import Array
 
 from jaxdecode._core.pytrees import pytree
-from jaxdecode.loops.model import Cache, Model
+from jaxdecode.contract.protocols import Cache
 
 
-def batch_axes(
-    model: Model, prompts: Int32[Array, "batch length"], max_new_tokens: int
-) -> dict[str, int | None]:
-    """Each cache leaf's batch axis: the one that grows with the prompts, or -1 if unclear."""
+def batch_axes(make_cache: Callable[[Any], Cache], per_request: Any) -> dict[str, int | None]:
+    """Each cache leaf's batch axis: the one that grows with the requests, or -1 if unclear."""
+    batch = len(jax.tree.leaves(per_request)[0])
 
-    def leaves(batch: int) -> list[Any]:
-        some = jax.ShapeDtypeStruct((batch, prompts.shape[1]), prompts.dtype)
-        cache = jax.eval_shape(lambda some: model.prefill(some, max_new_tokens)[1], some)
+    def leaves(rows: int) -> list[Any]:
+        def resized(leaf: Array) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype)
+
+        cache = jax.eval_shape(make_cache, jax.tree.map(resized, per_request))
         return jax.tree.leaves_with_path(cache)
 
-    axes, batch = dict[str, int | None](), len(prompts)
-    for (path, small), (_, large) in zip(leaves(batch), leaves(batch + 1), strict=True):
+    given = leaves(batch)
+    try:
+        larger = leaves(batch + 1)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"model.prefill reads {batch} prompts but fails on {batch + 1}, so the batch axis of "
+            "its cache cannot be found. If the model carries features for each prompt, pass "
+            "them to the loop as inputs= instead."
+        ) from error
+    axes = dict[str, int | None]()
+    for (path, small), (_, large) in zip(given, larger, strict=True):
         sizes = list(zip(small.shape, large.shape, strict=True))
         growing = [axis for axis, (before, after) in enumerate(sizes) if before != after]
         is_plain = [sizes[axis] for axis in growing] in ([], [(batch, batch + 1)])
@@ -35,9 +46,14 @@ class Separately:
 
     model: Any
 
-    def prefill(self, prompts: Array, max_new_tokens: int) -> tuple[Array, Cache]:
+    def prefill(self, prompts: Array, max_new_tokens: int, **inputs: Any) -> tuple[Array, Cache]:
         """See `Model`."""
-        logits, cache = jax.vmap(lambda row: self.model.prefill(row[None], max_new_tokens))(prompts)
+
+        def read(prompt: Array, inputs: dict[str, Any]) -> tuple[Array, Cache]:
+            return self.model.prefill(prompt, max_new_tokens, **inputs)
+
+        rows = jax.tree.map(lambda leaf: leaf[:, None], (prompts, inputs))
+        logits, cache = jax.vmap(read)(*rows)
         return logits[:, 0], cache
 
     def decode(self, tokens: Array, cache: Cache) -> tuple[Array, Cache]:
@@ -58,8 +74,8 @@ class Separately:
         self, tokens: Array, depths: Array, mask: Array, cache: Cache
     ) -> tuple[Array, Any, Cache]:
         """See `TreeModel`."""
-        rows = tokens[:, None], depths[:, None], mask[:, None]
-        logits, hidden, cache = jax.vmap(self.model.extend_tree)(*rows, cache)
+        read = jax.vmap(self.model.extend_tree)
+        logits, hidden, cache = read(tokens[:, None], depths[:, None], mask[:, None], cache)
         return logits[:, 0], None if hidden is None else hidden[:, 0], cache
 
     def keep_path(self, cache: Cache, path: Array) -> Cache:

@@ -1,0 +1,30 @@
+"""Refusing a program that cannot fit in memory."""
+
+import math
+import os
+from typing import Any
+
+import jax
+
+
+def compile_if_it_fits(jitted: Any, *args: Any, **keywords: Any) -> Any:
+    """Refuses a program that cannot fit. On a CPU the system would kill it, with no message."""
+    compiled = jitted.lower(*args, **keywords).compile()
+    if (sizes := compiled.memory_analysis()) is not None:
+        needed = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
+        needed += sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        if needed > (memory := _memory()):
+            raise MemoryError(
+                f"This needs {needed / 1e9:,.1f} GB of memory, and there is {memory / 1e9:,.1f}. "
+                "Use fewer or shorter prompts, fewer beams, or fewer new tokens."
+            )
+    return compiled
+
+
+def _memory() -> float:
+    """The device's, in bytes."""
+    if limit := (jax.devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
+    if not hasattr(os, "sysconf"):  # Windows.
+        return math.inf
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -1,0 +1,104 @@
+"""What every form of attention takes and gives."""
+
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Float32, Int32
+
+from jaxdecode._core.pytrees import pytree, static
+
+Heads: TypeAlias = Float[Array, "batch new heads size"]
+
+
+class Segment(NamedTuple):
+    """Cached keys and values at consecutive positions. Slots past a row's length may hold anything.
+
+    Attributes:
+      keys: of every layer, so that a cache is two buffers however deep the model is.
+      values: the same.
+      lengths: how many slots each row has filled.
+      starts: the position of each row's first slot.
+    """
+
+    keys: Float[Array, "rows layers groups slots size"]
+    values: Float[Array, "rows layers groups slots value_size"]
+    lengths: Int32[Array, " rows"]
+    starts: Int32[Array, " rows"]
+
+
+class Past(NamedTuple):
+    """What the new tokens of one pass can see.
+
+    A row is one sequence. A request has several rows if it has beams or several samples, and they
+    lie side by side in the `new` axis of the queries.
+
+    Attributes:
+      positions: each new token's position in its sequence.
+      mask: which new tokens each new token sees. `None` means itself and those before it.
+      own: what each row has read.
+      shared: what all rows of a request read before that: its prompt.
+    """
+
+    positions: Int32[Array, "rows new"]
+    mask: Bool[Array, "rows new new"] | None
+    own: Segment | None
+    shared: Segment | None
+
+
+@pytree
+class Weighting:
+    """How a layer turns the product of a query and a key into a score.
+
+    Attributes:
+      scale: multiplies the product.
+      softcap: the score becomes `softcap * tanh(score / softcap)`.
+      window: a token sees only the last so many positions, its own included.
+      bias: is added last, by the key's position less the query's, clipped to `-reach` to `reach`.
+    """
+
+    scale: float = static()
+    softcap: float | None = static(default=None)
+    window: Int32[Array, ""] | None = None
+    bias: Float[Array, "heads 2*reach+1"] | None = None
+
+
+class Queries(NamedTuple):
+    """Queries in the layout of the cache, so that a group's keys are read once for all its heads.
+
+    The `queries` axis runs over tokens, and within a token over the heads of the group.
+    """
+
+    vectors: Float[Array, "rows groups queries size"]
+    positions: Int32[Array, "rows queries"]
+
+    @classmethod
+    def of(cls, query: Heads, positions: Int32[Array, "..."], rows: int, groups: int) -> "Queries":
+        """Regroups a pass's queries into so many rows."""
+        heads, size = query.shape[2:]
+        vectors = query.reshape(rows, -1, groups, heads // groups, size).swapaxes(1, 2)
+        repeated = jnp.repeat(positions.reshape(rows, -1), heads // groups, axis=1)
+        return cls(vectors.reshape(rows, groups, -1, size), repeated)
+
+
+class Partial(NamedTuple):
+    """Attention over each of some disjoint sets of keys, and the log of each softmax's sum."""
+
+    outputs: Float[Array, "parts rows groups queries size"]
+    log_sums: Float32[Array, "parts rows groups queries"]
+
+
+def merge(partials: list[Partial], query: Heads) -> Heads:
+    """Attention over all the keys, laid out as `query` is. This is the online softmax's merge."""
+    batch, new, heads, _ = query.shape
+
+    def as_heads(array: Array) -> Array:
+        parts, rows, groups, _, size = array.shape
+        by_token = array.reshape(parts, rows, groups, -1, heads // groups, size).swapaxes(2, 3)
+        return by_token.reshape(parts, batch, new, heads, size)
+
+    outputs = jnp.concatenate([as_heads(each.outputs).astype(jnp.float32) for each in partials])
+    if len(outputs) > 1:
+        log_sums = jnp.concatenate([as_heads(each.log_sums[..., None]) for each in partials])
+        outputs *= jax.nn.softmax(log_sums, axis=0)
+    return outputs.sum(0).astype(query.dtype)

@@ -1,0 +1,170 @@
+"""The choice among XLA, cuDNN and the Mosaic kernel."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int32
+
+from jaxdecode._core.arguments import jitted
+from jaxdecode.attention import xla
+from jaxdecode.attention.operands import Heads, Partial, Past, Queries, Segment, Weighting, merge
+from jaxdecode.reductions import Implementation, backends, vary_like
+
+_HALF_PRECISION = (jnp.bfloat16, jnp.float16)
+
+
+@jitted("implementation")
+def attend(
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    past: Past,
+    layer: Int32[Array, ""],
+    weighting: Weighting,
+    implementation: Implementation | None = None,
+) -> Heads:
+    """Attention of new tokens over a layer of the cache, and over each other.
+
+    The cache is only read. `implementation="xla"` rules out cuDNN and the kernel.
+    """
+    operands = {"query": query, "key": key, "value": value, "past": past, "layer": layer}
+    operands["weighting"] = weighting
+    in_xla = functools.partial(_in_parts, kernel=None)
+    on_gpu = None if implementation == "xla" else _gpu_route(operands, implementation)
+
+    def fastest(operands: dict[str, Any]) -> Heads:
+        if on_gpu is None:
+            return in_xla(**operands)
+        if implementation == "mosaic" and _kernel().is_interpreted():
+            return on_gpu(**operands)
+        # The platform being compiled for is known only at lowering.
+        return lax.platform_dependent(
+            cuda=lambda: vary_like(on_gpu(**operands), operands), default=lambda: in_xla(**operands)
+        )
+
+    def with_derivative(operands: dict[str, Any]) -> Heads:
+        return in_xla(**operands, differentiable=True)
+
+    return _differentiated_as(fastest, with_derivative)(operands)
+
+
+@jitted()
+def attend_to_all(
+    query: Heads,
+    keys: Array,
+    values: Array,
+    lengths: Int32[Array, " batch"],
+    weighting: Weighting,
+) -> Heads:
+    """Attention with no causal mask, as in an encoder or over its output, in linear memory.
+
+    `keys` and `values` are `[batch, groups, length, size]`, and each row sees its first `lengths`.
+    """
+
+    def run(operands: dict[str, Any], differentiable: bool = False) -> Heads:
+        query, segment = operands["query"], operands["segment"]
+        positions = jnp.indices(query.shape[:2], jnp.int32)[1]
+        queries = Queries.of(query, positions, rows=len(query), groups=keys.shape[1])
+        options = {"causal": False, "differentiable": differentiable}
+        partial = xla.over_segment(queries, segment, 0, operands["weighting"], **options)
+        return merge([partial], query)
+
+    segment = Segment(keys[:, None], values[:, None], lengths, starts=jnp.zeros_like(lengths))
+    operands = {"query": query, "segment": segment, "weighting": weighting}
+    return _differentiated_as(run, functools.partial(run, differentiable=True))(operands)
+
+
+def _differentiated_as(fast: Callable[[Any], Heads], plain: Callable[[Any], Heads]) -> Any:
+    """`fast`, whose loops and kernels have no derivative, with that of its equal, `plain`."""
+    function = jax.custom_jvp(lambda operands: fast(operands))
+    function.defjvp(functools.partial(jax.jvp, plain))
+    return function
+
+
+def _gpu_route(
+    operands: dict[str, Any], implementation: Implementation | None
+) -> Callable[..., Heads] | None:
+    """What serves these operands on an NVIDIA GPU better than XLA does, if anything."""
+    query, past, weighting = operands["query"], operands["past"], operands["weighting"]
+    size = query.shape[3]
+    if query.dtype not in _HALF_PRECISION or operands["value"].shape[3] != size:
+        return None
+    # The compiler would gather the operands of a call that it cannot look into.
+    mesh = jax.typeof(query).sharding.mesh
+    if weighting.bias is not None or set(mesh.axis_names) - set(mesh.manual_axes):
+        return None
+    if past.own is None:
+        is_plain = weighting.window is None and weighting.softcap is None
+        has_cudnn = min(backends._gpu_generations(), default=0) >= 8
+        return _prompt_in_cudnn if has_cudnn and is_plain and size in range(8, 129, 8) else None
+    if (implementation or backends.default_backend().name) != "mosaic":
+        return None
+    return functools.partial(_in_parts, kernel=_kernel()) if size in _kernel().SIZES else None
+
+
+def _kernel() -> ModuleType:
+    return importlib.import_module("pallas_kernels.mosaic.attention")
+
+
+def _prompt_in_cudnn(
+    query: Heads, key: Heads, value: Heads, weighting: Weighting, **_: Any
+) -> Heads:
+    return jax.nn.dot_product_attention(
+        query, key, value, scale=weighting.scale, is_causal=True, implementation="cudnn"
+    )
+
+
+def _in_parts(
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    past: Past,
+    layer: Int32[Array, ""],
+    weighting: Weighting,
+    kernel: ModuleType | None,
+    differentiable: bool = False,
+) -> Heads:
+    """Attends to the shared prompt, to each row's own cache and to the new tokens, and merges."""
+    (rows, new), groups = past.positions.shape, key.shape[2]
+    keys, values = (part.reshape(rows, new, groups, -1).swapaxes(1, 2) for part in (key, value))
+    queries = Queries.of(query, past.positions, rows=rows, groups=groups)
+
+    def over(segment: Segment, queries: Queries, new_tokens: Any = None) -> Partial:
+        if kernel is None:
+            return xla.over_segment(
+                queries, segment, layer, weighting, differentiable=differentiable
+            )
+        first_slots = None
+        if weighting.window is not None:
+            first_slots = queries.positions - segment.starts[:, None] - weighting.window + 1
+        outputs, log_sums = kernel.attend(
+            queries.vectors,
+            kernel.Cached(segment.keys, segment.values, segment.lengths, layer, first_slots),
+            new_tokens,
+            scale=weighting.scale,
+            softcap=weighting.softcap,
+        )
+        return Partial(outputs, log_sums)
+
+    partials = []
+    if past.shared is not None:
+        together = Queries.of(query, past.positions, rows=len(query), groups=groups)
+        partials.append(over(past.shared, together))
+    if kernel is not None and past.own is not None and new <= kernel.MOST_NEW_TOKENS:
+        visible = xla.visible_among_new(queries, past.positions, past.mask, weighting)
+        return merge([*partials, over(past.own, queries, kernel.New(keys, values, visible))], query)
+    if past.own is not None:
+        partials.append(over(past.own, queries))
+    if past.mask is not None:
+        among_new = xla.over_masked(queries, keys, values, past.positions, past.mask, weighting)
+    else:
+        starts = past.positions[:, 0]
+        chain = Segment(keys[:, None], values[:, None], jnp.full_like(starts, new), starts)
+        among_new = xla.over_segment(queries, chain, 0, weighting, differentiable=differentiable)
+    return merge([*partials, among_new], query)

@@ -1,0 +1,212 @@
+"""Running an architecture that calls our attention, on our own cache."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int32
+
+from jaxdecode._core.arguments import check_scores
+from jaxdecode._core.pytrees import pytree, reveal_constants, static
+from jaxdecode.attention import Past
+from jaxdecode.contract import tracing
+from jaxdecode.contract.kv_cache import Filled, KVCache
+from jaxdecode.contract.runner import Pass, Prefill, Runner
+from jaxdecode.reductions import Implementation
+
+
+@pytree
+class Decoder(Runner):
+    """The arguments of `from_decoder`, as a `Runner`."""
+
+    weights: Any
+    apply: Callable[..., Array] = static()
+    head: Callable[[Any, Array], Array] | None = static(default=None)
+    encode: Callable[[Any, Array, Any], tuple[Array, Any]] | None = static(default=None)
+    max_length: int | None = static(default=None)
+    vocabulary: str | None = static(default=None)
+
+    def prefill(self, request: Prefill) -> Pass:
+        """See `Runner`."""
+        length = request.prompts.shape[1]
+        # The last new token is never read.
+        if self.max_length is not None and length + request.room - 1 > self.max_length:
+            raise ValueError(
+                f"prompts of {length} tokens, counting padding, and max_new_tokens={request.room} "
+                f"are too long for this model, which reads at most {self.max_length} tokens. "
+                "Shorten one."
+            )
+        tokens, context = self._encode(request)
+        _check_arity(self.apply, has_context=context is not None)
+        slots = tokens.shape[1] + (request.room if request.copies is None else 0)
+        if request.resume is None or self.encode is not None:
+            tokens = tokens if self.encode is not None else tokens[:, : request.width]
+            counts = (tokens >= 0).sum(1, dtype=jnp.int32)
+            positions = jnp.indices(tokens.shape, jnp.int32)[1]
+            past = Past(positions, mask=None, own=None, shared=None)
+            result = self._run(tokens, context, lambda _: past, [], request.implementation)
+            filled = Filled.of(result.layers, counts, slots)
+        else:
+            old, kept = request.resume
+            offsets = jnp.arange(request.width or length, dtype=jnp.int32)[None]
+            tokens = jnp.take_along_axis(tokens, kept[:, None] + offsets, axis=1, fill_value=-1)
+            counts = (tokens >= 0).sum(1, dtype=jnp.int32)
+            old = dataclasses.replace(old, own=old.own._replace(lengths=kept), context=context)
+            result = self._read(tokens, old)
+            filled = old.own.append(result.layers, counts)
+
+        def at_last(array: Array) -> Array:
+            return array[jnp.arange(len(array), dtype=jnp.int32), jnp.maximum(counts - 1, 0), None]
+
+        last = result._replace(layers={})
+        logits, hidden = self._logits(jax.tree.map(at_last, last))
+        cache = KVCache(filled, None, None, context, implementation=request.implementation)
+        if request.copies is not None:
+            cache = cache.branch(request.copies, request.room)
+        each_row = functools.partial(jnp.repeat, repeats=request.copies or 1, axis=0)
+        return Pass(
+            each_row(logits[:, 0]), None if hidden is None else each_row(hidden[:, 0]), cache
+        )
+
+    def decoder_prompts(self, request: Prefill) -> Int32[Array, "batch length"]:
+        """See `Runner`."""
+        return self._encode(request)[0]
+
+    def decode(
+        self,
+        tokens: Int32[Array, " rows"],
+        cache: KVCache,
+        done: Bool[Array, " rows"] | None = None,
+    ) -> Pass:
+        """See `Runner`."""
+        counts = jnp.ones_like(cache.own.lengths) if done is None else (~done).astype(jnp.int32)
+        logits, hidden, cache = self._extend(tokens[:, None], cache, counts)
+        return Pass(logits[:, 0], None if hidden is None else hidden[:, 0], cache)
+
+    def extend(self, tokens: Int32[Array, "rows new"], cache: KVCache) -> Pass:
+        """See `Runner`."""
+        return self._extend(tokens, cache, jnp.full_like(cache.own.lengths, tokens.shape[1]))
+
+    def drop(self, cache: KVCache, counts: Int32[Array, " rows"]) -> KVCache:
+        """See `Runner`."""
+        return dataclasses.replace(
+            cache, own=cache.own._replace(lengths=cache.own.lengths - counts)
+        )
+
+    def extend_tree(self, tokens: Array, depths: Array, mask: Array, cache: KVCache) -> Pass:
+        """See `Runner`."""
+        result = self._read(tokens, cache, depths, mask)
+        logits, hidden = self._logits(result)
+        return Pass(logits, hidden, dataclasses.replace(cache, tree=result.layers))
+
+    def keep_path(self, cache: KVCache, path: Int32[Array, "rows length"]) -> KVCache:
+        """See `Runner`."""
+        if cache.tree is None:
+            raise ValueError("keep_path must follow extend_tree, and get the cache that it gave.")
+        nodes = jnp.maximum(path, 0)[:, None, None, :, None]
+        kept = jax.tree.map(
+            lambda leaf: jnp.take_along_axis(leaf, nodes, 3, mode="clip"), cache.tree
+        )
+        own = cache.own.append(kept, (path >= 0).sum(1, dtype=jnp.int32))
+        return dataclasses.replace(cache, own=own, tree=None)
+
+    def reorder(self, cache: KVCache, parents: Int32[Array, "batch copies"]) -> KVCache:
+        """See `Runner`."""
+        return cache.reorder(parents)
+
+    def _encode(self, request: Prefill) -> tuple[Int32[Array, "batch length"], Any]:
+        if self.encode is None:
+            return request.prompts, request.inputs
+        return self.encode(reveal_constants(self.weights), request.prompts, request.inputs)
+
+    def _extend(
+        self, tokens: Int32[Array, "rows new"], cache: KVCache, counts: Int32[Array, " rows"]
+    ) -> Pass:
+        result = self._read(tokens, cache)
+        # The write must wait for the last layer's read, or XLA would copy the cache to allow both.
+        result = lax.optimization_barrier(result)
+        logits, hidden = self._logits(result)
+        own = cache.own.append(result.layers, counts)
+        return Pass(logits, hidden, dataclasses.replace(cache, own=own))
+
+    def _read(
+        self,
+        tokens: Int32[Array, "rows new"],
+        cache: KVCache,
+        depths: Int32[Array, "rows new"] | None = None,
+        mask: Bool[Array, "rows new new"] | None = None,
+    ) -> tracing.Result:
+        """Runs the architecture after what the cache holds, and leaves the cache as it is."""
+        offsets = jnp.indices(tokens.shape, jnp.int32)[1] if depths is None else depths
+        positions = (cache.starts + cache.own.lengths)[:, None] + offsets
+        result = self._run(
+            # A prompt's rows go side by side, so that they share its context.
+            tokens.reshape(cache.batch, -1),
+            cache.context,
+            lambda shape: cache.past(shape, positions, mask),
+            list(cache.own.layers),
+            cache.implementation,
+        )
+        output, operand = jax.tree.map(
+            lambda array: array.reshape(*tokens.shape, -1), (result.output, result.last_operand)
+        )
+        return tracing.Result(output, operand, result.layers)
+
+    def _run(
+        self,
+        tokens: Int32[Array, "batch new"],
+        context: Any,
+        past_of: Callable[[str | None], Past],
+        shapes: list[str],
+        implementation: Implementation | None,
+    ) -> tracing.Result:
+        def apply(arguments: Any) -> Array:
+            weights, tokens, positions, context = arguments
+            more = () if context is None else (context,)
+            output = self.apply(
+                reveal_constants(weights), tokens, positions, tracing.Attention(), *more
+            )
+            if getattr(output, "shape", ())[:-1] != tokens.shape:
+                raise ValueError(
+                    f"apply must return one array of shape [batch, new, width]. For tokens of shape "
+                    f"{tokens.shape} it gave {jax.tree.map(jnp.shape, output)}."
+                )
+            return output
+
+        # Padding may lie past the end of a table of positions, and a NaN from there would spread.
+        positions = jnp.where(tokens < 0, 0, past_of(None).positions.reshape(tokens.shape))
+        arguments = self.weights, jnp.maximum(tokens, 0), positions, context
+        return tracing.run(apply, arguments, past_of, shapes, implementation)
+
+    def _logits(
+        self, result: tracing.Result
+    ) -> tuple[Float[Array, "rows new vocab"], Float[Array, "rows new width"] | None]:
+        """The logits and the last hidden state, which with no head is what was last multiplied."""
+        logits, hidden = result.output, result.last_operand
+        if self.head is not None:
+            logits, hidden = self.head(reveal_constants(self.weights), result.output), result.output
+        check_scores(
+            "The logits from apply" if self.head is None else "The logits from head", logits, None
+        )
+        if logits.shape[:-1] != result.output.shape[:-1]:
+            raise ValueError(
+                f"head must map [batch, new, width] to [batch, new, vocab], got {logits.shape} "
+                f"from {result.output.shape}."
+            )
+        return logits, hidden
+
+
+def _check_arity(apply: Callable[..., Array], has_context: bool) -> None:
+    try:
+        inspect.signature(apply).bind(*[None] * (4 + has_context))
+    except TypeError as error:
+        raise TypeError(
+            "The model's `apply` takes (weights, tokens, positions, attention), and a fifth "
+            f"argument exactly when the loop is given inputs=. Here it is {'' if has_context else 'not '}"
+            f"given them: {error}."
+        ) from None

@@ -1,0 +1,118 @@
+"""Models that are written for one token of one sequence.
+
+Such a model takes one token at a time and keeps one position for its whole batch. So it is run on
+a batch of one, under `vmap`. Each row then has a position of its own, prompts of different lengths
+need no mask, and every leaf of the cache has the batch as its first axis, whatever it had before.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int32
+
+from jaxdecode._core.pytrees import hide_functions, pytree, reveal_constants, static
+from jaxdecode.contract.protocols import Cache
+from jaxdecode.reductions import vary_like
+
+Weights: TypeAlias = Any
+Logits: TypeAlias = Float[Array, " vocab"]
+Step: TypeAlias = Callable[
+    [Weights, Int32[Array, ""], Int32[Array, ""], Cache], tuple[Logits, Cache]
+]
+Rewind: TypeAlias = Callable[[Cache, Int32[Array, ""]], Cache]
+
+
+@pytree
+class Stepwise:
+    """A `SpeculativeModel` whose cache is each row's position, and each row's own cache.
+
+    Attributes:
+      route: `"step"`: it reads every token in a pass of its own.
+      reason: why it is not run as a decoder.
+    """
+
+    weights: Weights
+    step: Step = static()
+    init_cache: Callable[..., Cache] | None = static()
+    rewind: Rewind | None = static()
+    reason: str = static(default="it was built from a step")
+    route: ClassVar[str] = "step"
+
+    def prefill(
+        self, prompts: Int32[Array, "batch length"], max_new_tokens: int, inputs: Any = None
+    ) -> tuple[Float[Array, "batch vocab"], Cache]:
+        batch, length = prompts.shape
+        if inputs is not None and self.init_cache is None:
+            raise ValueError("inputs= needs from_step's `init_cache(weights, max_length, inputs)`.")
+
+        def empty_row(inputs: Any) -> Cache:
+            if self.init_cache is None:
+                return jnp.int32(0), None
+            weights, more = reveal_constants(self.weights), () if inputs is None else (inputs,)
+            return jnp.int32(0), self.init_cache(weights, length + max_new_tokens, *more)
+
+        cache = jax.vmap(empty_row, axis_size=batch)(inputs)
+        logits = jnp.zeros_like(jax.eval_shape(self.decode, prompts[:, 0], cache)[0])
+
+        def read(old: Any, tokens: Int32[Array, " batch"]) -> tuple[Any, None]:
+            new = self.decode(jnp.maximum(tokens, 0), old[1])
+            choose = jax.vmap(jnp.where)
+            return jax.tree.map(lambda a, b: choose(tokens >= 0, a, b), new, old), None
+
+        return lax.scan(read, vary_like((logits, cache), (prompts, self.weights)), prompts.T)[0]
+
+    def decode(
+        self, tokens: Int32[Array, " batch"], cache: Cache
+    ) -> tuple[Float[Array, "batch vocab"], Cache]:
+        positions, own = cache
+        step = functools.partial(self.step, reveal_constants(self.weights))
+        logits, own = jax.vmap(step)(tokens, positions, own)
+        return logits, (positions + 1, own)
+
+    def extend(
+        self, tokens: Int32[Array, "batch new"], cache: Cache
+    ) -> tuple[Float[Array, "batch new vocab"], Cache]:
+        cache, logits = lax.scan(lambda old, new: self.decode(new, old)[::-1], cache, tokens.T)
+        return logits.swapaxes(0, 1), cache
+
+    def drop(self, cache: Cache, counts: Int32[Array, " batch"]) -> Cache:
+        positions, own = cache
+        if own is not None and self.rewind is None:
+            raise ValueError(
+                "Speculation must drop tokens from the cache: give from_step `rewind=`."
+            )
+        return positions - counts, jax.vmap(self.rewind)(own, counts) if self.rewind else own
+
+
+def from_step(
+    step: Step,
+    weights: Weights = None,
+    *,
+    init_cache: Callable[..., Cache] | None = None,
+    rewind: Rewind | None = None,
+) -> Stepwise:
+    """A `Model` from a function that advances one sequence by one token.
+
+    It suits recurrent models. For a Transformer, `from_decoder` is much faster. Build it once and
+    reuse it: a new function means a new compilation.
+
+    Args:
+      step: `(weights, token, position, cache) -> (logits[vocab], cache)`, with scalar `token` and
+        `position`.
+      weights: any pytree.
+      init_cache: `(weights, max_length) -> cache`, for one sequence. By default it is `None`.
+        If the loop is given `inputs=`, that sequence's row of them is a third argument.
+      rewind: `(cache, count) -> cache`, which forgets the last tokens. Only speculation needs it.
+        A cache that is indexed by `position` can return itself.
+
+    Example:
+      >>> bigrams = 100 * jnp.eye(3)[::-1]
+      >>> model = jd.from_step(lambda table, token, position, cache: (table[token], cache), bigrams)
+      >>> jd.generate(jax.random.key(0), model, [[0]], max_new_tokens=3).tokens
+      Array([[2, 0, 2]], dtype=int32)
+    """
+    return Stepwise(hide_functions(weights), step, init_cache, rewind)

@@ -1,0 +1,264 @@
+"""Giving each of an architecture's attention calls its layer of the cache.
+
+A Python object that counted the calls would break under `lax.scan` or `jax.jit`, which trace a
+layer once. So `attention` only leaves a mark in the traced program. `run` then evaluates that
+program, and at each mark attends to the next layer and collects the new keys and values.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Literal, Primitive, jaxprs_in_params
+from jax.interpreters import batching
+from jaxtyping import Array, ArrayLike, Float, Int32
+
+from jaxdecode._core.pytrees import pytree
+from jaxdecode.attention import Heads, Past, Weighting, attend
+from jaxdecode.reductions import Implementation
+
+Jaxpr: TypeAlias = Any
+
+
+class KeysAndValues(NamedTuple):
+    """Those of some layers of one shape, laid out as in the cache."""
+
+    keys: Float[Array, "rows layers groups slots size"]
+    values: Float[Array, "rows layers groups slots value_size"]
+
+
+# Layers are stacked with the others of their shape, under a name for that shape.
+Layers: TypeAlias = dict[str, KeysAndValues]
+
+
+@pytree
+class Attention:
+    """Causal self-attention, as `from_decoder` passes it. It can be an argument of `jax.jit`."""
+
+    def __call__(
+        self,
+        query: Heads,
+        key: Heads,
+        value: Heads,
+        *,
+        scale: ArrayLike | None = None,
+        window: ArrayLike | None = None,
+        softcap: float | None = None,
+        bias: Float[Array, "heads 2*reach+1"] | None = None,
+    ) -> Heads:
+        """See `from_decoder`."""
+        _check(query, key, value, window, softcap, bias)
+        scale = query.shape[3] ** -0.5 if scale is None else scale
+        if isinstance(scale, jax.Array):
+            query, scale = query * scale.astype(query.dtype), 1.0
+        window = None if window is None else jnp.asarray(window, jnp.int32)
+        weighting = Weighting(float(scale), softcap, window, bias)  # type: ignore[arg-type]
+        # Rotary positions in float32 often widen the query and the key. The cache need not follow.
+        leaves, tree = jax.tree.flatten(
+            (query.astype(value.dtype), key.astype(value.dtype), value, weighting)
+        )
+        return _attention_p.bind(*leaves, tree=tree).astype(query.dtype)
+
+
+def _check(query: Heads, key: Heads, value: Heads, window: Any, softcap: Any, bias: Any) -> None:
+    if not (
+        query.ndim == key.ndim == value.ndim == 4
+        and key.shape[:3] == value.shape[:3]
+        and (query.shape[:2], query.shape[3]) == (key.shape[:2], key.shape[3])
+        and query.shape[2] % key.shape[2] == 0
+    ):
+        raise ValueError(
+            "attention takes a query, a key and a value of shape [batch, new, heads, size], where "
+            f"the key's heads divide the query's. Got {query.shape}, {key.shape} and {value.shape}."
+        )
+    if jnp.ndim(window) if isinstance(window, jax.Array) else window is not None and window < 1:
+        raise ValueError(f"window must be None or one positive integer, got {window}.")
+    if softcap is not None and not (isinstance(softcap, int | float) and softcap > 0):
+        raise ValueError(f"softcap must be None or a positive Python number, got {softcap}.")
+    if bias is not None and (
+        bias.ndim != 2 or len(bias) != query.shape[2] or not bias.shape[1] % 2
+    ):
+        raise ValueError(f"bias must have shape [heads, 2 * reach + 1], got {bias.shape}.")
+
+
+def _refuse(*_: Any, **__: Any) -> Any:
+    raise ValueError(
+        "attention must be called by `apply` itself, or under lax.scan, jax.jit or jax.checkpoint. "
+        "It cannot run under vmap, cond or while_loop, nor outside from_decoder. To vary a window "
+        "between scanned layers, pass it as an array."
+    )
+
+
+def _result_type(query: Any, key: Any, value: Any, *_: Any, tree: Any) -> Any:
+    return query.update(shape=(*query.shape[:3], value.shape[3]), weak_type=False)
+
+
+_attention_p = Primitive("jaxdecode_attention")
+_attention_p.def_abstract_eval(_result_type)
+_attention_p.def_impl(_refuse)
+batching.primitive_batchers[_attention_p] = _refuse
+
+
+class Result(NamedTuple):
+    """An architecture's output, the input of its last matrix product, and what it would cache."""
+
+    output: Any
+    last_operand: Float[Array, "batch new width"] | None
+    layers: Layers
+
+
+def count_calls(jaxpr: Jaxpr) -> int:
+    """How many times `attention` stands in a traced program."""
+    inner = (sub for eqn in jaxpr.eqns for sub in jaxprs_in_params(eqn.params))
+    return sum(eqn.primitive is _attention_p for eqn in jaxpr.eqns) + sum(map(count_calls, inner))
+
+
+def run(
+    apply: Callable[[Any], Array],
+    arguments: Any,
+    past_of: Callable[[str | None], Past],
+    shapes: list[str],
+    implementation: Implementation | None,
+) -> Result:
+    """`apply(arguments)`, where the layers of each of the cached `shapes` see `past_of(shape)`."""
+    closed, output_type = jax.make_jaxpr(apply, return_shape=True)(arguments)
+    jaxpr, pasts = closed.jaxpr, {shape: past_of(shape) for shape in shapes}
+    position = _Position(pasts, past_of(None), {shape: jnp.int32(0) for shape in shapes})
+    wanted = (*jaxpr.outvars, *_last_operand(jaxpr, past_of(None).positions.size))
+    values, layers = _evaluate(
+        jaxpr, wanted, implementation, position, [*closed.consts, *jax.tree.leaves(arguments)]
+    )
+    count = len(jaxpr.outvars)
+    output = jax.tree.unflatten(jax.tree.structure(output_type), values[:count])
+    return Result(output, next(iter(values[count:]), None), layers)
+
+
+def _last_operand(jaxpr: Jaxpr, tokens: int) -> list[Any]:
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.primitive is lax.dot_general_p:
+            shapes = {i: atom.aval.shape for i, atom in enumerate(eqn.invars)}
+            return [
+                eqn.invars[i] for i, s in shapes.items() if len(s) == 3 and s[0] * s[1] == tokens
+            ]
+    return []
+
+
+class _Position(NamedTuple):
+    """What the layers of each shape see, and the index of the next of them."""
+
+    pasts: dict[str, Past]
+    uncached: Past
+    layers: dict[str, Int32[Array, ""]]
+
+    def after(self, layers: Layers) -> "_Position":
+        counts = {shape: each.keys.shape[1] for shape, each in layers.items()}
+        return self._replace(layers={s: i + counts.get(s, 0) for s, i in self.layers.items()})
+
+
+def _evaluate(
+    jaxpr: Jaxpr,
+    wanted: tuple[Any, ...],
+    implementation: Implementation | None,
+    position: _Position,
+    operands: list[Any],
+) -> tuple[list[Any], Layers]:
+    """`jax.core.eval_jaxpr`, but for the equations that hold attention."""
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], operands, strict=True))
+    collected: dict[str, list[KeysAndValues]] = {}
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else known[atom]
+
+    for eqn in jaxpr.eqns:
+        given, primitive = [read(atom) for atom in eqn.invars], eqn.primitive
+        with eqn.ctx.manager:
+            if primitive is _attention_p or any(map(count_calls, jaxprs_in_params(eqn.params))):
+                rule = _RULES.get(primitive.name, _refuse)
+                results, layers = rule(eqn, implementation, position, given)
+                position = position.after(layers)
+                for shape, each in layers.items():
+                    collected.setdefault(shape, []).append(each)
+            else:
+                results = primitive.bind(*given, **primitive.get_bind_params(eqn.params))
+                results = results if primitive.multiple_results else [results]
+        known.update(zip(eqn.outvars, results, strict=True))
+    stacked = {
+        shape: jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *layers)
+        for shape, layers in collected.items()
+    }
+    return [read(atom) for atom in wanted], stacked
+
+
+def _attend(
+    eqn: Any, implementation: Implementation | None, position: _Position, given: list[Any]
+) -> tuple[list[Any], Layers]:
+    query, key, value, weighting = jax.tree.unflatten(eqn.params["tree"], given)
+    shape = f"{key.shape[2]} heads of {key.shape[3]} and {value.shape[3]} in {key.dtype}"
+    past, layer = position.pasts.get(shape, position.uncached), position.layers.get(shape, 0)
+    if key.shape[0] * key.shape[1] != past.positions.size:
+        raise ValueError(
+            "attention needs a query for each of the tokens that `apply` was given, in the axes "
+            f"[batch, new]. Got shape {query.shape} for {past.positions.size} tokens."
+        )
+
+    def as_layer(heads: Heads) -> Array:
+        return heads.reshape(*past.positions.shape, *heads.shape[2:]).swapaxes(1, 2)[:, None]
+
+    output = attend(query, key, value, past, jnp.int32(layer), weighting, implementation)
+    return [output], {shape: KeysAndValues(as_layer(key), as_layer(value))}
+
+
+def _call(
+    body: Jaxpr, implementation: Implementation | None, position: _Position, given: list[Any]
+) -> tuple[list[Any], Layers]:
+    jaxpr, constants = getattr(body, "jaxpr", body), getattr(body, "consts", ())
+    return _evaluate(jaxpr, tuple(jaxpr.outvars), implementation, position, [*constants, *given])
+
+
+# Layers that share a jitted function share its traced body, and so are evaluated once too.
+_jitted_call = jax.jit(_call, static_argnums=(0, 1))
+
+
+def _scan(
+    eqn: Any, implementation: Implementation | None, position: _Position, given: list[Any]
+) -> tuple[list[Any], Layers]:
+    params, body = eqn.params, eqn.params["jaxpr"]
+    jaxpr = getattr(body, "jaxpr", body)
+    # A scan's operands are constants, carries and then scanned arrays, which lose an axis inside.
+    # Its results are carries, and then stacked arrays.
+    scanned = sum(jnp.ndim(x) != var.aval.ndim for x, var in zip(given, jaxpr.invars, strict=True))
+    carried = sum(
+        a.aval.ndim == b.aval.ndim for a, b in zip(eqn.outvars, jaxpr.outvars, strict=True)
+    )
+    constants = given[: len(given) - scanned - carried]
+
+    def step(carry: Any, slices: list[Any]) -> Any:
+        at = position._replace(layers=carry[0])
+        results, layers = _call(body, implementation, at, [*constants, *carry[1], *slices])
+        return (at.after(layers).layers, results[:carried]), (results[carried:], layers)
+
+    (_, carries), (stacked, layers) = lax.scan(
+        step,
+        (position.layers, given[len(constants) : len(constants) + carried]),
+        given[len(constants) + carried :],
+        length=params["length"],
+        reverse=params["reverse"],
+        unroll=params["unroll"],
+    )
+
+    def in_order(array: Array) -> Array:
+        array = jnp.moveaxis(array[::-1] if params["reverse"] else array, 0, 1)
+        return array.reshape(len(array), -1, *array.shape[3:])
+
+    return [*carries, *stacked], jax.tree.map(in_order, layers)
+
+
+_RULES: dict[str, Callable[..., tuple[list[Any], Layers]]] = {
+    _attention_p.name: _attend,
+    "scan": _scan,
+    "jit": lambda eqn, *rest: _jitted_call(eqn.params["jaxpr"], *rest),
+    "remat2": lambda eqn, *rest: _call(eqn.params["jaxpr"], *rest),
+    "closed_call": lambda eqn, *rest: _call(eqn.params["call_jaxpr"], *rest),
+}

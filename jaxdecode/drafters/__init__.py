@@ -1,0 +1,1 @@
+"""Guessing the next tokens, for the target to verify."""

@@ -1,0 +1,1 @@
+"""Requests that come and go, over any of the loops."""

@@ -1,0 +1,205 @@
+"""The compiled halves of the calls on slots."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int32, PRNGKeyArray
+
+from jaxdecode._core.arguments import jitted, pad_to
+from jaxdecode._core.keys import any_key
+from jaxdecode._core.prompts import pad_on_the_right
+from jaxdecode._core.pytrees import pytree
+from jaxdecode.contract.runner import Runner
+from jaxdecode.drafters.interface import Drafter
+from jaxdecode.loops.output import FinishReason
+from jaxdecode.loops.speculative_generate import next_drafts
+from jaxdecode.loops.speculative_step import Proposal
+from jaxdecode.sampling.batch import key_per_row
+from jaxdecode.slots.loop import Loop
+from jaxdecode.slots.settings import Settings
+from jaxdecode.slots.table import Table
+
+_donating = functools.partial(jax.jit, donate_argnames="slots")
+
+
+@pytree
+class Slots:
+    """A fixed number of places for requests. Each call that takes it consumes it.
+
+    Attributes:
+      occupied: whether each slot holds a request, running or finished.
+    """
+
+    occupied: Bool[Array, " slots"]
+    _table: Table
+    _prompts: Int32[Array, "slots max_prompt_length"]
+    _defaults: Settings
+    _loop: Loop
+
+    @property
+    def finished(self) -> Bool[Array, " slots"]:
+        """Whether each slot holds a request that has ended, and waits to be released."""
+        return self.occupied & self._table.state.done
+
+
+@jitted("count")
+def init(
+    runner: Runner, drafter: Drafter | None, defaults: Settings, loop: Loop, count: int
+) -> Slots:
+    """`slots_init`, on checked arguments."""
+    runner, drafter = loop.with_rows_apart(runner, drafter, defaults.inputs)
+
+    def ended(batch: int) -> Any:
+        settings = jax.tree.map(lambda leaf: jnp.repeat(leaf, batch, axis=0), defaults)
+        empty = jnp.full((batch, loop.max_prompt_length), -1, jnp.int32)
+        prefill = dataclasses.replace(loop.prefill(empty, settings.inputs), width=1)
+        keys = key_per_row(any_key(), batch)
+        return loop.start(runner, drafter, keys, prefill, settings, bitmask=None)[0]
+
+    table = Table.of(ended(1), jax.eval_shape(lambda: ended(2)), count)
+    prompts = jnp.full((count, loop.max_prompt_length), -1, jnp.int32)
+    return Slots(jnp.zeros(count, bool), table, prompts, defaults, loop)
+
+
+def admit(
+    runner: Runner,
+    drafter: Drafter | None,
+    slots: Slots,
+    chosen: Int32[Array, "..."],
+    **request: Any,
+) -> tuple[Slots, Any]:
+    """`slots_admit`, on checked arguments."""
+    # The requests' settings may be the very buffers of the defaults, so those are not donated.
+    bare = dataclasses.replace(slots, _defaults=None)  # type: ignore[arg-type]
+    after, info = _admit(runner, drafter, bare, chosen, **request)
+    return dataclasses.replace(after, _defaults=slots._defaults), info
+
+
+@functools.partial(_donating, static_argnames="resume")
+def _admit(
+    runner: Runner,
+    drafter: Drafter | None,
+    slots: Slots,
+    chosen: Int32[Array, "..."],
+    *,
+    keys: PRNGKeyArray,
+    prompts: Int32[Array, "some width"],
+    settings: Settings,
+    bitmask: Any,
+    resume: bool,
+) -> tuple[Slots, Any]:
+    loop, places, width = slots._loop, _distinct(chosen.ravel(), slots), prompts.shape[1]
+    most, earlier = loop.max_prompt_length, None
+    first_inputs = jax.tree.map(lambda leaf: leaf[:1], settings.inputs)
+    runner, drafter = loop.with_rows_apart(runner, drafter, first_inputs)
+    # A request with no place to go is run as an empty prompt, whose info is token -1 and done.
+    is_valid = (places >= 0) & (prompts >= 0).any(1)
+    if resume:
+        before = _conversations(slots, places)
+        # The cache lacks the newest token, so that is read along with the new ones.
+        cached = jnp.maximum((before >= 0).sum(1, dtype=jnp.int32) - 1, 0)
+        prompts = pad_on_the_right(jnp.concatenate([before, prompts], axis=1))
+        is_valid &= prompts[:, most] < 0
+        earlier = loop.resume(slots._table.take(places), cached)
+        prompts, width = prompts[:, :most], most if earlier is None else width + 1
+    prompts = jnp.where(is_valid[:, None], pad_to(prompts, (len(prompts), most)), -1)
+    prefill = dataclasses.replace(
+        loop.prefill(prompts, settings.inputs), width=width, resume=earlier
+    )
+    keys = key_per_row(keys, *chosen.shape).reshape(-1)
+    state, info = loop.start(runner, drafter, keys, prefill, settings, bitmask)
+    slots = dataclasses.replace(
+        slots,
+        occupied=slots.occupied.at[places].set(True, mode="drop", wrap_negative_indices=False),
+        _table=slots._table.put(places, state, with_shared=False),
+        _prompts=slots._prompts.at[places].set(prompts, mode="drop", wrap_negative_indices=False),
+    )
+    return slots, info if chosen.ndim else _only_row(info)
+
+
+@jitted()
+def resumed_lengths(
+    slots: Slots, chosen: Int32[Array, "..."], prompts: Int32[Array, "some width"]
+) -> Int32[Array, " some"]:
+    """How long the conversations in these slots would be with these further tokens."""
+    whole = jnp.concatenate([_conversations(slots, chosen.ravel()), prompts], axis=1)
+    return (whole >= 0).sum(1, dtype=jnp.int32)
+
+
+@functools.partial(_donating, static_argnames="steps")
+def step(
+    runner: Runner,
+    drafter: Drafter | None,
+    slots: Slots,
+    order: Int32[Array, " some"] | None,
+    proposal: Proposal | None,
+    bitmask: Any,
+    steps: int,
+) -> tuple[Slots, Any]:
+    """`slots_step`, on checked arguments."""
+    loop, table = slots._loop, slots._table
+    runner, drafter = loop.with_rows_apart(runner, drafter, slots._defaults.inputs)
+    order = None if order is None else _distinct(order, slots)
+    state = table.state if order is None else _take(slots, order)
+    if steps == 1:
+        state, info = loop.step(runner, drafter, state, proposal, bitmask)
+    else:
+        state, info = loop.steps(runner, drafter, state, steps)
+    table = (
+        Table(state, table.shares) if order is None else table.put(order, state, with_shared=True)
+    )
+    return dataclasses.replace(slots, _table=table), info
+
+
+@_donating
+def release(slots: Slots, slot: Int32[Array, ""]) -> tuple[Slots, Any]:
+    """`slots_release`, on checked arguments."""
+    table, is_released = slots._table, _is_slot(slots, slot)
+    was_held = (slots.occupied & is_released).any()
+    freed = Table(table.state._stop(is_released), table.shares)
+    slots = dataclasses.replace(slots, occupied=slots.occupied & ~is_released, _table=freed)
+    output = _only_row(table.take(slot[None]).output)
+    return slots, jax.tree.map(functools.partial(jnp.where, was_held), output, _invalid(output))
+
+
+@jitted()
+def propose(drafter: Drafter, slots: Slots, order: Int32[Array, " some"] | None) -> Proposal:
+    """`slots_propose`, on checked arguments."""
+    _, drafter = slots._loop.with_rows_apart(None, drafter, slots._defaults.inputs)
+    state = slots._table.state if order is None else _take(slots, _distinct(order, slots))
+    # Copies, since the step that takes the proposal donates the slots.
+    return jax.tree.map(jnp.copy, next_drafts(drafter, state))
+
+
+def _conversations(slots: Slots, places: Int32[Array, " some"]) -> Int32[Array, "some length"]:
+    """Each slot's prompt and output, with padding after each."""
+    answers = slots._loop.answers(slots._table.take(places))
+    return jnp.concatenate([slots._prompts[places], answers], axis=1)
+
+
+def _take(slots: Slots, order: Int32[Array, " some"]) -> Any:
+    return slots._table.take(order)._stop(order < 0)
+
+
+def _distinct(index: Int32[Array, " some"], slots: Slots) -> Int32[Array, " some"]:
+    """An index on the device cannot be checked, so a repeat, or one that names no slot, becomes -1."""
+    is_repeat = jnp.tril(index[:, None] == index[None], k=-1).any(1)
+    return jnp.where((index >= 0) & (index < len(slots.occupied)) & ~is_repeat, index, -1)
+
+
+def _invalid(output: Any) -> Any:
+    """An output of the same shapes that holds no tokens."""
+    fills = {"tokens": -1, "scores": -jnp.inf, "finish_reason": FinishReason.INVALID.value}
+    empty = {name: jnp.full_like(part, fills.get(name, 0)) for name, part in vars(output).items()}
+    return dataclasses.replace(output, **empty)
+
+
+def _is_slot(slots: Slots, slot: Int32[Array, ""]) -> Bool[Array, " slots"]:
+    return jnp.arange(len(slots.occupied), dtype=jnp.int32) == slot
+
+
+def _only_row(batch: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[0], batch)

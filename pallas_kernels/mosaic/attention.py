@@ -1,0 +1,296 @@
+"""Attention of a few queries over a long KV cache, as in Flash-Decoding (Dao et al., 2023).
+
+A program takes up to 64 queries of one group, which is one tensor-core tile. It streams its share
+of the filled blocks through shared memory, and keeps an online softmax. When there are too few
+rows to fill the GPU, a row's blocks are split among several programs, and the caller merges them.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Bool, Float, Float32, Int32
+
+from pallas_kernels.mosaic.primitives import Ref, is_interpreted
+
+__all__ = ["MOST_NEW_TOKENS", "SIZES", "Cached", "New", "attend", "is_interpreted"]
+
+SIZES = (64, 128, 256)
+MOST_NEW_TOKENS = 128
+_TILE = 64  # Queries in a program, and keys in a block.
+_STAGES = 3  # Blocks in flight.
+_PROGRAMS, _MOST_SPLITS = 264, 16  # Two programs for each multiprocessor of an H100.
+_UNSEEN = -1e30  # Finite, so that seeing no key at all gives no NaN.
+_MATRIX = plgpu.Layout.WGMMA
+_COLUMN = plgpu.Layout.WGMMA.reduce(1)
+
+
+class Cached(NamedTuple):
+    """A layer of the cache. Under a window, each query sees only the slots from its first on."""
+
+    keys: Float[Array, "rows layers groups slots size"]
+    values: Float[Array, "rows layers groups slots size"]
+    lengths: Int32[Array, " rows"]
+    layer: Int32[Array, ""]
+    first_slots: Int32[Array, "rows queries"] | None
+
+
+class New(NamedTuple):
+    """The keys and values of the new tokens, which are not in the cache, and who sees which."""
+
+    keys: Float[Array, "rows groups new size"]
+    values: Float[Array, "rows groups new size"]
+    visible: Bool[Array, "rows queries new"]
+
+
+class _Inputs(NamedTuple):
+    packed: Any  # Queries, new keys and new values in one array, so that one fusion writes them.
+    cached: Cached
+    first_blocks: Any
+    visible: Any
+
+
+class _Scratch(NamedTuple):
+    queries: Any
+    log_sums: Any
+    keys: Any
+    values: Any
+    new_keys: Any
+    new_values: Any
+    packed_arrived: Any
+    block_arrived: Any
+
+
+class _Softmax(NamedTuple):
+    """The online softmax, in base 2."""
+
+    weighted: Float32[Array, "tile size"]
+    maximum: Float32[Array, " tile"]
+    total: Float32[Array, " tile"]
+
+
+def attend(
+    queries: Float[Array, "rows groups queries size"],
+    cached: Cached,
+    new: New | None,
+    *,
+    scale: float,
+    softcap: float | None,
+) -> tuple[Float[Array, "splits rows groups queries size"], Float32[Array, "splits ..."]]:
+    """Each split's attention, and the log of its softmax's sum. `slots` is a multiple of 64."""
+    rows, groups, count, size = queries.shape
+    tiles, tile = -(-count // _TILE), min(_round_up(count, 8), _TILE)
+    blocks = cached.keys.shape[3] // _TILE
+    splits = max(min(_PROGRAMS // (rows * groups * tiles), blocks // 4, _MOST_SPLITS), 1)
+    width = 0 if new is None else _round_up(new.keys.shape[2], 16)
+
+    packed, visible, first_blocks = [_pad(queries, 2, tiles * tile)], None, None
+    if new is not None:
+        packed += [_pad(new.keys, 2, width), _pad(new.values, 2, width)]
+        visible = _pad(_pad(new.visible.astype(jnp.int32), 1, tiles * _TILE), 2, width)
+    if cached.first_slots is not None:
+        first_blocks = jnp.maximum(cached.first_slots.min(1), 0) // _TILE
+        cached = cached._replace(first_slots=_pad(cached.first_slots, 1, tiles * _TILE))
+    cached = cached._replace(layer=cached.layer[None])
+    leaves, tree = jax.tree.flatten(
+        _Inputs(jnp.concatenate(packed, axis=2), cached, first_blocks, visible)
+    )
+
+    def matrix(*shape: int, swizzle: int = 128) -> Any:
+        transforms = plgpu.TilingTransform((8, swizzle // 2)), plgpu.SwizzleTransform(swizzle)
+        return plgpu.SMEM((*shape, size), queries.dtype, transforms=transforms)
+
+    scratch = _Scratch(
+        queries=matrix(_TILE),
+        log_sums=plgpu.SMEM((_TILE,), jnp.float32),
+        keys=matrix(_STAGES, _TILE),
+        values=matrix(_STAGES, _TILE),
+        new_keys=matrix(max(width, 8)),
+        # A product sums over whole swizzles, so a narrow one lets it sum over only 16 tokens.
+        new_values=matrix(max(width, 8), swizzle=32),
+        packed_arrived=plgpu.Barrier(num_arrivals=len(packed)),
+        block_arrived=plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
+    )
+
+    def body(*refs: Ref) -> None:
+        outputs, log_sums, *rest = refs[len(leaves) :]
+        inputs = jax.tree.unflatten(tree, refs[: len(leaves)])
+        _program(inputs, outputs, log_sums, _Scratch(*rest), scale=scale, softcap=softcap)
+
+    shape = splits, rows, groups, tiles * tile
+    kernel = plgpu.kernel(
+        body,
+        out_type=(
+            jax.ShapeDtypeStruct((*shape, size), queries.dtype),
+            jax.ShapeDtypeStruct(shape, jnp.float32),
+        ),
+        scratch_types=tuple(scratch),
+        grid=(rows, groups, tiles * splits),
+        grid_names=("row", "group", "part"),
+        kernel_name="jaxdecode_attention",
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
+    )
+    with jax.enable_x64(False):  # Python's numbers stay 32 bits wide, whatever the caller has set.
+        outputs, log_sums = kernel(*leaves)
+    return outputs[:, :, :, :count], log_sums[..., :count]
+
+
+def _program(
+    inputs: _Inputs,
+    outputs: Ref,
+    log_sums: Ref,
+    scratch: _Scratch,
+    *,
+    scale: float,
+    softcap: float | None,
+) -> None:
+    row, group, part = map(lax.axis_index, ("row", "group", "part"))
+    splits, padded_count, size = outputs.shape[0], outputs.shape[3], outputs.shape[4]
+    tile_index, split = lax.div(part, jnp.int32(splits)), lax.rem(part, jnp.int32(splits))
+    tile, cached = min(padded_count, _TILE), inputs.cached
+    own_queries, whole_tile = pl.ds(tile_index * tile, tile), pl.ds(tile_index * _TILE, _TILE)
+
+    # Rows of the tile past the queries hold garbage, which stays in those rows and is never stored.
+    copies = [(own_queries, scratch.queries.at[pl.ds(0, tile)])]
+    if inputs.visible is not None:
+        width = inputs.visible.shape[2]
+        copies += [(pl.ds(padded_count, width), scratch.new_keys)]
+        copies += [(pl.ds(padded_count + width, width), scratch.new_values)]
+    for source, buffer in copies:
+        plgpu.copy_gmem_to_smem(
+            inputs.packed.at[row, group, source], buffer, scratch.packed_arrived
+        )
+
+    # The splits take turns at the blocks, so that they share the work at any length.
+    length, layer = jnp.minimum(cached.lengths[row], cached.keys.shape[3]), cached.layer[0]
+    first = split if inputs.first_blocks is None else inputs.first_blocks[row] + split
+    remaining = lax.div(length + _TILE - 1, jnp.int32(_TILE)) - first
+    steps = lax.div(jnp.maximum(remaining, 0) + splits - 1, jnp.int32(splits))
+
+    def fetch(step: Any, stage: Any) -> None:
+        @pl.when(step < steps)
+        def _() -> None:
+            block = pl.ds((first + step * splits) * _TILE, _TILE)
+            for source, buffer in ((cached.keys, scratch.keys), (cached.values, scratch.values)):
+                arrived = scratch.block_arrived.at[stage]
+                plgpu.copy_gmem_to_smem(
+                    source.at[row, layer, group, block], buffer.at[stage], arrived
+                )
+
+    for stage in range(_STAGES):
+        fetch(stage, stage)
+    add = functools.partial(_add, queries=scratch.queries, scale=scale, softcap=softcap)
+    softmax = _Softmax(
+        plgpu.layout_cast(jnp.zeros((_TILE, size), jnp.float32), _MATRIX),
+        plgpu.layout_cast(jnp.full(_TILE, _UNSEEN, jnp.float32), _COLUMN),
+        plgpu.layout_cast(jnp.zeros(_TILE, jnp.float32), _COLUMN),
+    )
+    first_slots, sees_new = None, None
+    if cached.first_slots is not None:
+        first_slots = plgpu.load(
+            cached.first_slots.at[row, whole_tile], layout=_COLUMN, optimized=False
+        )
+    if inputs.visible is not None:
+        sees_new = plgpu.load(inputs.visible.at[row, whole_tile], layout=_MATRIX, optimized=False)
+    plgpu.barrier_wait(scratch.packed_arrived)
+    if sees_new is not None:
+        # Only the last split, which has the fewest blocks, counts the new tokens.
+        visible = sees_new * (split == splits - 1).astype(jnp.int32) != 0
+        softmax = add(softmax, scratch.new_keys, scratch.new_values, visible)
+
+    def read(step: Int32[Array, ""], softmax: _Softmax) -> _Softmax:
+        stage, start = lax.rem(step, jnp.int32(_STAGES)), (first + step * splits) * _TILE
+        plgpu.barrier_wait(scratch.block_arrived.at[stage])
+        values = scratch.values.at[stage]
+
+        @pl.when(start + _TILE > length)
+        def _() -> None:  # A weight of 0 would not cancel a NaN left in an empty slot.
+            slot = start + plgpu.broadcasted_iota(jnp.int32, (_TILE, size), 0, layout=_MATRIX)
+            values[...] = jnp.where(slot < length, values[...], 0)
+            plgpu.commit_smem()
+
+        slot = start + plgpu.broadcasted_iota(jnp.int32, (_TILE, _TILE), 1, layout=_MATRIX)
+        visible = slot < length
+        if first_slots is not None:
+            visible &= slot >= _across(first_slots, _TILE)
+        softmax = add(softmax, scratch.keys.at[stage], values, visible)
+        # Every warp must be done with this stage before the next block overwrites it.
+        plgpu.commit_smem()
+        fetch(step + _STAGES, stage)
+        return softmax
+
+    softmax = lax.fori_loop(0, steps, read, softmax)
+    total = jnp.maximum(
+        softmax.total, 1.0
+    )  # The best key has weight 1, so only an empty sum moves.
+    scratch.queries[...] = (softmax.weighted / _across(total, size)).astype(outputs.dtype)
+    scratch.log_sums[...] = softmax.maximum * math.log(2) + jnp.log(total)
+    plgpu.commit_smem()
+    for buffer, target in ((scratch.queries, outputs), (scratch.log_sums, log_sums)):
+        plgpu.copy_smem_to_gmem(
+            buffer.at[pl.ds(0, tile)], target.at[split, row, group, own_queries]
+        )
+    plgpu.wait_smem_to_gmem(0)
+
+
+def _add(
+    softmax: _Softmax,
+    keys: Ref,
+    values: Ref,
+    visible: Bool[Array, "tile keys"],
+    *,
+    queries: Ref,
+    scale: float,
+    softcap: float | None,
+) -> _Softmax:
+    """The softmax after one more block of keys."""
+    scores = _times_transpose(queries, keys)
+    if softcap is not None:
+        # The hardware's own tanh has only 11 bits, which a cap of 50 would magnify.
+        scores, scale = 1 - 2 / (jnp.exp(scores * (2 * scale / softcap)) + 1), softcap
+    scores = jnp.where(visible, scores * (scale * math.log2(math.e)), _UNSEEN)
+    maximum = jnp.maximum(softmax.maximum, scores.max(axis=1))
+    weights = jnp.where(visible, jnp.exp2(scores - _across(maximum, visible.shape[1])), 0.0)
+    shrink = jnp.exp2(softmax.maximum - maximum)
+    weighted = softmax.weighted * _across(shrink, values.shape[1])
+    weighted = _add_product(weighted, weights.astype(values.dtype), values)
+    return _Softmax(weighted, maximum, softmax.total * shrink + weights.sum(axis=1))
+
+
+def _times_transpose(a: Ref, b: Ref) -> Float32[Array, "tile keys"]:
+    if is_interpreted():  # The interpreter has no tensor cores.
+        return jnp.dot(a[...], b[...].T, preferred_element_type=jnp.float32)
+
+    def multiply(products: Ref) -> Array:
+        plgpu.wgmma(products, a, b.transpose((1, 0)))
+        return products[...]
+
+    return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[0]), jnp.float32))
+
+
+def _add_product(
+    sums: Float32[Array, "tile size"], a: Array, b: Ref
+) -> Float32[Array, "tile size"]:
+    if is_interpreted():
+        return sums + jnp.dot(a, b[...], preferred_element_type=jnp.float32)
+    return pl.run_state(lambda sums: plgpu.wgmma(sums, a, b))(plgpu.ACC.init(sums))
+
+
+def _across(column: Array, width: int) -> Array:
+    return lax.broadcast_in_dim(column, (_TILE, width), [0])
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _pad(array: Array, axis: int, size: int) -> Array:
+    extra = size - array.shape[axis]
+    return jnp.pad(array, [(0, extra if i == axis else 0) for i in range(array.ndim)])

@@ -1,0 +1,170 @@
+"""Every route of attention, against a NumPy float64 oracle."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxdecode as jd
+from jaxdecode.attention import Past, Segment, Weighting, attend, attend_to_all
+from tests import toys
+from tests.backends import HAS_KERNELS, ON_HOPPER
+
+LAYERS, LAYER = 2, 1
+
+
+def oracle(query, keys, values, offsets, scale, window=None, softcap=None, bias=None):
+    """One token's heads, over the keys that its mask allows."""
+    if window is not None:
+        keys, values, offsets = (part[-offsets < window] for part in (keys, values, offsets))
+    keys, values = (part.repeat(len(query) // part.shape[1], 1) for part in (keys, values))
+    scores = np.einsum("hd,khd->hk", query, keys) * scale
+    if softcap is not None:
+        scores = softcap * np.tanh(scores / softcap)
+    if bias is not None:
+        reach = bias.shape[1] // 2
+        scores += bias[:, offsets.clip(-reach, reach) + reach]
+    weights = np.exp(scores - scores.max(1, keepdims=True))
+    return np.einsum("hk,khd->hd", weights / weights.sum(1, keepdims=True), values)
+
+
+def wide(array):
+    return np.asarray(array).astype(np.float64)
+
+
+def make(
+    dtype, lengths, slots, new, *, prompts=None, tree=False, heads=4, groups=2, size=64, **how
+):
+    """The operands of `attend`, with NaN in every empty slot, and what it must give."""
+    rng, rows = np.random.default_rng(0), len(lengths)
+
+    def normal(*shape):
+        return rng.normal(size=shape).astype(dtype)
+
+    def segment(lengths, slots, starts):
+        parts = normal(2, len(lengths), LAYERS, groups, slots, size)
+        for row, length in enumerate(lengths):
+            parts[:, row, :, :, length:] = np.nan
+        return Segment(parts[0], parts[1], np.int32(lengths), np.int32(starts))
+
+    batch = rows if prompts is None else len(prompts)
+    shared = prompts and segment(prompts, 192, [0] * batch)
+    starts = np.repeat(prompts or [0] * batch, rows // batch)
+    own = segment(lengths, slots, starts) if slots else None
+    depths, mask = (
+        np.tile(np.arange(new), (rows, 1)),
+        np.tile(np.tri(new, dtype=bool), (rows, 1, 1)),
+    )
+    if tree:
+        trees = [jd.Tree.from_choices(toys.random_choices(new, row, 5, 4)) for row in range(rows)]
+        depths, mask = (np.stack([getattr(t, name) for t in trees]) for name in ("depths", "mask"))
+    positions = np.int32((starts + lengths)[:, None] + depths)
+    query, key, value = (normal(rows, new, count, size) for count in (heads, groups, groups))
+    expected = np.zeros(query.shape)
+    for row in range(rows):
+        before = [
+            [wide(part[at, LAYER, :, : each.lengths[at]]).swapaxes(0, 1) for part in each[:2]]
+            for each, at in ((shared, row * batch // rows), (own, row))
+            if each
+        ]
+        for i, seen in enumerate(mask[row]):
+            keys, values = (
+                np.concatenate([*(pair[j] for pair in before), wide(part[row, seen])])
+                for j, part in enumerate((key, value))
+            )
+            places = np.r_[np.arange(starts[row] + lengths[row]), positions[row, seen]]
+            offsets = places - positions[row, i]
+            expected[row, i] = oracle(wide(query[row, i]), keys, values, offsets, 0.2, **how)
+    operands = [part.reshape(batch, -1, *part.shape[2:]) for part in (query, key, value)]
+    past = Past(positions, mask if tree else None, own, shared)
+    window = how.get("window") and np.int32(how["window"])
+    weighting = Weighting(0.2, how.get("softcap"), window, how.get("bias"))
+    return (*operands, past, np.int32(LAYER), weighting), expected.reshape(operands[0].shape)
+
+
+RAGGED = [0, 1, 64, 131, 320]  # An empty cache, the edge of a block, and a full cache.
+CASES = {
+    "one token": {"lengths": RAGGED, "slots": 320, "new": 1},
+    "chain": {"lengths": RAGGED, "slots": 320, "new": 5, "softcap": 2.0},
+    "tree": {"lengths": [0, 70, 128], "slots": 128, "new": 40, "tree": True},
+    "window": {"lengths": RAGGED, "slots": 320, "new": 3, "window": 70},
+    "tree in a window": {"lengths": [9, 200], "slots": 256, "new": 12, "tree": True, "window": 3},
+    "beams": {"lengths": [5, 5, 5, 0, 0, 0], "slots": 64, "new": 1, "prompts": [192, 3]},
+    "beams in a window": {"lengths": [5, 5], "slots": 64, "new": 1, "prompts": [150], "window": 20},
+    "long": {"lengths": [1100], "slots": 1280, "new": 2, "heads": 3, "groups": 1, "size": 128},
+    "long chain": {"lengths": [100, 7], "slots": 128, "new": 150},
+    "prompt": {"lengths": [0, 0], "slots": 0, "new": 37},
+    "long prompt": {"lengths": [0], "slots": 0, "new": 1101, "size": 16},
+    "prompt in a window": {"lengths": [0], "slots": 0, "new": 501, "size": 16, "window": 130},
+}
+BIAS = np.random.default_rng(1).normal(size=(4, 19)).astype("f4")
+BIASED = {
+    "bias": {"lengths": RAGGED, "slots": 320, "new": 6, "tree": True, "bias": BIAS},
+    "prompt with a bias": {"lengths": [0], "slots": 0, "new": 389, "size": 8, "bias": BIAS},
+}
+
+
+@pytest.mark.parametrize("name", CASES | BIASED)
+def test_xla(name):
+    operands, expected = make(np.float32, **(CASES | BIASED)[name])
+    np.testing.assert_allclose(attend(*operands, implementation="xla"), expected, atol=2e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("name", CASES)
+def test_the_kernel_and_cudnn(name, dtype):
+    operands, expected = make(dtype, **CASES[name])
+    if name != "prompt in a window":
+        route = "mosaic_gpu" if CASES[name]["slots"] else "cudnn"
+        assert route in jax.jit(attend).lower(*operands).as_text()
+    for implementation in (None, "xla"):
+        found = wide(attend(*operands, implementation=implementation))
+        np.testing.assert_allclose(found, expected, atol=0.03 if dtype == jnp.bfloat16 else 0.004)
+
+
+@pytest.mark.skipif(not HAS_KERNELS or ON_HOPPER, reason="needs JAX 0.11.2, and a GPU runs it")
+@pytest.mark.parametrize("name", ["one token", "tree in a window", "beams", "long"])
+def test_the_kernel_interpreted(name, capfd):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    operands, expected = make(jnp.bfloat16, **CASES[name])
+    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+        found = wide(attend(*operands, implementation="mosaic"))
+    np.testing.assert_allclose(found, expected, atol=0.03)
+    assert "RACE DETECTED" not in capfd.readouterr().out
+
+
+@pytest.mark.skipif(not HAS_KERNELS, reason="the kernel needs JAX 0.11.2")
+@pytest.mark.parametrize("name", ["chain", "tree", "beams in a window", "long"])
+def test_the_kernel_lowers_for_cuda(name):
+    operands, _ = make(jnp.bfloat16, **CASES[name])
+    traced = attend.trace(*operands, implementation="mosaic")
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_an_encoder_sees_all_of_its_row_and_no_padding():
+    rng, lengths = np.random.default_rng(0), np.int32([300, 2])
+    query, keys, values = rng.normal(size=(3, 2, 300, 4, 8)).astype("f4")
+    keys[1, 2:] = values[1, 2:] = np.nan
+    weighting = Weighting(scale=1.0, bias=BIAS)
+    found = attend_to_all(query, keys.swapaxes(1, 2), values.swapaxes(1, 2), lengths, weighting)
+    for row, i in [(0, 0), (0, 150), (0, 299), (1, 1)]:
+        seen = [wide(part[row, : lengths[row]]) for part in (keys, values)]
+        expected = oracle(wide(query[row, i]), *seen, np.arange(lengths[row]) - i, 1.0, bias=BIAS)
+        np.testing.assert_allclose(found[row, i], expected, atol=2e-5)
+
+
+def test_the_gradient_is_that_of_plain_attention():
+    query, key, value = np.random.default_rng(0).normal(size=(3, 1, 300, 2, 8)).astype("f4")
+    past = Past(np.arange(300, dtype="i4")[None], None, None, None)
+
+    def ours(*heads):
+        return jnp.sin(attend(*heads, past, np.int32(0), Weighting(0.3))).sum()
+
+    def plain(*heads):
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            return jnp.sin(jax.nn.dot_product_attention(*heads, scale=0.3, is_causal=True)).sum()
+
+    found, expected = (jax.grad(f, (0, 1, 2))(query, key, value) for f in (ours, plain))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
