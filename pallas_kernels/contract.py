@@ -2,11 +2,11 @@
 
 The kernels know how to move data. What a weight is, where a filter cuts and how noise is made are
 handed to them as elementwise functions, so that the Mosaic kernels and XLA cannot drift apart.
-`jaxdecode.reductions` documents each member.
+`jaxdecode.reductions` documents each member, and its `interface` says what the kernels provide.
 """
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 from jaxtyping import Array, Bool, Float, Float32, Int32, UInt32
 
@@ -14,6 +14,19 @@ Floats = Float32[Array, "..."]
 Flags = Bool[Array, "..."]
 Ints = Int32[Array, "..."]
 Pair = tuple[UInt32[Array, "..."], UInt32[Array, "..."]]
+Cut = Any  # The kernels only return it.
+
+
+class Constants(Protocol):
+    """The numbers on which all back ends must agree."""
+
+    BLOCK: int
+    ROUNDS: int
+    RESIDUAL_ATTEMPT: int
+    FIRST_STREAM: int
+    ROUNDING: float
+    RESIDUAL_FLOOR: float
+    NO_LIMIT: int
 
 
 class Rule(Protocol):
@@ -62,8 +75,10 @@ class Rows(Protocol):
     joint: bool
     from_probs: bool
     has_filters: bool
+    constants: Constants
 
     def rule(self, settings: dict[str, Array]) -> Rule: ...
+    def make_cut(self, *, peak: Floats, floor: Floats, mass: Floats, only: Ints) -> Cut: ...
 
 
 class Residuals(Protocol):
@@ -79,9 +94,6 @@ class Residuals(Protocol):
 class Noise(Protocol):
     """One row's Gumbel noise."""
 
-    rounds: ClassVar[int]
-    residual_attempt: ClassVar[int]
-
     def for_blocks(self, attempt: Ints, blocks: Ints) -> Floats: ...
     def for_tokens(self, attempt: Ints, tokens: Ints) -> Floats: ...
     def for_race(self, tokens: Ints) -> Floats: ...
@@ -94,3 +106,12 @@ class Keys(Protocol):
     shared: bool
 
     def noise(self, threefry: Callable[[Pair, Pair], Pair], key: Pair, place: Ints) -> Noise: ...
+
+
+def shares_summary(batch: Rows) -> bool:
+    """Whether there is a summary per stored row, and not per drawn row.
+
+    A summary depends on the temperature alone, so rows that agree on it can share theirs.
+    """
+    temperature = batch.settings.get("temperature")
+    return batch.source is not None and (temperature is None or temperature.shape[0] == 1)

@@ -8,7 +8,7 @@ from jaxtyping import Array, ArrayLike, Int16, Int32
 from jaxdecode._core.arguments import as_int32, check_count, jitted
 from jaxdecode._core.prompts import Prompts, as_prompts, pad_on_the_right
 from jaxdecode._core.pytrees import pytree, static
-from jaxdecode.reductions import Columns
+from jaxdecode.reductions import BLOCK, Columns
 from jaxdecode.trees.tree import Tree, tree_per_request, with_batch_axis
 
 _MOST_COUNTED = 2**15 - 2
@@ -115,7 +115,7 @@ def _init(prompts: Int32[Array, "batch length"], room: int, vocab: int | None) -
     if vocab is None:
         return history
     # Whole blocks, so that a kernel's loads are aligned.
-    counts = count_tokens(history, vocab + -vocab % 128).astype(jnp.int16)
+    counts = count_tokens(history, vocab + -vocab % BLOCK).astype(jnp.int16)
     touched = counts.reshape(len(counts), -1, 32).max(2).astype(jnp.int32)
     return dataclasses.replace(history, _counts=counts, _touched=touched)
 

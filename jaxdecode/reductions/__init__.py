@@ -2,10 +2,11 @@
 
 from jaxdecode.reductions.backends import Implementation
 from jaxdecode.reductions.columns import AxisName, Columns
+from jaxdecode.reductions.constants import BLOCK, RESIDUAL_FLOOR
 from jaxdecode.reductions.edits import Edits, Strengths, mask
 from jaxdecode.reductions.noise import Keys
 from jaxdecode.reductions.passes import best, cut, draw, residual, top_k
-from jaxdecode.reductions.residuals import TRACE, Residuals
+from jaxdecode.reductions.residuals import Residuals
 from jaxdecode.reductions.rows import Cut, Rows
 from jaxdecode.reductions.rule import Rule
 from jaxdecode.reductions.sharding import vary_like
@@ -13,7 +14,8 @@ from jaxdecode.reductions.xla.entries import noise_of
 from jaxdecode.reductions.xla.summary import row_sum
 
 __all__ = [
-    "TRACE",
+    "BLOCK",
+    "RESIDUAL_FLOOR",
     "AxisName",
     "Columns",
     "Cut",

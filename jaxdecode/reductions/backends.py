@@ -5,8 +5,8 @@ import functools
 import importlib
 import importlib.util
 import warnings
-from types import ModuleType
-from typing import Any, Literal, TypeAlias, get_args
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias, cast, get_args
 
 import jax
 from jax import lax
@@ -14,17 +14,25 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxdecode.reductions import xla
+from jaxdecode.reductions.interface import Kernels, Passes
 from jaxdecode.reductions.sharding import vary_like
 
 Implementation: TypeAlias = Literal["xla", "mosaic", "triton"]
+# Picks one of a back end's passes.
+Select: TypeAlias = Callable[[Passes], Callable[..., Any]]
 
 _KERNELS_NEED_JAX = (0, 11, 2)
 # The oldest GPUs that each kind of kernel runs on.
 _OLDEST = {"mosaic": (9.0, "a Hopper GPU or later"), "triton": (8.0, "an Ampere GPU or later")}
 
 
-def run(name: str, implementation: Implementation | None, *operands: Any, **options: int) -> Any:
-    """Runs the pass called `name` on the back end that is asked for, or else the fastest."""
+def run(
+    select: Select, implementation: Implementation | None, operands: tuple[Any, ...], **options: int
+) -> Any:
+    """Runs a pass on the back end that is asked for, or else the fastest.
+
+    The first of `operands` is the batch of rows.
+    """
     if implementation not in (None, *get_args(Implementation)):
         raise ValueError(
             f"implementation must be None, 'xla', 'mosaic' or 'triton', got {implementation!r}."
@@ -33,8 +41,8 @@ def run(name: str, implementation: Implementation | None, *operands: Any, **opti
     split = operands[0].axis_name
     operands = vary_like(operands, operands, ignoring=split)
 
-    def on(backend: ModuleType, operands: Any = operands) -> Any:
-        return vary_like(getattr(backend, name)(*operands, **options), operands, split)
+    def on(backend: Passes, operands: Any = operands) -> Any:
+        return vary_like(select(backend)(*operands, **options), operands, split)
 
     if (kind := implementation or _default()) == "xla":
         return on(xla)
@@ -42,7 +50,7 @@ def run(name: str, implementation: Implementation | None, *operands: Any, **opti
         "the kernels need whole rows, and the vocabulary is sharded" if split else _obstacle(kind)
     )
     if obstacle is None:
-        kernels = importlib.import_module(f"pallas_kernels.{kind}")
+        kernels = cast(Kernels, importlib.import_module(f"pallas_kernels.{kind}"))
         obstacle = kernels.size_obstacle(operands[0].vocab, options.get("k", 0))
     if obstacle is not None and implementation is None:
         return on(xla)
@@ -78,7 +86,7 @@ def _obstacle(kind: str) -> str | None:
     if kind == "triton":
         try:
             importlib.import_module("jax_triton")
-        except (ImportError, AttributeError) as error:  # The second, from a JAX that it predates.
+        except (ImportError, AttributeError) as error:  # The second, if JAX is too new for it.
             return f"jax-triton, which jaxdecode's `triton` extra installs, did not load ({error})"
     return None
 

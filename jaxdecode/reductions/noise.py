@@ -10,22 +10,19 @@ Either way the winner has the largest log weight plus noise.
 
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar, TypeAlias
+from typing import TypeAlias
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int32, UInt32
 
 from jaxdecode._core.pytrees import pytree, static
+from jaxdecode.reductions.constants import FIRST_STREAM, ROUNDS
 
 Words: TypeAlias = UInt32[Array, "..."]
 Pair: TypeAlias = tuple[Words, Words]
 # Threefry-2x32, from a key and a counter. Each back end has its own fastest form.
 Threefry: TypeAlias = Callable[[Pair, Pair], Pair]
 Index: TypeAlias = Int32[Array, "..."]
-
-ROUNDS = 8
-# `jax.random` counts from zero, so a key that was also split shares no bits with our noise.
-_FIRST_STREAM = 0x6A640000
 
 
 def uniform(high: Words, low: Words) -> Float32[Array, "..."]:
@@ -51,10 +48,6 @@ class Noise:
 
     threefry: Threefry
     key: Pair
-    rounds: ClassVar[int] = ROUNDS
-    # The draw from a residual counts as an attempt that no other draw reaches, so a caller may
-    # draft and verify with one key.
-    residual_attempt: ClassVar[int] = ROUNDS + 1
 
     def for_blocks(self, attempt: Index, blocks: Index) -> Float32[Array, "..."]:
         """Noise for the choice of a block."""
@@ -73,7 +66,7 @@ class Noise:
         return self._stream(jnp.int32(2 * ROUNDS + 1), positions)
 
     def _stream(self, stream: Index, index: Index) -> Float32[Array, "..."]:
-        counter = (stream + _FIRST_STREAM).astype(jnp.uint32), index.astype(jnp.uint32)
+        counter = (stream + FIRST_STREAM).astype(jnp.uint32), index.astype(jnp.uint32)
         return uniform(*self.threefry(self.key, counter))
 
 

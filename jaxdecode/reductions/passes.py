@@ -1,6 +1,7 @@
-"""The passes, made safe under `vmap` and `grad`.
+"""The passes of `interface.Passes`, made safe under `vmap` and `grad`, and for empty batches.
 
-Under `vmap` the new axis is folded into the batch. Left to JAX, every row would run every route.
+Under `vmap` the new axis is folded into the batch. JAX's own rule would turn each `cond` into
+a select, so that every row would pay for the slow branches.
 """
 
 import dataclasses
@@ -13,8 +14,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, Float32, Int32, Shaped
 
 from jaxdecode.reductions import backends
-from jaxdecode.reductions.backends import Implementation
-from jaxdecode.reductions.edits import Edits
+from jaxdecode.reductions.backends import Implementation, Select
 from jaxdecode.reductions.noise import Keys
 from jaxdecode.reductions.residuals import Residuals
 from jaxdecode.reductions.rows import Cut, Rows
@@ -24,7 +24,7 @@ def draw(batch: Rows, keys: Keys, implementation: Implementation | None) -> Int3
     """A token from each row's filtered distribution, or -1 from an invalid row."""
     if batch.count == 0:
         return jnp.zeros(0, jnp.int32)
-    return _run("draw", implementation, (batch, keys))
+    return _run(lambda backend: backend.draw, implementation, (batch, keys))
 
 
 def cut(batch: Rows, implementation: Implementation | None) -> Cut:
@@ -32,7 +32,7 @@ def cut(batch: Rows, implementation: Implementation | None) -> Cut:
     if batch.count == 0:
         empty = jnp.zeros(0, jnp.float32)
         return Cut(empty, empty, empty, jnp.zeros(0, jnp.int32))
-    return Cut(*_run("cut", implementation, (batch,)))
+    return _run(lambda backend: backend.cut, implementation, (batch,))
 
 
 def top_k(
@@ -40,23 +40,19 @@ def top_k(
 ) -> tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]:
     """What `lax.top_k` gives for each stored row, with no filter and no gradient."""
     if batch.count == 0 or k == 0:
-        return jnp.zeros((batch.count, k), batch.scores.dtype), jnp.zeros(
-            (batch.count, k), jnp.int32
-        )
-    return _run("top_k", implementation, (dataclasses.replace(batch, settings={}),), k=k)
+        shape = batch.count, k
+        return jnp.zeros(shape, batch.scores.dtype), jnp.zeros(shape, jnp.int32)
+    unfiltered = dataclasses.replace(batch, settings={})
+    return _run(lambda backend: backend.top_k, implementation, (unfiltered,), k=k)
 
 
 def best(
     batch: Rows, k: int, implementation: Implementation | None
 ) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
-    """The log-probabilities of each row's k most likely tokens, and the tokens, with no filter.
-
-    Ties go to the lowest token. Past a row's last possible token they are -inf and -1. A row with
-    a NaN has NaN and -1.
-    """
+    """The log-probabilities of each row's k most likely tokens, and the tokens, with no filter."""
     if batch.count == 0:
         return jnp.zeros((0, k), jnp.float32), jnp.zeros((0, k), jnp.int32)
-    return _run("best", implementation, (batch,), k=k)
+    return _run(lambda backend: backend.best, implementation, (batch,), k=k)
 
 
 def residual(
@@ -66,25 +62,22 @@ def residual(
     keys: Keys,
     implementation: Implementation | None,
 ) -> tuple[Int32[Array, " requests"], Int32[Array, " requests"]]:
-    """Each request's chosen position, and a token from its residual, or -1 if that is invalid.
-
-    `target` has a row for each position of each request. `draft` lacks the last position, and has
-    the same dtype and vocabulary.
-    """
-    return _run("residual", implementation, (target, draft, residuals, keys))
+    """Each request's chosen position, and a token from its residual, or -1 if that is invalid."""
+    return _run(lambda backend: backend.residual, implementation, (target, draft, residuals, keys))
 
 
 def _run(
-    name: str, implementation: Implementation | None, operands: tuple[Any, ...], **options: int
+    select: Select, implementation: Implementation | None, operands: tuple[Any, ...], **options: int
 ) -> Any:
     @custom_vmap
     def call(*operands: Any) -> Any:
-        return backends.run(name, implementation, *operands, **options)
+        return backends.run(select, implementation, operands, **options)
 
     @call.def_vmap
     def call_folded(size: int, mapped: list[Any], *operands: Any) -> tuple[Any, Any]:
-        folded = tuple(_fold(size, *pair) for pair in zip(mapped, operands, strict=True))
-        flat = _run(name, implementation, folded, **options)
+        pairs = zip(mapped, operands, strict=True)
+        folded = tuple(_fold(size, is_mapped, operand) for is_mapped, operand in pairs)
+        flat = _run(select, implementation, folded, **options)
         results = jax.tree.map(lambda leaf: leaf.reshape(size, -1, *leaf.shape[1:]), flat)
         return results, jax.tree.map(lambda _: True, results)
 
@@ -110,7 +103,10 @@ def _fold(size: int, mapped: Any, operand: Any) -> Any:
     edits = operand.edits
     if edits is not None:  # Only rows with no source have edits.
         strengths = jax.tree.map(merge_setting, mapped.edits.strengths, edits.strengths)
-        edits = Edits(strengths, *jax.tree.map(merge, mapped.edits[1:], edits[1:]))
+        rest = jax.tree.map(
+            merge, mapped.edits._replace(strengths=None), edits._replace(strengths=None)
+        )
+        edits = rest._replace(strengths=strengths)
         scores = merge(mapped.scores, scores)
     elif not mapped.scores and source is None:  # Share the scores, and do not copy them.
         source = merge(False, jnp.arange(stored, dtype=jnp.int32))

@@ -4,11 +4,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
 from jaxdecode._core.pytrees import pytree
+from jaxdecode.reductions.constants import RESIDUAL_FLOOR
 from jaxdecode.reductions.rows import Cut
 from jaxdecode.reductions.rule import Rule
-
-# Where rounding leaves no residual at all, this trace of the target is what gets drawn from.
-TRACE = 1e-18
 
 
 @pytree
@@ -42,4 +40,4 @@ class Residuals:
             q = (tokens == self.draft.only).astype(jnp.float32)
         else:
             q = self.draft.probabilities(*draft, tokens)
-        return jnp.maximum(self.scale * p - q, TRACE * p)
+        return jnp.maximum(self.scale * p - q, RESIDUAL_FLOOR * p)

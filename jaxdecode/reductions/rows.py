@@ -1,11 +1,13 @@
 """What the passes over the vocabulary take and return."""
 
-from typing import NamedTuple
+from types import ModuleType
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int32, Shaped
 
 from jaxdecode._core.pytrees import pytree, static
+from jaxdecode.reductions import constants
 from jaxdecode.reductions.columns import AxisName, Columns
 from jaxdecode.reductions.edits import Edits
 from jaxdecode.reductions.rule import Rule
@@ -40,6 +42,8 @@ class Rows:
     axis_name: AxisName = static(default=None)
     edits: Edits | None = None
 
+    constants: ClassVar[ModuleType] = constants  # For the kernels, which do not import jaxdecode.
+
     @property
     def columns(self) -> Columns:
         """Which tokens `scores` holds."""
@@ -53,6 +57,10 @@ class Rows:
     def rule(self, settings: dict[str, Shaped[Array, "..."]]) -> Rule:
         """The rule of the rows whose entries of `self.settings` are given."""
         return Rule(vocab=self.vocab, joint=self.joint, from_probs=self.from_probs, **settings)
+
+    def make_cut(self, **fields: Shaped[Array, " rows"]) -> "Cut":
+        """A `Cut`, for the kernels, which cannot import the class."""
+        return Cut(**fields)
 
     def entry(
         self, values: Shaped[Array, "entries *rest"], row: Int32[Array, " group"]

@@ -12,13 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
+from jaxdecode.reductions.constants import NO_LIMIT, ROUNDING
+
 Floats: TypeAlias = Float32[Array, "..."]
 Flags: TypeAlias = Bool[Array, "..."]
 
 _FLOAT32 = np.finfo(np.float32)
-_NO_LIMIT = np.iinfo(np.int32).max
-# Two float32 sums of one row's weights agree to well within this ratio, in any order.
-_ROUNDING = 2e-5
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,8 +99,8 @@ class Rule:
     def count_limit(self) -> Int32[Array, "..."]:
         """Top-k drops a token once this many lie above it."""
         if self.top_k is None:
-            return jnp.int32(_NO_LIMIT)
-        return jnp.where(self.has_top_k, self.top_k, _NO_LIMIT)
+            return jnp.int32(NO_LIMIT)
+        return jnp.where(self.has_top_k, self.top_k, NO_LIMIT)
 
     def mass_limit(self, mass: Floats) -> Floats:
         """Top-p drops a token once this much of `mass` lies above it."""
@@ -112,12 +111,12 @@ class Rule:
     @staticmethod
     def surely_under(mass: Floats, limit: Floats) -> Flags:
         """Whether `mass < limit`, whatever the order in which the mass was summed."""
-        return mass < limit * (1 - _ROUNDING)
+        return mass < limit * (1 - ROUNDING)
 
     @staticmethod
     def surely_over(mass: Floats, limit: Floats) -> Flags:
         """Whether `mass > limit`, whatever the order in which the mass was summed."""
-        return mass > limit * (1 + _ROUNDING)
+        return mass > limit * (1 + ROUNDING)
 
     def least(self, peak: Floats) -> Floats:
         """The lowest score that min-p and `floor` keep, and never below `lowest`."""

@@ -72,7 +72,7 @@ def walk(
             columns.sum(jnp.where(is_child, side, 0.0))[:, 0] for side in (at.target, q)
         )
         accepted = exists & (at_nodes(uniforms, child, 1.0) * q_child < p_child)
-        left = jnp.maximum(at.target - q, at.target * reductions.TRACE)
+        left = jnp.maximum(at.target - q, at.target * reductions.RESIDUAL_FLOOR)
         rejected = _Walk(
             at.node,
             child,

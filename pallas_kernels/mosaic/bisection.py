@@ -49,7 +49,8 @@ def narrow(
     """
 
     def unfinished(state: tuple[Span, Count]) -> Flag:
-        return (state[0].low < state[0].last) & ~is_settled(*state)
+        span, step = state
+        return (span.low < span.last) & ~is_settled(span, step)
 
     def bisect(state: tuple[Span, Count]) -> tuple[Span, Count]:
         span, step = state

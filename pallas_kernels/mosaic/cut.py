@@ -3,20 +3,30 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float32, Int32, Shaped
+from jaxtyping import Array, Float32, Int32
 
-from pallas_kernels.contract import Rows
-from pallas_kernels.mosaic.filters import FilteredRow, scratch_types, warpgroups
+from pallas_kernels.contract import Cut, Rows
+from pallas_kernels.mosaic.filters import FilteredRow, scratch_type, warpgroups
 from pallas_kernels.mosaic.launch import launch
 from pallas_kernels.mosaic.primitives import Ref
-from pallas_kernels.mosaic.summary import summarise
+from pallas_kernels.mosaic.row import Scratch
+from pallas_kernels.mosaic.summary import Summary, summarise
 
 
-def cut(batch: Rows) -> tuple[Shaped[Array, " rows"], ...]:
+def cut(batch: Rows) -> Cut:
     """Each row's peak (NaN if it is invalid), floor, kept mass, and its token if it is greedy."""
 
-    def cut(index: Int32[Array, ""], batch: Rows, top: Ref, total: Ref, *refs: Ref) -> None:
-        filtered = FilteredRow.open(batch, index, (top, total), refs[4:])
+    def cut(
+        index: Int32[Array, ""],
+        batch: Rows,
+        summary: Summary,
+        peaks: Ref,
+        floors: Ref,
+        masses: Ref,
+        tokens: Ref,
+        scratch: Scratch | None,
+    ) -> None:
+        filtered = FilteredRow.open(batch, index, summary, scratch)
         rule, valid, greedy = filtered.rule, filtered.is_valid, filtered.rule.is_greedy
         floor, mass = jnp.float32(rule.lowest), filtered.mass
         if batch.has_filters:
@@ -31,19 +41,14 @@ def cut(batch: Rows) -> tuple[Shaped[Array, " rows"], ...]:
             jnp.where(greedy, 1.0, mass),
             lax.cond(valid & greedy, filtered.best_token, lambda: jnp.int32(-1)),
         )
-        for ref, result in zip(refs[:4], results, strict=True):
+        for ref, result in zip((peaks, floors, masses, tokens), results, strict=True):
             ref[index] = result
 
     dtypes = (jnp.float32, jnp.float32, jnp.float32, jnp.int32)
     outputs = tuple(jax.ShapeDtypeStruct((batch.count,), dtype) for dtype in dtypes)
-    return launch(
-        cut,
-        batch.count,
-        (batch, *summarise(batch)),
-        outputs,
-        scratch_types(batch),
-        warpgroups(batch),
-    )
+    inputs, scratch = (batch, summarise(batch)), (scratch_type(batch),)
+    peak, floor, mass, only = launch(cut, batch.count, inputs, outputs, scratch, warpgroups(batch))
+    return batch.make_cut(peak=peak, floor=floor, mass=mass, only=only)
 
 
 def _floor_and_mass(filtered: FilteredRow) -> tuple[Float32[Array, ""], Float32[Array, ""]]:

@@ -8,12 +8,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
 from pallas_kernels.contract import Keys, Noise, Rows
+from pallas_kernels.limits import NO_TOKEN
 from pallas_kernels.mosaic import team
-from pallas_kernels.mosaic.filters import FilteredRow, Kept, scratch_types, warpgroups
+from pallas_kernels.mosaic.filters import FilteredRow, Kept, scratch_type, warpgroups
 from pallas_kernels.mosaic.launch import launch, noise_of
 from pallas_kernels.mosaic.primitives import Layout, Ref
-from pallas_kernels.mosaic.row import NO_TOKEN, first_best, per_thread
-from pallas_kernels.mosaic.summary import summarise
+from pallas_kernels.mosaic.row import Scratch, first_best, per_thread
+from pallas_kernels.mosaic.summary import Summary, summarise
 from pallas_kernels.mosaic.tally import Count, Flag, Mass, mass_above
 
 
@@ -37,14 +38,19 @@ def draw(batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
     """A token from each row's filtered distribution, or -1 from an invalid row."""
 
     def draw(
-        index: Count, batch: Rows, keys: Keys, top: Ref, total: Ref, tokens: Ref, *scratch: Ref
+        index: Count,
+        batch: Rows,
+        keys: Keys,
+        summary: Summary,
+        tokens: Ref,
+        scratch: Scratch | None,
     ) -> None:
         noise = noise_of(keys, batch.count, index)
-        filtered = FilteredRow.open(batch, index, (top, total), scratch)
+        filtered = FilteredRow.open(batch, index, summary, scratch)
 
         def at_random() -> Int32[Array, ""]:
             if batch.has_filters:
-                return _draw_filtered(filtered, noise)
+                return _draw_filtered(filtered, noise, batch.constants.ROUNDS)
             return _propose(
                 filtered, noise, jnp.int32(0), filtered.row.top >= filtered.rule.lowest
             )[0]
@@ -54,12 +60,12 @@ def draw(batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
         tokens[index] = lax.cond(valid & ~greedy, at_random, lambda: token)
 
     output = jax.ShapeDtypeStruct((batch.count,), jnp.int32)
-    inputs = (batch, keys, *summarise(batch))
-    return launch(draw, batch.count, inputs, (output,), scratch_types(batch), warpgroups(batch))[0]
+    inputs, scratch = (batch, keys, summarise(batch)), (scratch_type(batch),)
+    return launch(draw, batch.count, inputs, (output,), scratch, warpgroups(batch))[0]
 
 
-def _draw_filtered(filtered: FilteredRow, noise: Noise) -> Int32[Array, ""]:
-    last = _rejection_rounds(filtered, noise)
+def _draw_filtered(filtered: FilteredRow, noise: Noise, rounds: int) -> Int32[Array, ""]:
+    last = _rejection_rounds(filtered, noise, rounds)
 
     def settle() -> Int32[Array, ""]:
         kept = filtered.find_kept()
@@ -69,20 +75,21 @@ def _draw_filtered(filtered: FilteredRow, noise: Noise) -> Int32[Array, ""]:
     return lax.cond(~last.accepted, settle, lambda: last.token)
 
 
-def _rejection_rounds(filtered: FilteredRow, noise: Noise) -> _Proposal:
+def _rejection_rounds(filtered: FilteredRow, noise: Noise, rounds: int) -> _Proposal:
     """Proposes tokens until one is not rejected, or the rounds run out. Top-k has no rounds."""
     rule, top = filtered.rule, filtered.row.top
     least = rule.least(filtered.peak)
 
     def unfinished(state: tuple[Count, _Proposal]) -> Flag:
-        return (state[0] < noise.rounds) & state[1].rejected & ~rule.has_top_k
+        number, last = state
+        return (number < rounds) & last.rejected & ~rule.has_top_k
 
     def attempt(state: tuple[Count, _Proposal]) -> tuple[Count, _Proposal]:
         number, last = state
         # All kept tokens score above a rejected one, so other blocks need not be offered again.
         token, score = _propose(filtered, noise, number, (top > last.score) & (top >= least))
-        verdict = _judge(filtered, score, (score > last.score) & (score >= least))
-        return number + 1, _Proposal(token, jnp.maximum(score, last.score), *verdict)
+        accepted, rejected = _judge(filtered, score, (score > last.score) & (score >= least))
+        return number + 1, _Proposal(token, jnp.maximum(score, last.score), accepted, rejected)
 
     true = filtered.is_valid  # Mosaic GPU has no boolean constants.
     nothing = _Proposal(jnp.int32(-1), jnp.float32(-jnp.inf), accepted=~true, rejected=true)
@@ -139,4 +146,5 @@ def _race(filtered: FilteredRow, noise: Noise, kept: Kept) -> Int32[Array, ""]:
 
     leaders = _Leaders(per_thread(-jnp.inf, jnp.float32), per_thread(NO_TOKEN, jnp.int32))
     leaders = row.scan_pool(jnp.where(kept.pool.is_complete, kept.pool.size, 0), visit, leaders)
-    return first_best(*lax.cond(~kept.pool.is_complete, over_blocks, lambda: leaders))
+    final = lax.cond(~kept.pool.is_complete, over_blocks, lambda: leaders)
+    return first_best(final.race, final.token)

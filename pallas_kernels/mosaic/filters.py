@@ -1,7 +1,7 @@
 """A row together with its rule: its peak, its mass, and where its filters cut."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -9,15 +9,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32, Int32
 
-from pallas_kernels.contract import Rows, Rule
+from pallas_kernels.contract import Rows, Rule, shares_summary
+from pallas_kernels.limits import NO_TOKEN
 from pallas_kernels.mosaic import team
 from pallas_kernels.mosaic.launch import rule_of, source_of
 from pallas_kernels.mosaic.order import Order
 from pallas_kernels.mosaic.pooling import thin_pool
-from pallas_kernels.mosaic.primitives import THREADS, Ref, fold_lists, strided
+from pallas_kernels.mosaic.primitives import THREADS, fold_lists, strided
 from pallas_kernels.mosaic.reading import padding, reader, score_dtype
 from pallas_kernels.mosaic.row import (
-    NO_TOKEN,
     POOL,
     Row,
     Scratch,
@@ -27,7 +27,7 @@ from pallas_kernels.mosaic.row import (
     per_thread,
 )
 from pallas_kernels.mosaic.search import search
-from pallas_kernels.mosaic.summary import shares_summary, team_size
+from pallas_kernels.mosaic.summary import Summary, team_size
 from pallas_kernels.mosaic.tally import Count, Flag, Level, Mass, Pool, Tally, Weights, tally_pool
 
 
@@ -39,9 +39,9 @@ class Kept(NamedTuple):
     pool: Pool
 
 
-def scratch_types(batch: Rows) -> tuple[Any, ...]:
+def scratch_type(batch: Rows) -> Scratch | None:
     """The shared memory that `FilteredRow.open` takes."""
-    return Scratch.types(batch.vocab, warpgroups(batch)) if batch.has_filters else ()
+    return Scratch.types(batch, warpgroups(batch)) if batch.has_filters else None
 
 
 def warpgroups(batch: Rows) -> int:
@@ -51,7 +51,7 @@ def warpgroups(batch: Rows) -> int:
     to short steps, which they slow down.
     """
     is_open = "top_p" in batch.settings and "top_k" not in batch.settings
-    return team_size(batch.vocab) if is_open else 1
+    return team_size(batch) if is_open else 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,11 +78,7 @@ class FilteredRow:
 
     @classmethod
     def open(
-        cls,
-        batch: Rows,
-        index: Int32[Array, ""],
-        summary: tuple[Ref, Ref],
-        scratch: tuple[Ref, ...],
+        cls, batch: Rows, index: Int32[Array, ""], summary: Summary, scratch: Scratch | None
     ) -> "FilteredRow":
         """Loads a row's settings and its summary."""
         rule, (source, exists) = rule_of(batch, index), source_of(batch, index)
@@ -92,20 +88,26 @@ class FilteredRow:
         row = Row(
             read=reader(batch, rule, source),
             vocab=batch.vocab,
+            block_size=batch.constants.BLOCK,
             fill=padding(batch.scores.dtype, rule.dead),
             order=Order(score_dtype(batch), linear=not batch.from_probs),
             top=top,
-            scratch=Scratch(*scratch) if scratch else None,
+            scratch=scratch,
         )
         peak = team.largest(top)
-        weights = Weights(lambda scores: rule.weight(scores, peak), rule.weight(top, peak) * total)
+        weights = Weights(
+            of=lambda scores: rule.weight(scores, peak),
+            blocks=rule.weight(top, peak) * total,
+            block_size=row.block_size,
+        )
         mass = team.total(weights.blocks)
         is_valid = exists & rule.is_valid(peak) & (mass > 0)  # A NaN anywhere reaches the mass.
         return cls(row, rule, peak, total, weights, mass, is_valid)
 
     def best_token(self) -> Int32[Array, ""]:
         """The lowest token among the maxima."""
-        return first_best(*self.row.read_block(first_best(self.row.top, self.row.blocks)))
+        scores, tokens = self.row.read_block(first_best(self.row.top, self.row.blocks))
+        return first_best(scores, tokens)
 
     def find_kept(self) -> Kept:
         """Applies the filters. Top-p within top-k takes a second search, on the same pool."""

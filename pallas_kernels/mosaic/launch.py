@@ -23,19 +23,22 @@ def launch(
     scratch: tuple[Any, ...] = (),
     warpgroups: int = 1,
 ) -> tuple[Array, ...]:
-    """Runs `body(program, *inputs, *outputs, *scratch)` on references. Inputs may be pytrees."""
-    leaves, tree = jax.tree.flatten(inputs)
+    """Runs `body(program, *inputs, *outputs, *scratch)` on references.
+
+    Each input, and each entry of `scratch`, may be a pytree.
+    """
+    leaves, scratch_leaves = jax.tree.leaves(inputs), jax.tree.leaves(scratch)
+    tree = jax.tree.structure((*inputs, *outputs, *scratch))
 
     def program(*refs: Ref) -> None:
-        given = jax.tree.unflatten(tree, refs[: len(leaves)])
         with team.reducing_through(refs[-1]):
-            body(lax.axis_index("program"), *given, *refs[len(leaves) : -1])
+            body(lax.axis_index("program"), *jax.tree.unflatten(tree, refs[:-1]))
 
     threads: Any = {} if is_interpreted() else {"num_threads": warpgroups, "thread_name": team.AXIS}
     kernel = plgpu.kernel(
         program,
         out_type=outputs,
-        scratch_types=(*scratch, team.parts_type(warpgroups)),
+        scratch_types=(*scratch_leaves, team.parts_type(warpgroups)),
         grid=(programs,),
         grid_names=("program",),
         kernel_name=f"jaxdecode_{body.__name__}",

@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
+from pallas_kernels.limits import STEPS_BY_VALUE
+
 _INT32 = np.iinfo(np.int32)
-# After this many steps of a search, halving the levels bounds what is left of it.
-_STEPS_BY_VALUE = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,8 +91,8 @@ class Order:
         # Half of all levels lie between -1 and 1, so go by value first, and gallop down from the
         # top while `low` is far away.
         top = self.score(last)
-        stride = (8 << jnp.minimum(step, _STEPS_BY_VALUE)).astype(jnp.float32)
+        stride = (8 << jnp.minimum(step, STEPS_BY_VALUE)).astype(jnp.float32)
         half = (top - self.score(low)) * 0.5
         guess = self.level(top - jnp.where(half < stride, half, stride))
-        usable = (step < _STEPS_BY_VALUE) & (guess > low) & (guess <= last)
+        usable = (step < STEPS_BY_VALUE) & (guess > low) & (guess <= last)
         return jnp.where(usable, guess, middle)

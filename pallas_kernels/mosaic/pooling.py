@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from pallas_kernels.limits import SPARE_BLOCKS, SUMMARY_STEPS
 from pallas_kernels.mosaic import team
 from pallas_kernels.mosaic.bisection import Span, narrow, pick
 from pallas_kernels.mosaic.primitives import Layout
@@ -24,8 +25,6 @@ from pallas_kernels.mosaic.tally import (
     sift,
 )
 
-_SUMMARY_STEPS = 12
-_SPARE_BLOCKS = 12
 # After this many windows from a sample, each one is half of the span.
 _GUESSES = 3
 # With no more blocks than this in play, their candidates nearly always fit the pool.
@@ -50,8 +49,8 @@ def fill_pool(row: Row, weights: Weights | None, span: Span, goal: Tally) -> tup
         return ~(was_swept & _is_narrow(span))
 
     def try_a_window(state: tuple[Span, Flag, Count]) -> tuple[Span, Flag, Count]:
-        span, turn = state[0], state[2]
-        low, last = _window(row, weights, goal, *state)
+        span, was_swept, turn = state
+        low, last = _window(row, weights, goal, span, was_swept, turn)
         reaching, above = sift(row, weights, low, last)
         is_higher = above.reaches(goal) & (last < span.last)
         is_lower = ~reaching.reaches(goal) & (low > span.low)
@@ -121,9 +120,9 @@ def _summary_bound(row: Row, weights: Weights | None, span: Span, goal: Tally) -
         return Tally(count, lax.cond(goal.mass < jnp.inf, sure_mass, lambda: jnp.float32(0)))
 
     def is_close(span: Span, step: Count) -> Flag:
-        few_blocks = (span.reaching - _SPARE_BLOCKS <= goal.count) & (goal.mass == jnp.inf)
-        is_tight = span.inside <= _SPARE_BLOCKS * team.size()
-        return few_blocks | is_tight | (step >= _SUMMARY_STEPS)
+        few_blocks = (span.reaching - SPARE_BLOCKS <= goal.count) & (goal.mass == jnp.inf)
+        is_tight = span.inside <= SPARE_BLOCKS * team.size()
+        return few_blocks | is_tight | (step >= SUMMARY_STEPS)
 
-    unknown = span._replace(reaching=jnp.int32(row.vocab + _SPARE_BLOCKS))
+    unknown = span._replace(reaching=jnp.int32(row.vocab + SPARE_BLOCKS))
     return narrow(row.order, unknown, at_least, goal, is_close)

@@ -6,10 +6,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float32, Int32
 
+from pallas_kernels.limits import NO_TOKEN
 from pallas_kernels.mosaic import team
 from pallas_kernels.mosaic.pooling import collect, thin_pool
 from pallas_kernels.mosaic.primitives import THREADS, Layout, fold_lists, strided
-from pallas_kernels.mosaic.row import NO_TOKEN, Row, per_thread
+from pallas_kernels.mosaic.row import Row, per_thread
 from pallas_kernels.mosaic.search import search
 from pallas_kernels.mosaic.tally import Count, Flag, Level, Pool, Tally
 

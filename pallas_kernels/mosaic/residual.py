@@ -5,7 +5,7 @@ is ever written out.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,21 +14,22 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.contract import Keys, Residuals, Rows, Rule
+from pallas_kernels.limits import TILE_BLOCKS
 from pallas_kernels.mosaic import primitives, team
 from pallas_kernels.mosaic.launch import launch, noise_of, rule_of, source_of, split_index
 from pallas_kernels.mosaic.primitives import Layout, Ref, strided
 from pallas_kernels.mosaic.reading import padding
 from pallas_kernels.mosaic.row import block_indices, first_best, iota, load_summary
-from pallas_kernels.mosaic.summary import (
-    BLOCK,
-    TILE_BLOCKS,
-    count_blocks,
-    tile_layout,
-    tile_tokens,
-)
+from pallas_kernels.mosaic.summary import count_blocks, tile_layout, tile_tokens
 from pallas_kernels.mosaic.tally import Count, Flag
 
-Operands = tuple[Rows, Rows | None, "_Packed"]
+
+class Operands(NamedTuple):
+    """What both stages read."""
+
+    target: Rows
+    draft: Rows | None
+    residuals: "_Packed"
 
 
 @jax.tree_util.register_dataclass
@@ -59,6 +60,7 @@ def residual(
 ) -> tuple[Int32[Array, " requests"], Int32[Array, " requests"]]:
     """Each request's chosen position, and its token there, or -1 if the target is invalid."""
     requests, positions = residuals.need.shape
+    block_size = target.constants.BLOCK
 
     def residual(
         request: Count, operands: Operands, keys: Keys, masses: Ref, chosen: Ref, drawn: Ref
@@ -67,22 +69,22 @@ def residual(
             def total() -> Float32[Array, ""]:
                 return team.total(load_summary(masses, request * positions + position))
 
-            wanted = operands[2].at(request, position).need
+            wanted = operands.residuals.at(request, position).need
             must_count = (wanted >= 0) & (wanted < jnp.inf)
             return (position > 0) & (lax.cond(must_count, total, lambda: jnp.float32(0)) <= wanted)
 
         position = lax.while_loop(falls_short, lambda at: at - 1, jnp.int32(positions - 1))
         noise = noise_of(keys, requests, request)
-        attempt = jnp.int32(noise.residual_attempt)
+        attempt = jnp.int32(target.constants.RESIDUAL_ATTEMPT)
         mass = load_summary(masses, request * positions + position)
         blocks = block_indices(len(mass))
         block = first_best(jnp.log(mass) + noise.for_blocks(attempt, blocks), blocks)
-        tokens = block * BLOCK + iota(BLOCK, strided(BLOCK))
-        weights = _weights(operands, request, position, tokens, strided(BLOCK))
+        tokens = block * block_size + iota(block_size, strided(block_size))
+        weights = _weights(operands, request, position, tokens, strided(block_size))
         token = first_best(jnp.log(weights) + noise.for_tokens(attempt, tokens), tokens)
         chosen[request], drawn[request] = position, jnp.where(team.total(mass) > 0, token, -1)
 
-    operands = (target, draft, _Packed.of(residuals))
+    operands = Operands(target, draft, _Packed.of(residuals))
     output = jax.ShapeDtypeStruct((requests,), jnp.int32)
     position, token = launch(residual, requests, (operands, keys, _masses(operands)), (output,) * 2)
     return position, token
@@ -92,7 +94,7 @@ def _masses(operands: Operands) -> Float32[Array, "rows blocks"]:
     """Each block's residual. The rows of positions that are ruled out are left unwritten."""
     target, _, residuals = operands
     (requests, _, positions), dtype = residuals.words.shape, target.scores.dtype
-    blocks = count_blocks(target.vocab)
+    blocks = count_blocks(target)
     tiles = blocks // TILE_BLOCKS
 
     def residual_masses(program: Count, operands: Operands, masses: Ref) -> None:
@@ -100,9 +102,9 @@ def _masses(operands: Operands) -> Float32[Array, "rows blocks"]:
 
         @pl.loop(jnp.int32(0), jnp.int32(positions))
         def _(position: Count) -> None:
-            @pl.when(operands[2].at(request, position).need < jnp.inf)
+            @pl.when(operands.residuals.at(request, position).need < jnp.inf)
             def _() -> None:
-                tokens = tile_tokens(tile, dtype)
+                tokens = tile_tokens(target, tile)
                 weights = _weights(operands, request, position, tokens, tile_layout(dtype))
                 place = pl.ds(tile * TILE_BLOCKS, TILE_BLOCKS)
                 masses[request * positions + position, place] = weights.sum(axis=1)

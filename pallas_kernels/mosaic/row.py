@@ -11,28 +11,25 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float32, Int32, Shaped
 
+from pallas_kernels.contract import Rows
+from pallas_kernels.limits import NO_TOKEN, too_large
 from pallas_kernels.mosaic import primitives, team
 from pallas_kernels.mosaic.mlir import LOAD_BYTES
 from pallas_kernels.mosaic.order import Order
 from pallas_kernels.mosaic.primitives import THREADS, Carry, Layout, Ref, strided
 from pallas_kernels.mosaic.reading import Read
-from pallas_kernels.mosaic.summary import BLOCK, count_blocks
+from pallas_kernels.mosaic.summary import count_blocks
 
 # Folds in some scores: (carry, scores, tokens, layout) -> carry.
 Visit = Callable[[Carry, Float32[Array, " size"], Int32[Array, " size"], Layout], Carry]
 
 POOL = 4096
 SWEEP_BLOCKS = 32
-NO_TOKEN = 2**31 - 1
-_MAX_VOCAB = 2**21
-_MAX_K = 1024
 
 
 def size_obstacle(vocab: int, k: int) -> str | None:
-    """Why a row's summary or its k best would not fit on one multiprocessor, if they would not."""
-    if vocab > _MAX_VOCAB:
-        return f"the kernels take at most {_MAX_VOCAB:,} tokens, and the vocabulary has {vocab:,}"
-    return f"the top-k kernel returns at most {_MAX_K:,} values, not {k:,}" if k > _MAX_K else None
+    """Why the vocabulary or k is too large for these kernels, or `None` if neither is."""
+    return too_large(vocab, k, max_vocab=2**21, max_k=1024)
 
 
 class Scratch(NamedTuple):
@@ -44,11 +41,14 @@ class Scratch(NamedTuple):
     warp_counts: Ref
 
     @staticmethod
-    def types(vocab: int, warpgroups: int = 1) -> tuple[Any, ...]:
-        """What to allocate for the fields."""
-        sizes = (count_blocks(vocab), POOL, POOL, 4 * warpgroups)
-        dtypes = (jnp.int32, jnp.float32, jnp.int32, jnp.int32)
-        return tuple(plgpu.SMEM((size,), dtype) for size, dtype in zip(sizes, dtypes, strict=True))
+    def types(batch: Rows, warpgroups: int = 1) -> "Scratch":
+        """What to allocate."""
+        return Scratch(
+            blocks=plgpu.SMEM((count_blocks(batch),), jnp.int32),
+            scores=plgpu.SMEM((POOL,), jnp.float32),
+            tokens=plgpu.SMEM((POOL,), jnp.int32),
+            warp_counts=plgpu.SMEM((4 * warpgroups,), jnp.int32),
+        )
 
 
 def iota(size: int, layout: Layout) -> Int32[Array, " size"]:
@@ -85,6 +85,7 @@ class Row:
     Attributes:
       read: reads some of it.
       vocab: its length.
+      block_size: the length of a block.
       fill: what is stored, in effect, past its end.
       order: the order of scores.
       top: the largest score of each of this warpgroup's blocks.
@@ -93,6 +94,7 @@ class Row:
 
     read: Read
     vocab: int
+    block_size: int
     fill: np.floating
     order: Order
     top: Float32[Array, " blocks"]
@@ -107,8 +109,9 @@ class Row:
         self, block: Int32[Array, ""]
     ) -> tuple[Float32[Array, " threads"], Int32[Array, " threads"]]:
         """The scores and tokens of one block. Every warpgroup gets them all."""
-        tokens = block * BLOCK + iota(BLOCK, strided(BLOCK))
-        return self.read(tokens, strided(BLOCK)), tokens
+        layout = strided(self.block_size)
+        tokens = block * self.block_size + iota(self.block_size, layout)
+        return self.read(tokens, layout), tokens
 
     def list_blocks(self, level: Int32[Array, ""]) -> Int32[Array, ""]:
         """Lists the blocks that reach a level, and returns how many they are."""
@@ -127,13 +130,13 @@ class Row:
     ) -> Carry:
         """Visits the listed blocks, `blocks` to a warpgroup at once. Spare places hold padding."""
         run = min(LOAD_BYTES // self.fill.itemsize, blocks)
-        layout = strided(blocks * BLOCK, run)
+        layout, shift = strided(blocks * self.block_size, run), self.block_size.bit_length() - 1
 
         def step(tile: Int32[Array, ""], carry: Carry) -> Carry:
-            place = iota(blocks * BLOCK, layout)
-            slot = (tile * team.size() + team.member()) * blocks + (place >> 7)
+            place = iota(blocks * self.block_size, layout)
+            slot = (tile * team.size() + team.member()) * blocks + (place >> shift)
             block = primitives.lookup_runs(self.scratch.blocks, slot, listed, layout)
-            tokens = block * BLOCK + (place & (BLOCK - 1))
+            tokens = block * self.block_size + (place & (self.block_size - 1))
             return visit(carry, self.read(tokens, layout), tokens, layout)
 
         return lax.fori_loop(jnp.int32(0), _chunks(listed, blocks * team.size()), step, carry)

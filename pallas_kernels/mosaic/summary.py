@@ -1,7 +1,7 @@
 """Stage 1: one streaming pass gives each block of 128 scores its maximum and its sum of weights."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,10 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float32, Int32
 
-from pallas_kernels.contract import Rows
+from pallas_kernels.contract import Rows, shares_summary
+from pallas_kernels.limits import TILE_BLOCKS
 from pallas_kernels.mosaic import team
 from pallas_kernels.mosaic.launch import launch, rule_of, source_of, split_index
 from pallas_kernels.mosaic.mlir import LOAD_BYTES
@@ -19,36 +20,30 @@ from pallas_kernels.mosaic.order import Order
 from pallas_kernels.mosaic.primitives import THREADS, Layout, Ref, is_interpreted
 from pallas_kernels.mosaic.reading import raw_reader, reader
 
-BLOCK = 128
-TILE_BLOCKS = 32
 
-
-def count_blocks(vocab: int) -> int:
-    """A row's blocks, with dead ones added so that every thread of stage 2 holds as many."""
-    threads = THREADS * team_size(vocab)
-    return pl.cdiv(vocab, BLOCK * threads) * threads
-
-
-def team_size(vocab: int) -> int:
-    """The most warpgroups that share a row."""
-    return (
-        1
-        if is_interpreted()
-        else min(pl.next_power_of_2(pl.cdiv(vocab, BLOCK * THREADS)), team.MOST)
-    )
-
-
-def shares_summary(batch: Rows) -> bool:
-    """Whether there is a summary per stored row, and not per drawn row.
-
-    A summary depends on the temperature alone, so rows that agree on it can share theirs.
-    """
-    temperature = batch.settings.get("temperature")
-    return batch.source is not None and (temperature is None or temperature.shape[0] == 1)
-
-
-def summarise(batch: Rows) -> tuple[Float32[Array, "rows blocks"], ...]:
+class Summary(NamedTuple):
     """Each block's largest score, and its sum of weights where that score weighs 1."""
+
+    top: Any
+    total: Any
+
+
+def count_blocks(batch: Rows) -> int:
+    """A row's blocks, with dead ones added so that every thread of stage 2 holds as many."""
+    threads = THREADS * team_size(batch)
+    return pl.cdiv(batch.vocab, batch.constants.BLOCK * threads) * threads
+
+
+def team_size(batch: Rows) -> int:
+    """The most warpgroups that share a row."""
+    if is_interpreted():
+        return 1
+    needed = pl.cdiv(batch.vocab, batch.constants.BLOCK * THREADS)
+    return min(pl.next_power_of_2(needed), team.MOST)
+
+
+def summarise(batch: Rows) -> Summary:
+    """The summary of every row, as `[rows, blocks]` arrays."""
     shared = shares_summary(batch)
 
     def summary(batch: Rows, row: Int32[Array, ""], tile: Int32[Array, ""]) -> tuple[Array, ...]:
@@ -56,25 +51,28 @@ def summarise(batch: Rows) -> tuple[Float32[Array, "rows blocks"], ...]:
         source = row if shared else source_of(batch, row)[0]
         layout = tile_layout(batch.scores.dtype)
         read = reader(batch, rule, source, is_first=True)
-        scores = read(tile_tokens(tile, batch.scores.dtype), layout)
+        scores = read(tile_tokens(batch, tile), layout)
         top = scores.max(axis=1)
         wide = lax.broadcast_in_dim(top, scores.shape, (0,))
         wide = plgpu.layout_cast(wide, layout)
         return top, rule.weight(scores, wide).sum(axis=1)
 
-    return _stream(summary, batch, batch.scores.shape[0] if shared else batch.count, batch.vocab, 2)
+    rows = batch.scores.shape[0] if shared else batch.count
+    top, total = _stream(summary, batch, rows, count_blocks(batch), results=2)
+    return Summary(top, total)
 
 
-def block_maxima(scores: Float[Array, "rows width"], vocab: int) -> Float32[Array, "rows blocks"]:
+def block_maxima(batch: Rows) -> Float32[Array, "rows blocks"]:
     """Each block's largest score in the total order."""
+    scores = batch.scores
     order = Order(scores.dtype, total=True)
 
     def maxima(ref: Ref, row: Int32[Array, ""], tile: Int32[Array, ""]) -> tuple[Array, ...]:
-        read = raw_reader(ref, row, vocab)
-        ordinals = order.ordinal(read(tile_tokens(tile, ref.dtype), tile_layout(ref.dtype)))
+        read = raw_reader(ref, row, batch.vocab)
+        ordinals = order.ordinal(read(tile_tokens(batch, tile), tile_layout(ref.dtype)))
         return (order.from_ordinal(ordinals.max(axis=1)),)
 
-    return _stream(maxima, scores, len(scores), vocab, 1)[0]
+    return _stream(maxima, scores, len(scores), count_blocks(batch), results=1)[0]
 
 
 def tile_layout(dtype: Any) -> Layout:
@@ -84,18 +82,18 @@ def tile_layout(dtype: Any) -> Layout:
     return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
 
 
-def tile_tokens(tile: Int32[Array, ""], dtype: Any) -> Int32[Array, "blocks size"]:
+def tile_tokens(batch: Rows, tile: Int32[Array, ""]) -> Int32[Array, "blocks size"]:
     """The tokens of one tile of a row."""
-    shape, layout = (TILE_BLOCKS, BLOCK), tile_layout(dtype)
+    size = batch.constants.BLOCK
+    shape, layout = (TILE_BLOCKS, size), tile_layout(batch.scores.dtype)
     block, lane = (plgpu.broadcasted_iota(jnp.int32, shape, i, layout=layout) for i in (0, 1))
-    return (tile * TILE_BLOCKS + block) * BLOCK + lane
+    return (tile * TILE_BLOCKS + block) * size + lane
 
 
 def _stream(
-    reduce: Callable[..., tuple[Array, ...]], operand: Any, rows: int, vocab: int, results: int
+    reduce: Callable[..., tuple[Array, ...]], operand: Any, rows: int, blocks: int, results: int
 ) -> tuple[Float32[Array, "rows blocks"], ...]:
     """Runs `reduce(operand, row, tile)` on every tile of every row."""
-    blocks = count_blocks(vocab)
     tiles = blocks // TILE_BLOCKS
 
     def body(program: Int32[Array, ""], operand: Any, *outputs: Ref) -> None:

@@ -9,7 +9,6 @@ from jaxtyping import Array, Bool, Float32, Int32
 from pallas_kernels.mosaic import primitives, team
 from pallas_kernels.mosaic.primitives import Layout
 from pallas_kernels.mosaic.row import POOL, Row, per_thread
-from pallas_kernels.mosaic.summary import BLOCK
 
 Count: TypeAlias = Int32[Array, ""]
 Level: TypeAlias = Int32[Array, ""]
@@ -23,17 +22,19 @@ class Weights(NamedTuple):
     Attributes:
       of: the weights of some scores.
       blocks: each block's mass.
+      block_size: the length of a block.
     """
 
     of: Callable[[Float32[Array, "..."]], Float32[Array, "..."]]
     blocks: Float32[Array, " blocks"]
+    block_size: int
 
     def sure(self, top: Float32[Array, " blocks"], score: Mass) -> Float32[Array, " blocks"]:
         """The least mass that a block with a higher top holds above `score`.
 
         That is its best token, and all that the other tokens could not hold below `score`.
         """
-        return jnp.maximum(self.of(top), self.blocks - (BLOCK - 1) * self.of(score))
+        return jnp.maximum(self.of(top), self.blocks - (self.block_size - 1) * self.of(score))
 
 
 class Tally(NamedTuple):

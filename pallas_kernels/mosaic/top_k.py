@@ -14,7 +14,7 @@ from pallas_kernels.mosaic.primitives import THREADS, Ref, strided
 from pallas_kernels.mosaic.ranking import rank_best
 from pallas_kernels.mosaic.reading import padding, raw_reader
 from pallas_kernels.mosaic.row import Row, Scratch, iota, load_summary, per_thread
-from pallas_kernels.mosaic.summary import block_maxima, summarise
+from pallas_kernels.mosaic.summary import Summary, block_maxima, summarise
 from pallas_kernels.mosaic.tally import Count
 
 
@@ -22,14 +22,17 @@ def top_k(batch: Rows, *, k: int) -> tuple[Float[Array, "rows k"], Int32[Array, 
     """What `lax.top_k` gives for each row."""
     scores, vocab = batch.scores, batch.vocab
 
-    def top_k(index: Count, stored: Ref, top: Ref, values: Ref, tokens: Ref, *scratch: Ref) -> None:
+    def top_k(
+        index: Count, stored: Ref, top: Ref, values: Ref, tokens: Ref, scratch: Scratch
+    ) -> None:
         row = Row(
             read=raw_reader(stored, index, vocab),
             vocab=vocab,
+            block_size=batch.constants.BLOCK,
             fill=padding(stored.dtype, None),
             order=Order(stored.dtype, total=True),
             top=load_summary(top, index),
-            scratch=Scratch(*scratch),
+            scratch=scratch,
         )
 
         def write(ranks: Array, scores: Array, ids: Array) -> None:
@@ -40,8 +43,8 @@ def top_k(batch: Rows, *, k: int) -> tuple[Float[Array, "rows k"], Int32[Array, 
 
     shape = (len(scores), k)
     outputs = (jax.ShapeDtypeStruct(shape, scores.dtype), jax.ShapeDtypeStruct(shape, jnp.int32))
-    inputs = (scores, block_maxima(scores, vocab))
-    values, tokens = launch(top_k, len(scores), inputs, outputs, Scratch.types(vocab))
+    inputs = (scores, block_maxima(batch))
+    values, tokens = launch(top_k, len(scores), inputs, outputs, (Scratch.types(batch),))
     return values, tokens
 
 
@@ -52,9 +55,9 @@ def best(batch: Rows, *, k: int) -> tuple[Float32[Array, "rows k"], Int32[Array,
     """
 
     def best(
-        index: Count, batch: Rows, top: Ref, total: Ref, values: Ref, tokens: Ref, *scratch: Ref
+        index: Count, batch: Rows, summary: Summary, values: Ref, tokens: Ref, scratch: Scratch
     ) -> None:
-        filtered = FilteredRow.open(batch, index, (top, total), scratch)
+        filtered = FilteredRow.open(batch, index, summary, scratch)
         row, rule = filtered.row, filtered.rule
 
         def write(ranks: Array, scores: Array, ids: Array) -> None:
@@ -73,6 +76,6 @@ def best(batch: Rows, *, k: int) -> tuple[Float32[Array, "rows k"], Int32[Array,
             primitives.scatter(tokens.at[index], places, per_thread(-1, jnp.int32))
 
     outputs = tuple(jax.ShapeDtypeStruct((batch.count, k), t) for t in (jnp.float32, jnp.int32))
-    inputs = (batch, *summarise(batch))
-    values, tokens = launch(best, batch.count, inputs, outputs, Scratch.types(batch.vocab))
+    inputs = (batch, summarise(batch))
+    values, tokens = launch(best, batch.count, inputs, outputs, (Scratch.types(batch),))
     return values, tokens

@@ -4,18 +4,17 @@ import jax
 import jax.numpy as jnp
 import triton
 import triton.language as tl
-from jaxtyping import Array, Shaped
 
-from pallas_kernels.contract import Rows
+from pallas_kernels.contract import Cut, Rows
 from pallas_kernels.triton.launch import describe, launch, scratch_type
 from pallas_kernels.triton.order import score_at
 from pallas_kernels.triton.row import WARPS, best_token, open_row
-from pallas_kernels.triton.rule import NO_LIMIT, lowest, nan
+from pallas_kernels.triton.rule import lowest, nan
 from pallas_kernels.triton.search import find_kept
 from pallas_kernels.triton.summary import summarise
 
 
-def cut(batch: Rows) -> tuple[Shaped[Array, " rows"], ...]:
+def cut(batch: Rows) -> Cut:
     """Each row's peak (NaN if it is invalid), floor, kept mass, and its token if it is greedy."""
     arrays, spec = describe(batch)
     dtypes = (jnp.float32, jnp.float32, jnp.float32, jnp.int32)
@@ -24,7 +23,10 @@ def cut(batch: Rows) -> tuple[Shaped[Array, " rows"], ...]:
         scratch_type(batch.count, spec),
     )
     inputs = arrays, summarise(arrays, spec, batch.count)
-    return launch(jaxdecode_cut, batch.count, inputs, outputs, WARPS, spec=spec)[:4]
+    peak, floor, mass, only, _ = launch(
+        jaxdecode_cut, batch.count, inputs, outputs, WARPS, spec=spec
+    )
+    return batch.make_cut(peak=peak, floor=floor, mass=mass, only=only)
 
 
 @triton.jit
@@ -44,7 +46,7 @@ def jaxdecode_cut(
     if row.is_valid & rule.is_greedy:
         floor, mass, only = row.peak, tl.full((), 1, tl.float32), best_token(row, spec)
     if spec.has_filters:
-        is_filtered = (rule.count_limit != NO_LIMIT) | (rule.top_p < 1) | (rule.min_p > 0)
+        is_filtered = (rule.count_limit != spec.no_limit) | (rule.top_p < 1) | (rule.min_p > 0)
         if row.is_valid & ~rule.is_greedy & (is_filtered | (rule.floor > floor)):
             kept = find_kept(row, spec)
             floor, mass = score_at(kept.floor, spec), kept.mass

@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Int32
 
+from pallas_kernels import limits
 from pallas_kernels.contract import Keys, Rows
 from pallas_kernels.triton.launch import describe, key_options, launch, scratch_type
-from pallas_kernels.triton.noise import ROUNDS, gumbel, key_of
+from pallas_kernels.triton.noise import gumbel, key_of
 from pallas_kernels.triton.order import level_of
 from pallas_kernels.triton.row import (
     POOL,
@@ -22,18 +23,11 @@ from pallas_kernels.triton.row import (
     read_pool,
     tally,
 )
-from pallas_kernels.triton.rule import (
-    INF,
-    NO_LIMIT,
-    ROUNDING,
-    least,
-    log_weight,
-    lowest,
-    mass_limit,
-)
+from pallas_kernels.triton.rule import INF, least, log_weight, lowest, mass_limit
 from pallas_kernels.triton.search import Kept, find_kept, sure_masses
-from pallas_kernels.triton.summary import BLOCK, summarise
+from pallas_kernels.triton.summary import summarise
 
+_NO_TOKEN = tl.constexpr(limits.NO_TOKEN)
 _RACE_BLOCKS = tl.constexpr(WARPS // 4)
 
 
@@ -74,13 +68,9 @@ def jaxdecode_draw(
 @triton.jit
 def _draw_filtered(row: Row, key: tl.tuple, spec: tl.constexpr) -> tl.tensor:
     floor, attempt = least(row.rule, row.peak, spec), tl.zeros((), tl.int32)
-    token, score, accepted, rejected = (
-        attempt - 1,
-        tl.full((), -INF, tl.float32),
-        attempt > 0,
-        attempt == 0,
-    )
-    while (attempt < ROUNDS) & rejected & (row.rule.count_limit == NO_LIMIT):
+    token, score = attempt - 1, tl.full((), -INF, tl.float32)
+    accepted, rejected = attempt > 0, attempt == 0
+    while (attempt < spec.rounds) & rejected & (row.rule.count_limit == spec.no_limit):
         # All kept tokens score above a rejected one, so other blocks need not be offered again.
         token, fresh = _propose(row, key, attempt, (row.top > score) & (row.top >= floor), spec)
         accepted, rejected = _judge(row, fresh, (fresh > score) & (fresh >= floor), spec)
@@ -99,11 +89,13 @@ def _propose(
 ) -> tl.tuple:
     """A token of the offered blocks, in proportion to its weight, and its score."""
     race = log_weight(row.rule, row.top, row.peak, spec) + tl.log(row.total)
-    race += gumbel(key, 2 * attempt, tl.arange(0, spec.blocks))
+    race += gumbel(key, 2 * attempt, tl.arange(0, spec.blocks), spec)
     block = tl.argmax(tl.where(offered, race, -INF), 0)
     scores, tokens = read_block(row, block, spec)
-    noise = gumbel(key, 2 * attempt + 1, tokens)
-    token = block * BLOCK + tl.argmax(noise + log_weight(row.rule, scores, row.peak, spec), 0)
+    noise = gumbel(key, 2 * attempt + 1, tokens, spec)
+    token = block * spec.block_size + tl.argmax(
+        noise + log_weight(row.rule, scores, row.peak, spec), 0
+    )
     return token, tl.max(tl.where(tokens == token, scores, -INF))
 
 
@@ -113,7 +105,7 @@ def _judge(row: Row, score: tl.tensor, possible: tl.tensor, spec: tl.constexpr) 
     accepted, rejected = possible, ~possible
     if spec.top_p != 0:
         limit, higher = mass_limit(row.rule, row.mass), row.top > score
-        under, over = limit * (1 - ROUNDING), limit * (1 + ROUNDING)
+        under, over = limit * (1 - spec.rounding), limit * (1 + spec.rounding)
         at_most = tl.sum(tl.where(higher, row.masses, 0.0))
         at_least, is_best = at_most * 0, score == row.peak
         if possible & ~is_best & (at_most >= under):
@@ -129,23 +121,25 @@ def _judge(row: Row, score: tl.tensor, possible: tl.tensor, spec: tl.constexpr) 
 @triton.jit
 def _race(row: Row, key: tl.tuple, kept: Kept, spec: tl.constexpr) -> tl.tensor:
     """The kept token with the largest log weight plus noise."""
-    places = tl.arange(0, _RACE_BLOCKS)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    places = (
+        tl.arange(0, _RACE_BLOCKS)[:, None] * spec.block_size
+        + tl.arange(0, spec.block_size)[None, :]
+    )
     leads, leaders = (
         tl.full(places.shape, -INF, tl.float32),
-        tl.full(places.shape, NO_LIMIT, tl.int32),
+        tl.full(places.shape, _NO_TOKEN, tl.int32),
     )
-    start, blocks = kept.size * 0, (kept.size + BLOCK - 1) // BLOCK
+    start, blocks = kept.size * 0, (kept.size + spec.block_size - 1) // spec.block_size
     if kept.size > POOL:
         blocks = list_blocks(row, kept.floor, spec)
     while start < blocks:
         if kept.size > POOL:
             scores, tokens = read_listed(row, start, blocks, _RACE_BLOCKS, spec)
         else:
-            scores, tokens = read_pool(row, start * BLOCK + places, kept.size, spec)
-        race = log_weight(row.rule, scores, row.peak, spec) + gumbel(
-            key, start * 0 + 2 * ROUNDS, tokens
-        )
+            scores, tokens = read_pool(row, start * spec.block_size + places, kept.size, spec)
+        race = log_weight(row.rule, scores, row.peak, spec)
+        race += gumbel(key, start * 0 + 2 * spec.rounds, tokens, spec)
         is_ahead = (level_of(scores, spec) >= kept.floor) & (race > leads)
         leads, leaders = tl.where(is_ahead, race, leads), tl.where(is_ahead, tokens, leaders)
         start += _RACE_BLOCKS
-    return tl.min(tl.where(leads == tl.max(leads), leaders, NO_LIMIT))
+    return tl.min(tl.where(leads == tl.max(leads), leaders, _NO_TOKEN))

@@ -1,6 +1,7 @@
 """Turning a batch into a kernel's arguments, and launching the kernel."""
 
 import dataclasses
+import re
 from typing import Any
 
 import jax
@@ -10,14 +11,13 @@ import triton
 import triton.language as tl
 from jaxtyping import Array
 
-from pallas_kernels.contract import Keys, Rows
+from pallas_kernels.contract import Keys, Rows, shares_summary
+from pallas_kernels.limits import TILE_BLOCKS, too_large
 
-BLOCK, TILE_BLOCKS, POOL = 128, 32, 2048
-_MAX_VOCAB, _MAX_K = 2**20, POOL // 2
-_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "floor")
+POOL = 2048
 _OPTIONS = {"num_stages": 1, "enable_fp_fusion": True}
 
-# A kernel takes a batch as a plain tuple. These are the places of its arrays.
+# jax-triton passes plain tuples but not named ones, so a kernel indexes a batch's arrays by these.
 SCORES, SOURCE, TEMPERATURE, TOP_K, TOP_P, MIN_P, FLOOR = map(tl.constexpr, range(7))
 REPETITION, PRESENCE, FREQUENCY, COUNTS, BITMASK = map(tl.constexpr, range(7, 12))
 
@@ -28,10 +28,8 @@ def is_interpreted() -> bool:
 
 
 def size_obstacle(vocab: int, k: int) -> str | None:
-    """Why a row's summary or its k best would not fit on one multiprocessor, if they would not."""
-    if vocab > _MAX_VOCAB:
-        return f"the kernels take at most {_MAX_VOCAB:,} tokens, and the vocabulary has {vocab:,}"
-    return f"the top-k kernel returns at most {_MAX_K:,} values, not {k:,}" if k > _MAX_K else None
+    """Why the vocabulary or k is too large for these kernels, or `None` if neither is."""
+    return too_large(vocab, k, max_vocab=2**20, max_k=POOL // 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +37,7 @@ class Spec:
     """All that is static about a batch.
 
     The fields from `source` to `frequency` say how many neighbouring rows each entry of that array
-    serves, or are 0 if there is no such array.
+    serves, or are 0 if there is no such array. Those from `block_size` on are `Rows.constants`.
 
     Attributes:
       tiles: how many tiles hold a row.
@@ -71,35 +69,59 @@ class Spec:
     has_filters: bool
     total: bool
     shares_summary: bool
+    block_size: int
+    rounds: int
+    residual_attempt: int
+    first_stream: int
+    rounding: float
+    residual_floor: float
+    no_limit: int
 
     def __repr__(self) -> str:  # Triton puts this in the names of functions.
-        return "Spec_" + "_".join(str(int(value)) for value in vars(self).values())
+        values = (int(value) if isinstance(value, bool) else value for value in vars(self).values())
+        return "Spec_" + re.sub(r"\W", "_", " ".join(map(str, values)))
 
 
 def describe(batch: Rows, total: bool = False) -> tuple[tuple[Array, ...], Spec]:
     """A batch's arrays, from `SCORES` to `BITMASK`, and what is static."""
-    edits = batch.edits
-    strengths = (edits and edits.strengths) or (None,) * 3
+    edits, constants = batch.edits, batch.constants
+    strengths = edits.strengths if edits else None
     counts, bitmask = (edits.counts, edits.bitmask) if edits else (None, None)
-    entries = batch.source, *map(batch.settings.get, _SETTINGS), *strengths
-    tiles, temperature = -(-batch.vocab // (BLOCK * TILE_BLOCKS)), batch.settings.get("temperature")
-    fields: Any = (
-        *(0 if each is None else batch.count // len(each) for each in entries),
-        *(0 if each is None else each.shape[1] for each in (counts, bitmask)),
-        *batch.scores.shape,
-        batch.vocab,
-        tiles,
-        triton.next_power_of_2(tiles * TILE_BLOCKS),
-        0 if counts is not None else 23 - int(jnp.finfo(batch.scores.dtype).nmant),
-        batch.joint,
-        batch.from_probs,
-        batch.has_filters,
-        total,
-        batch.source is not None and (temperature is None or len(temperature) == 1),
+    entries = {"source": batch.source}
+    for name in ("temperature", "top_k", "top_p", "min_p", "floor"):
+        entries[name] = batch.settings.get(name)
+    for name in ("repetition", "presence", "frequency"):
+        entries[name] = getattr(strengths, name) if strengths else None
+    rows_per_entry = {
+        name: 0 if each is None else batch.count // len(each) for name, each in entries.items()
+    }
+    tiles = triton.cdiv(batch.vocab, constants.BLOCK * TILE_BLOCKS)
+    spec = Spec(
+        **rows_per_entry,
+        counts_width=0 if counts is None else counts.shape[1],
+        bitmask_width=0 if bitmask is None else bitmask.shape[1],
+        stored=batch.scores.shape[0],
+        width=batch.scores.shape[1],
+        vocab=batch.vocab,
+        tiles=tiles,
+        blocks=triton.next_power_of_2(tiles * TILE_BLOCKS),
+        unused_bits=0 if counts is not None else 23 - int(jnp.finfo(batch.scores.dtype).nmant),
+        joint=batch.joint,
+        from_probs=batch.from_probs,
+        has_filters=batch.has_filters,
+        total=total,
+        shares_summary=shares_summary(batch),
+        block_size=constants.BLOCK,
+        rounds=constants.ROUNDS,
+        residual_attempt=constants.RESIDUAL_ATTEMPT,
+        first_stream=constants.FIRST_STREAM,
+        rounding=constants.ROUNDING,
+        residual_floor=constants.RESIDUAL_FLOOR,
+        no_limit=constants.NO_LIMIT,
     )
+    arrays = batch.scores, *entries.values(), counts, bitmask
     # The scores stand in for an array that is absent, and is never read.
-    arrays = (batch.scores if each is None else each for each in (None, *entries, counts, bitmask))
-    return tuple(arrays), Spec(*fields)
+    return tuple(batch.scores if each is None else each for each in arrays), spec
 
 
 def key_options(keys: Keys, count: int) -> dict[str, Any]:

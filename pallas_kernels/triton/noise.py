@@ -3,9 +3,6 @@
 import triton
 import triton.language as tl
 
-ROUNDS = tl.constexpr(8)
-_FIRST_STREAM = tl.constexpr(0x6A640000)
-
 
 @triton.jit
 def key_of(
@@ -20,9 +17,9 @@ def key_of(
 
 
 @triton.jit
-def gumbel(key: tl.tuple, stream: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """Stream `2 * attempt` is for a block, the next for a token, and `2 * ROUNDS` for the race."""
-    counter = (tl.zeros_like(index) + stream + _FIRST_STREAM).to(tl.uint32)
+def gumbel(key: tl.tuple, stream: tl.tensor, index: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """Stream `2 * attempt` picks a block, the next a token, and `2 * rounds` a kept token."""
+    counter = (tl.zeros_like(index) + stream + spec.first_stream).to(tl.uint32)
     high, low = _threefry(key, counter, index.to(tl.uint32))
     u = _uniform(high, low)
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))

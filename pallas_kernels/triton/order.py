@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
+from pallas_kernels import limits
+
 _SIGN, _REST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
-_STEPS_BY_VALUE = tl.constexpr(12)
+_STEPS_BY_VALUE = tl.constexpr(limits.STEPS_BY_VALUE)
 
 
 @triton.jit

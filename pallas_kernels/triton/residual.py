@@ -10,13 +10,12 @@ from jaxtyping import Array, Int32
 
 from pallas_kernels.contract import Keys, Residuals, Rows
 from pallas_kernels.triton.launch import describe, key_options, launch
-from pallas_kernels.triton.noise import ROUNDS, gumbel, key_of
+from pallas_kernels.triton.noise import gumbel, key_of
 from pallas_kernels.triton.reading import read, reader_of, source_of
 from pallas_kernels.triton.row import WARPS
 from pallas_kernels.triton.rule import INF, rule_of, weight
-from pallas_kernels.triton.summary import BLOCK, TILE_BLOCKS, tile_quarter
+from pallas_kernels.triton.summary import TILE_BLOCKS, tile_quarter
 
-_TRACE = tl.constexpr(1e-18)
 # The places of the leaves of `Residuals`, and within each of its two cuts.
 _NEED, _SCALE, _TARGET_CUT, _DRAFT_CUT = map(tl.constexpr, (0, 1, 2, 6))
 _PEAK, _FLOOR, _MASS, _ONLY = map(tl.constexpr, range(4))
@@ -39,10 +38,8 @@ def residual(
     [masses] = launch(
         jaxdecode_residual_masses, requests * spec.tiles, inputs, (sums,), 4, **static
     )
-    outputs, static = (
-        (jax.ShapeDtypeStruct((requests,), jnp.int32),) * 2,
-        static | key_options(keys, requests),
-    )
+    outputs = (jax.ShapeDtypeStruct((requests,), jnp.int32),) * 2
+    static |= key_options(keys, requests)
     position, token = launch(
         jaxdecode_residual, requests, (*inputs, keys.words, masses), outputs, WARPS, **static
     )
@@ -62,12 +59,12 @@ def jaxdecode_residual_masses(
 ) -> None:
     """One tile of one request. The rows of positions that are ruled out are left unwritten."""
     place = tl.program_id(0) // spec.tiles * positions
-    blocks, tokens = tile_quarter(tl.program_id(0) % spec.tiles)
+    blocks, tokens = tile_quarter(tl.program_id(0) % spec.tiles, spec)
     for _position in range(positions):
         if tl.load(plan[_NEED] + place) < INF:
             total = tl.zeros(tokens.shape, tl.float32)
             for quarter in tl.static_range(4):
-                some = tokens + quarter * (BLOCK // 4)
+                some = tokens + quarter * (spec.block_size // 4)
                 total += _weights(
                     target, draft, plan, place, some, spec, draft_spec, has_draft, positions
                 )
@@ -105,11 +102,13 @@ def jaxdecode_residual(
                 0.0,
             )
             falls_short = tl.sum(mass) <= need
-    stream = request * 0 + 2 * (ROUNDS + 1)
-    block = tl.argmax(tl.log(mass) + gumbel(key, stream, blocks), 0)
-    tokens = block * BLOCK + tl.arange(0, BLOCK)
+    stream = request * 0 + 2 * spec.residual_attempt
+    block = tl.argmax(tl.log(mass) + gumbel(key, stream, blocks, spec), 0)
+    tokens = block * spec.block_size + tl.arange(0, spec.block_size)
     weights = _weights(target, draft, plan, place, tokens, spec, draft_spec, has_draft, positions)
-    token = block * BLOCK + tl.argmax(tl.log(weights) + gumbel(key, stream + 1, tokens), 0)
+    token = block * spec.block_size + tl.argmax(
+        tl.log(weights) + gumbel(key, stream + 1, tokens, spec), 0
+    )
     tl.store(chosen + request, place - first)
     tl.store(drawn + request, tl.where(tl.sum(mass) > 0, token, -1))
 
@@ -133,7 +132,7 @@ def _weights(
         q = _probabilities(draft, row, plan, _DRAFT_CUT, place, tokens, draft_spec)
     else:
         q = (tokens == tl.load(plan[_DRAFT_CUT + _ONLY] + place)).to(tl.float32)
-    return tl.maximum(tl.load(plan[_SCALE] + place) * p - q, _TRACE * p)
+    return tl.maximum(tl.load(plan[_SCALE] + place) * p - q, spec.residual_floor * p)
 
 
 @triton.jit

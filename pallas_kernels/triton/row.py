@@ -9,7 +9,7 @@ from pallas_kernels.triton import launch
 from pallas_kernels.triton.order import level_of
 from pallas_kernels.triton.reading import read, reader_of, source_of
 from pallas_kernels.triton.rule import dead, from_bits, lowest, rule_of, weight
-from pallas_kernels.triton.summary import BLOCK, TILE_BLOCKS
+from pallas_kernels.triton.summary import TILE_BLOCKS
 
 WARPS = 8
 POOL, SWEEP_BLOCKS = tl.constexpr(launch.POOL), tl.constexpr(64)
@@ -61,7 +61,7 @@ def open_row(batch: tl.tuple, summary: tl.tensor, scratch: tl.tensor, spec: tl.c
 @triton.jit
 def read_block(row: Row, block: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """The scores and tokens of one block."""
-    tokens = block * BLOCK + tl.arange(0, BLOCK)
+    tokens = block * spec.block_size + tl.arange(0, spec.block_size)
     return read(row.reader, tokens, spec), tokens
 
 
@@ -69,7 +69,7 @@ def read_block(row: Row, block: tl.tensor, spec: tl.constexpr) -> tl.tuple:
 def best_token(row: Row, spec: tl.constexpr) -> tl.tensor:
     """The lowest token among the maxima."""
     block = tl.argmax(row.top, 0)
-    return block * BLOCK + tl.argmax(read_block(row, block, spec)[0], 0)
+    return block * spec.block_size + tl.argmax(read_block(row, block, spec)[0], 0)
 
 
 @triton.jit
@@ -89,7 +89,7 @@ def read_listed(
     """The scores and tokens of `size` listed blocks. Spare places hold padding."""
     places = start + tl.arange(0, size)
     blocks = tl.load(row.listed + places, places < count, spec.blocks)
-    tokens = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    tokens = blocks[:, None] * spec.block_size + tl.arange(0, spec.block_size)[None, :]
     return read(row.reader, tokens, spec), tokens
 
 
@@ -97,8 +97,8 @@ def read_listed(
 def tally(row: Row, count: tl.tensor, level: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """How many tokens of the listed blocks reach a level, and their mass."""
     counts, masses = (
-        tl.zeros((SWEEP_BLOCKS, BLOCK), tl.int32),
-        tl.zeros((SWEEP_BLOCKS, BLOCK), tl.float32),
+        tl.zeros((SWEEP_BLOCKS, spec.block_size), tl.int32),
+        tl.zeros((SWEEP_BLOCKS, spec.block_size), tl.float32),
     )
     start = count * 0
     while start < count:

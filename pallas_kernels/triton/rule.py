@@ -8,8 +8,6 @@ import triton.language as tl
 from pallas_kernels.triton.launch import FLOOR, MIN_P, TEMPERATURE, TOP_K, TOP_P
 
 INF = tl.constexpr(float("inf"))
-NO_LIMIT = tl.constexpr(2**31 - 1)
-ROUNDING = tl.constexpr(2e-5)
 
 
 class Rule(NamedTuple):
@@ -48,7 +46,7 @@ def rule_of(batch: tl.tuple, row: tl.tensor, spec: tl.constexpr) -> Rule:
     is_valid = (temperature >= 0) & (temperature < INF) & (floor <= INF)
     is_valid &= (top_p >= 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
     divisor = tl.minimum(tl.maximum(tl.where(temperature > 0, temperature, 1.0), 1e-37), 1e37)
-    count_limit = tl.where((top_k > 0) & (top_k < spec.vocab), top_k, NO_LIMIT)
+    count_limit = tl.where((top_k > 0) & (top_k < spec.vocab), top_k, spec.no_limit)
     is_greedy = (temperature == 0) | (top_k == 1)
     return Rule(divisor, 1 / divisor, count_limit, top_p, min_p, floor, is_greedy, is_valid)
 

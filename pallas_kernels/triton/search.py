@@ -5,12 +5,15 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from pallas_kernels import limits
 from pallas_kernels.triton.order import ceiling, level_of, pivot, score_at
 from pallas_kernels.triton.row import POOL, Row, collect, list_blocks, read_pool, tally
-from pallas_kernels.triton.rule import INF, NO_LIMIT, least, lowest, mass_limit, weight
-from pallas_kernels.triton.summary import BLOCK
+from pallas_kernels.triton.rule import INF, least, lowest, mass_limit, weight
 
-_SUMMARY_STEPS, _SPARE_BLOCKS = tl.constexpr(12), tl.constexpr(12)
+_SUMMARY_STEPS, _SPARE_BLOCKS = (
+    tl.constexpr(limits.SUMMARY_STEPS),
+    tl.constexpr(limits.SPARE_BLOCKS),
+)
 # With no more blocks than this in play, their candidates nearly always fit the pool.
 _HOPEFUL_BLOCKS = tl.constexpr(128)
 
@@ -30,14 +33,14 @@ class Kept(NamedTuple):
 def find_kept(row: Row, spec: tl.constexpr) -> Kept:
     """Applies the filters. Top-p within top-k takes a second search, on the same pool."""
     rule, stage = row.rule, tl.zeros((), tl.int32)
-    nested = (rule.count_limit != NO_LIMIT) & (rule.top_p < 1) & (not spec.joint)
+    nested = (rule.count_limit != spec.no_limit) & (rule.top_p < 1) & (not spec.joint)
     floor, mass, size = ceiling(lowest(spec), spec), row.mass, stage + POOL + 1
     while stage <= nested.to(tl.int32):
         count_only = nested & (stage == 0)
         low = tl.where(
             count_only, floor, tl.maximum(floor, ceiling(least(rule, row.peak, spec), spec))
         )
-        count = tl.where(stage == 0, rule.count_limit, NO_LIMIT)
+        count = tl.where(stage == 0, rule.count_limit, spec.no_limit)
         goal = tl.where(count_only, INF, mass_limit(rule, mass))
         floor, mass, size = search(row, low, level_of(row.peak, spec), count, goal, size, spec)
         stage += 1
@@ -104,7 +107,7 @@ def search(
 @triton.jit
 def sure_masses(row: Row, score: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """The least mass that a block with a higher top holds above `score`."""
-    rest = (BLOCK - 1) * weight(row.rule, score, row.peak, spec)
+    rest = (spec.block_size - 1) * weight(row.rule, score, row.peak, spec)
     return tl.maximum(weight(row.rule, row.top, row.peak, spec), row.masses - rest)
 
 
@@ -121,7 +124,7 @@ def _summary_bound(
     levels, step = level_of(row.top, spec), low * 0
     enough_blocks, reaching = (
         tl.where(mass_goal == INF, tl.minimum(count_goal, spec.blocks), 0),
-        step + NO_LIMIT,
+        step + spec.no_limit,
     )
     while (low < last) & (reaching > enough_blocks + _SPARE_BLOCKS) & (step < _SUMMARY_STEPS):
         level = pivot(low, last, step, spec)

@@ -8,8 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32, Shaped
 
 from jaxdecode.reductions.columns import Columns
-
-BLOCK = 128
+from jaxdecode.reductions.constants import BLOCK
 
 
 def as_blocks(

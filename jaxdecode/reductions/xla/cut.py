@@ -1,16 +1,17 @@
 """Each row's exact threshold and the mass that it keeps."""
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float32, Int32, Shaped
+from jaxtyping import Array, Float32, Int32
 
 from jaxdecode.reductions.rows import Cut, Rows
 from jaxdecode.reductions.xla.summary import Group, map_groups, row_sum
 from jaxdecode.reductions.xla.threshold import Kept, map_kept
 
 
-def cut(batch: Rows) -> tuple[Shaped[Array, " rows"], ...]:
-    """Which tokens of each row the filters keep, as the fields of a `Cut`."""
-    return tuple(column[:, 0] for column in map_groups(_cut, batch))
+def cut(batch: Rows) -> Cut:
+    """Which tokens of each row the filters keep, and their mass."""
+    return jax.tree.map(lambda column: column[:, 0], map_groups(_cut, batch))
 
 
 def _cut(group: Group) -> Cut:

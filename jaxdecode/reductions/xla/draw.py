@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
-from jaxdecode.reductions.noise import ROUNDS, Keys, Noise
+from jaxdecode.reductions.constants import BLOCK, ROUNDS
+from jaxdecode.reductions.noise import Keys, Noise
 from jaxdecode.reductions.rows import Rows
 from jaxdecode.reductions.sharding import vary_like
-from jaxdecode.reductions.xla.blocks import BLOCK, first_best, take
+from jaxdecode.reductions.xla.blocks import first_best, take
 from jaxdecode.reductions.xla.control import group_size, update_rows
 from jaxdecode.reductions.xla.entries import noise_of
 from jaxdecode.reductions.xla.summary import Group, map_groups, row_sum

@@ -6,12 +6,13 @@ from jax import lax
 from jaxtyping import Array, Float32, Int32
 
 from jaxdecode.reductions.columns import Columns
+from jaxdecode.reductions.constants import BLOCK, RESIDUAL_ATTEMPT
 from jaxdecode.reductions.noise import Keys, Noise
 from jaxdecode.reductions.residuals import Residuals
 from jaxdecode.reductions.rows import Rows
 from jaxdecode.reductions.rule import Rule
 from jaxdecode.reductions.sharding import vary_like
-from jaxdecode.reductions.xla.blocks import BLOCK, Share, first_best, take
+from jaxdecode.reductions.xla.blocks import Share, first_best, take
 from jaxdecode.reductions.xla.control import group_size, update_rows
 from jaxdecode.reductions.xla.entries import noise_of, rule_of, source_of
 
@@ -65,7 +66,7 @@ def _draw(
     noise: Noise,
     columns: Columns,
 ) -> PerRequest:
-    attempt = jnp.int32(noise.residual_attempt)
+    attempt = jnp.int32(RESIDUAL_ATTEMPT)
     index = lax.broadcasted_iota(jnp.int32, masses.shape, 1)
     block = first_best(jnp.log(masses) + noise.for_blocks(attempt, index))
     tokens = block * BLOCK + jnp.arange(min(BLOCK, columns.vocab), dtype=jnp.int32)[None]

@@ -12,8 +12,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
 from jaxdecode.reductions.columns import Columns
+from jaxdecode.reductions.constants import BLOCK
 from jaxdecode.reductions.sharding import vary_like
-from jaxdecode.reductions.xla.blocks import BLOCK, take
+from jaxdecode.reductions.xla.blocks import take
 from jaxdecode.reductions.xla.control import group_size, update_rows
 from jaxdecode.reductions.xla.summary import Group, row_sum
 from jaxdecode.reductions.xla.top_k import from_ordinal, to_ordinal

@@ -8,8 +8,9 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 from jaxdecode.reductions.columns import Columns
+from jaxdecode.reductions.constants import BLOCK
 from jaxdecode.reductions.rows import Rows
-from jaxdecode.reductions.xla.blocks import BLOCK, as_blocks, read_blocks, take
+from jaxdecode.reductions.xla.blocks import as_blocks, read_blocks, take
 
 _INT32 = np.iinfo(np.int32)
 
