@@ -32,7 +32,7 @@ class Constants(Protocol):
 class Rule(Protocol):
     """How one row's scores become weights, and where its filters cut."""
 
-    dead: float
+    masked: float
     lowest: float
     top_k: Ints | None
     top_p: Floats | None
@@ -78,13 +78,13 @@ class Rows(Protocol):
     constants: Constants
 
     def rule(self, settings: dict[str, Array]) -> Rule: ...
-    def make_cut(self, *, peak: Floats, floor: Floats, mass: Floats, only: Ints) -> Cut: ...
+    def make_cut(self, *, peak: Floats, floor: Floats, mass: Floats, greedy_token: Ints) -> Cut: ...
 
 
 class Residuals(Protocol):
     """A pytree of what defines each request's residuals. Every leaf is `[requests, positions]`."""
 
-    need: Any
+    min_mass: Any
 
     def weights(
         self, target: tuple[Rule, Array], draft: tuple[Rule, Array] | None, tokens: Ints
@@ -96,7 +96,7 @@ class Noise(Protocol):
 
     def for_blocks(self, attempt: Ints, blocks: Ints) -> Floats: ...
     def for_tokens(self, attempt: Ints, tokens: Ints) -> Floats: ...
-    def for_race(self, tokens: Ints) -> Floats: ...
+    def for_kept(self, tokens: Ints) -> Floats: ...
 
 
 class Keys(Protocol):

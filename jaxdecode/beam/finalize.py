@@ -1,4 +1,4 @@
-"""VocabOptions the best sequences out of a search."""
+"""Reading the best sequences out of a search."""
 
 import functools
 
@@ -66,7 +66,7 @@ def _finalize(state: BeamState, settings: Settings, count: int) -> Beams:
     history, last = Links.unpack(state._history), Links.unpack(state._history[state.steps - 1])
     live = Hypotheses(state.scores, jnp.full_like(last.tokens, state.steps), last)
     if state._pool is None:
-        tokens, logprobs = _spell_out(history, live)
+        tokens, logprobs = _backtrack(history, live)
         tokens = jnp.where(is_past_eos(tokens, settings.eos), -1, tokens)
         scores = settings.normalise(state.scores, (tokens >= 0).sum(1, dtype=jnp.int32))
         scores, tokens, logprobs = keep_best(scores, count, (scores, tokens, logprobs))
@@ -74,7 +74,7 @@ def _finalize(state: BeamState, settings: Settings, count: int) -> Beams:
         scores = jnp.where(state.done, -jnp.inf, settings.normalise(state.scores, state.steps))
         merged = join(state._pool, live._replace(scores=scores))
         best = keep_best(merged.scores, count, merged)
-        scores, (tokens, logprobs) = best.scores, _spell_out(history, best)
+        scores, (tokens, logprobs) = best.scores, _backtrack(history, best)
     used = (scores[:, None] > -jnp.inf) & (tokens >= 0)
     return Beams(
         tokens=jnp.where(used, tokens, -1),
@@ -85,7 +85,7 @@ def _finalize(state: BeamState, settings: Settings, count: int) -> Beams:
     )
 
 
-def _spell_out(
+def _backtrack(
     history: Links, hypotheses: Hypotheses
 ) -> tuple[Int32[Array, "beams steps"], Float32[Array, "beams steps"]]:
     last, lengths = hypotheses.last, hypotheses.lengths

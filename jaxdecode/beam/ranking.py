@@ -28,7 +28,7 @@ def _by_top_k(keys: Float32[Array, " candidates"], count: int) -> Int32[Array, "
 
 
 def _by_pairs(keys: Float32[Array, " candidates"], count: int) -> Int32[Array, " count"]:
-    # XLA could otherwise compute the keys once for each side of a comparison, and round them apart.
+    # Without the barrier, XLA could compute the keys twice, rounded differently, and compare those.
     keys = lax.optimization_barrier(keys)
     mine, other = jnp.indices((len(keys),) * 2, jnp.int32)
     ahead = (keys[None] > keys[:, None]) | ((keys[None] == keys[:, None]) & (other < mine))

@@ -34,7 +34,7 @@ class Links(NamedTuple):
         return cls(tokens, lax.bitcast_convert_type(bits, jnp.float32), parents)
 
     def pack(self) -> Int32[Array, "*shape 3"]:
-        """One array, since a GPU takes a launch to write to each."""
+        """The three as one array, so that a GPU writes them with one kernel launch."""
         bits = lax.bitcast_convert_type(self.logprobs, jnp.int32)
         return jnp.stack([self.tokens, bits, self.parents], axis=-1)
 
@@ -75,8 +75,8 @@ def beam_init(batch: int, num_beams: int, max_new_tokens: int, *, pool: bool = T
         its place, as in Transformers. If not, it stays among the beams and repeats its EOS at no
         cost, and a request is done once all of its beams have ended.
     """
-    shape = check_count("batch", batch, 1), check_count("num_beams", num_beams, 1)
-    return _init(*shape, check_count("max_new_tokens", max_new_tokens, 1), pool)
+    batch, num_beams = check_count("batch", batch, 1), check_count("num_beams", num_beams, 1)
+    return _init(batch, num_beams, check_count("max_new_tokens", max_new_tokens, 1), pool)
 
 
 @jitted("batch", "num_beams", "steps", "pool")

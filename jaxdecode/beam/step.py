@@ -88,9 +88,9 @@ def beam_step(
     check_scores("logits", logits, None)
     if logits.shape[:-1] != (batch, beams):
         raise ValueError(f"logits must have shape [{batch}, {beams}, vocab], got {logits.shape}.")
-    given = None if bias is None else _align_bias(bias, logits.shape), params
+    bias = None if bias is None else _align_bias(bias, logits.shape)
     pipeline = Pipeline.of(processors, history, bitmask)
-    return _step(state, logits, *given, pipeline, vocab_size, implementation, axis_name)
+    return _step(state, logits, bias, params, pipeline, vocab_size, implementation, axis_name)
 
 
 @over_devices(
@@ -107,25 +107,24 @@ def _step(
     axis_name: AxisName,
 ) -> tuple[BeamState, BeamInfo]:
     batch, max_new_tokens, beams = check_state(state)
-    settings, vocab_options = (
-        Settings.of(params, batch, max_new_tokens),
-        VocabOptions(vocab_size, implementation, axis_name),
-    )
+    settings = Settings.of(params, batch, max_new_tokens)
+    vocab_options = VocabOptions(vocab_size, implementation, axis_name)
     if bias is not None:
         logits = logits.astype(jnp.float32) + bias
-    enders = stop_tokens(pipeline.processors, pipeline.history)
-    if enders is not None and state._pool is None:
+    stop_ids = stop_tokens(pipeline.processors, pipeline.history)
+    if stop_ids is not None and state._pool is None:
         raise ValueError("Stop sequences need the pool of finished hypotheses. Pass pool=True.")
 
-    # One beam could supply every survivor, with all the tokens that would end it ahead of them.
+    # All the next beams could extend one beam, whose best tokens could all be EOS or stop tokens.
+    # So each beam offers that many candidates more than the width.
     ends = (
         0
         if state._pool is None
-        else settings.eos.shape[1] + (0 if enders is None else enders.shape[-1])
+        else settings.eos.shape[1] + (0 if stop_ids is None else stop_ids.shape[-1])
     )
     best = _best(logits, pipeline, beams + ends, vocab_options)
     logprobs, tokens = (part.reshape(batch, beams, -1) for part in best)
-    stops = jnp.zeros(tokens.shape, bool) if enders is None else is_eos(tokens, enders)
+    stops = jnp.zeros(tokens.shape, bool) if stop_ids is None else is_eos(tokens, stop_ids)
     return jax.vmap(_merge)(state, settings, logprobs, tokens, stops)
 
 
@@ -219,5 +218,5 @@ def _is_settled(
 ) -> Bool[Array, ""]:
     """Whether to stop, given the worst score in the pool and the best live beam's total."""
     longer_helps = (settings.early_stopping == NEVER) & (settings.length_penalty > 0)
-    hope = settings.normalise(best_live, jnp.where(longer_helps, settings.budget, length))
-    return (hope <= worst) | ((settings.early_stopping == WHEN_FULL) & (worst > -jnp.inf))
+    best_possible = settings.normalise(best_live, jnp.where(longer_helps, settings.budget, length))
+    return (best_possible <= worst) | ((settings.early_stopping == WHEN_FULL) & (worst > -jnp.inf))

@@ -55,11 +55,12 @@ def _gather_tree(
 def ancestors(
     parents: Int32[Array, "steps beams"], beam: Int32[Array, " paths"], step: Int32[Array, " paths"]
 ) -> Int32[Array, "steps paths"]:
-    """Where each path was at each step, if it was at `beam` at `step`. After that it is at -1."""
+    """The beam index of each path at every step, back from `beam` at `step`, and -1 after that."""
 
     def step_back(here: Int32[Array, " paths"], now: tuple[Array, Array]) -> tuple[Array, Array]:
-        here = jnp.where(now[0] == step, beam, here)
-        return _look_up(now[1], here, -1), here
+        time, parents_now = now
+        here = jnp.where(time == step, beam, here)
+        return _look_up(parents_now, here, -1), here
 
     start = vary_like(jnp.full_like(beam, -1), (parents, beam, step))
     times = jnp.arange(len(parents), dtype=jnp.int32)

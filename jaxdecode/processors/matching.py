@@ -1,6 +1,6 @@
 """Finding given sequences, and repeats, at the end of a history."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,15 @@ from jaxtyping import Array, Bool, Int32
 from jaxdecode._core.arguments import as_int32
 from jaxdecode.processors.history import History
 from jaxdecode.reductions import vary_like
+
+
+class _Match(NamedTuple):
+    """Each place's match against the newest tokens, after comparing `back` of them."""
+
+    back: Int32[Array, ""]
+    earlier: Int32[Array, "batch size"]
+    alive: Bool[Array, "batch size"]
+    lengths: Int32[Array, "batch size"]
 
 
 def as_sequences(name: str, sequences: Any) -> Int32[Array, "#batch sequences length"]:
@@ -66,13 +75,14 @@ def repeat_lengths(
     tokens = jnp.where(usable, history.tokens, -1)
     places = jnp.indices(tokens.shape, jnp.int32)[1]
 
-    def extend(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+    def extend(state: _Match) -> _Match:
         back, earlier, alive, lengths = state
         earlier = jnp.pad(earlier[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
         newest = jax.vmap(lambda row, at: row[at])(tokens, history.lengths - 1 - back)[:, None]
         alive &= (earlier == newest) & (earlier >= 0) & (back < most[:, None])
-        return back + 1, earlier, alive, lengths + alive.astype(jnp.int32)
+        return _Match(back + 1, earlier, alive, lengths + alive.astype(jnp.int32))
 
-    rows = tokens, places < history.lengths[:, None], jnp.zeros_like(places)
-    start = jnp.int32(0), *vary_like(rows, (history, most))
-    return lax.while_loop(lambda state: state[2].any(), extend, start)[3]
+    alive, lengths = places < history.lengths[:, None], jnp.zeros_like(places)
+    earlier, alive, lengths = vary_like((tokens, alive, lengths), (history, most))
+    start = _Match(jnp.int32(0), earlier, alive, lengths)
+    return lax.while_loop(lambda state: state.alive.any(), extend, start).lengths

@@ -46,8 +46,12 @@ class Penalties:
 
     def __call__(self, logits: Logits, history: History) -> Logits:
         """See `Processor`."""
-        columns = (value[:, None] for value in (self.repetition, self.presence, self.frequency))
-        return Strengths(*columns).apply(logits, count_tokens(history, logits.shape[1]))
+        strengths = Strengths(
+            repetition=self.repetition[:, None],
+            presence=self.presence[:, None],
+            frequency=self.frequency[:, None],
+        )
+        return strengths.apply(logits, count_tokens(history, logits.shape[1]))
 
 
 @checked_pytree

@@ -1,6 +1,7 @@
 """Running processors and a bitmask over logits."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,8 @@ class Pipeline:
     """Checked processors in order, with all that they read.
 
     Attributes:
-      negative_logits: taken out of the `Guidance`. They lead, since they are sharded as logits are.
+      negative_logits: taken out of the `Guidance`. They must be the first field, because
+        `over_devices` shards only a pytree's first leaf along the vocabulary.
     """
 
     negative_logits: Float[Array, "*batch width"] | None
@@ -47,8 +49,8 @@ class Pipeline:
             raise TypeError(
                 f"history must come from jd.history_init, got {type(history).__name__}."
             )
-        if history is None and (needy := [p for p in ordered if needs_history(p)]):
-            raise ValueError(f"{type(needy[0]).__name__} needs history=jd.history_init(...).")
+        if history is None and (need_it := [p for p in ordered if needs_history(p)]):
+            raise ValueError(f"{type(need_it[0]).__name__} needs history=jd.history_init(...).")
         if ordered and isinstance(first := ordered[0], Guidance):
             if (negative := first.negative_logits) is None:
                 raise ValueError("Outside a loop, Guidance needs negative_logits.")
@@ -63,7 +65,7 @@ class Pipeline:
     def apply(
         self, logits: Float[Array, "*batch width"], columns: Columns
     ) -> Float32[Array, "*batch width"]:
-        """All of it, written out."""
+        """The logits after every processor and the bitmask, as a new array."""
         self._check(logits.shape[:-1], columns)
         logits, processors = logits.astype(jnp.float32), changing(self.processors)
         if self.negative_logits is not None:
@@ -93,18 +95,18 @@ class Pipeline:
     def defer(
         self, logits: Float[Array, "*batch width"], columns: Columns
     ) -> tuple[Float[Array, "*batch width"], Edits | None]:
-        """Leaves to the draw what it can do as it reads, so that the logits need not be copied."""
+        """As `apply`, but returns penalties and a bitmask as `Edits`, which need no copy."""
         self._check(logits.shape[:-1], columns)
         history: Any = self.history
         is_counted = history is not None and history._counts is not None
-        edits = Edits(None, None, None, None)
+        edits = Edits(strengths=None, counts=None, touched=None, bitmask=None)
         if (
             is_counted
             and history.lengths.shape == logits.shape[:-1]
             and only_penalises(self.processors)
         ):
             strengths = Strengths(**vars(self.processors[0]))
-            edits = Edits(strengths, _flat(history._counts), _flat(history._touched), None)
+            edits = Edits(strengths, _flat(history._counts), _flat(history._touched), bitmask=None)
         elif changing(self.processors):
             logits = dataclasses.replace(self, bitmask=None).apply(logits, columns)
         if self.bitmask is not None:
@@ -214,7 +216,7 @@ def _map_rows(run: Callable[[Array, History], Array], rows: Array, history: Hist
     if rows.ndim == 2:
         return run(rows, history)
     axes = 1, 1 if history.lengths.ndim > 1 else None
-    return jax.vmap(lambda *row: _map_rows(run, *row), axes, 1)(rows, history)
+    return jax.vmap(functools.partial(_map_rows, run), axes, 1)(rows, history)
 
 
 def _flat(rows: Array) -> Array:

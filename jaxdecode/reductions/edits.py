@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -38,9 +39,9 @@ class Edits(NamedTuple):
     """What to do to each stored row of a batch. A part that is `None` is left out.
 
     Attributes:
-      strengths: entries that serve equal runs of neighbouring rows.
+      strengths: the penalties. Each entry is for the same number of consecutive rows.
       counts: what `Strengths.apply` takes.
-      touched: for each run of 32 tokens, 0 if all of its counts are.
+      touched: for each run of 32 tokens, whether any count is not 0. Kernels skip the other runs.
       bitmask: bit `i % 32` of word `i // 32` allows token `i`.
     """
 
@@ -53,16 +54,17 @@ class Edits(NamedTuple):
         """Whole rows, edited."""
         logits = stored.astype(jnp.float32)
         if self.strengths is not None and self.counts is not None:
-            per_row = (
-                jnp.repeat(each, len(stored) // len(each))[:, None] for each in self.strengths
+            per_row = jax.tree.map(
+                lambda each: jnp.repeat(each, len(stored) // len(each))[:, None], self.strengths
             )
-            logits = Strengths(*per_row).apply(logits, _own(self.counts, columns))
+            logits = per_row.apply(logits, _own(self.counts, columns))
         return logits if self.bitmask is None else mask(logits, self.bitmask, columns)
 
     @staticmethod
     def allows(words: Int32[Array, "..."], tokens: Int32[Array, "..."]) -> Bool[Array, "..."]:
         """Whether each token's word allows it."""
-        # In two steps, since neighbouring tokens share the first and the second is then a constant.
+        # `(words >> (tokens & 31)) & 1`, split so that 8 consecutive tokens share one shift and
+        # each has a constant mask.
         return (words >> (tokens & 24)) & (1 << (tokens & 7)) != 0
 
 

@@ -1,11 +1,11 @@
 """Counter-based Gumbel noise, and the plan of a draw that every back end follows.
 
 Noise depends on a row's key and on a block's or token's index in the whole vocabulary, and on
-nothing else. So the route that a row takes, and the back end, do not change its token.
+nothing else. So neither the back end nor how a row finds its threshold changes its token.
 
 A row without top-k has `ROUNDS` tries at rejection sampling. Each picks a block by its mass, and
-then a token within it. A row with top-k, or out of tries, runs a last race among its kept tokens.
-Either way the winner has the largest log weight plus noise.
+then a token within it. A row with top-k, or out of tries, finds its exact threshold and draws among
+the kept tokens. Every choice is a Gumbel-max: the largest log weight plus noise wins.
 """
 
 import dataclasses
@@ -57,8 +57,8 @@ class Noise:
         """Noise for the choice of a token within the chosen block."""
         return gumbel(self._stream(2 * attempt + 1, tokens))
 
-    def for_race(self, tokens: Index) -> Float32[Array, "..."]:
-        """Noise for the last race."""
+    def for_kept(self, tokens: Index) -> Float32[Array, "..."]:
+        """Noise for the choice among all kept tokens."""
         return gumbel(self._stream(jnp.int32(2 * ROUNDS), tokens))
 
     def for_acceptance(self, positions: Index) -> Float32[Array, "..."]:
@@ -67,7 +67,8 @@ class Noise:
 
     def _stream(self, stream: Index, index: Index) -> Float32[Array, "..."]:
         counter = (stream + FIRST_STREAM).astype(jnp.uint32), index.astype(jnp.uint32)
-        return uniform(*self.threefry(self.key, counter))
+        high, low = self.threefry(self.key, counter)
+        return uniform(high, low)
 
 
 @pytree
@@ -75,15 +76,15 @@ class Keys:
     """The keys of a flat batch of rows.
 
     Attributes:
-      words: the keys' data. Each key serves an equal run of neighbouring rows.
-      shared: whether each row folds in its place within that run.
+      words: the keys' data. Each key is for the same number of consecutive rows.
+      shared: whether each row folds in its index among those.
     """
 
     words: UInt32[Array, "keys 2"]
     shared: bool = static()
 
     def noise(self, threefry: Threefry, key: Pair, place: Index) -> Noise:
-        """The noise of the row at `place` among those that `key` serves."""
+        """The noise of the row at index `place` among the rows that share `key`."""
         if self.shared:  # As `jax.random.fold_in` does.
             key = threefry(key, (jnp.uint32(0), place.astype(jnp.uint32)))
         return Noise(threefry, key)

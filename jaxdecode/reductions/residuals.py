@@ -13,17 +13,18 @@ from jaxdecode.reductions.rule import Rule
 class Residuals:
     """`max(scale * p - q, 0)` at each position of each request, and when a position is chosen.
 
-    The chosen position is the last one whose residual sums to more than its `need`.
+    The chosen position is the last one whose residual sums to more than its `min_mass`.
 
     Attributes:
-      need: +inf rules a position out, unread. Each request has a position with a negative need.
+      min_mass: +inf rules a position out, so that its rows are not read. Each request has a
+        position where it is negative, which always passes.
       scale: the target's factor.
       target: the target's cuts.
-      draft: the draft's cuts. With no draft scores, `q` is 1 at `only`. A position with no draft
-        has a NaN peak and an `only` of -1.
+      draft: the draft's cuts. With no draft scores, `q` is 1 at `greedy_token`. A position with no
+        draft has a NaN peak and a `greedy_token` of -1.
     """
 
-    need: Float32[Array, "requests positions"]
+    min_mass: Float32[Array, "requests positions"]
     scale: Float32[Array, "requests positions"]
     target: Cut
     draft: Cut
@@ -35,9 +36,11 @@ class Residuals:
         tokens: Int32[Array, "..."],
     ) -> Float32[Array, "..."]:
         """The residual of some tokens, from rules and stored scores. `self` is of one position."""
-        p = self.target.probabilities(*target, tokens)
+        rule, stored = target
+        p = self.target.probabilities(rule, stored, tokens)
         if draft is None:
-            q = (tokens == self.draft.only).astype(jnp.float32)
+            q = (tokens == self.draft.greedy_token).astype(jnp.float32)
         else:
-            q = self.draft.probabilities(*draft, tokens)
+            rule, stored = draft
+            q = self.draft.probabilities(rule, stored, tokens)
         return jnp.maximum(self.scale * p - q, RESIDUAL_FLOOR * p)

@@ -17,8 +17,8 @@ from jaxdecode.reductions.rule import Rule
 class Rows:
     """A flat batch of rows, and the settings to filter them with.
 
-    Nothing is broadcast here, since that would cost a GPU launch: an array of `n` entries serves
-    `count // n` neighbouring rows with each entry.
+    Nothing is broadcast here, since that would cost a GPU launch: in an array of `n` entries, each
+    entry is for `count // n` consecutive rows.
 
     Attributes:
       scores: logits or probabilities.
@@ -65,7 +65,7 @@ class Rows:
     def entry(
         self, values: Shaped[Array, "entries *rest"], row: Int32[Array, " group"]
     ) -> Shaped[Array, "group *rest"]:
-        """The entries of `values` that serve the given rows."""
+        """The entries of `values` for the given rows."""
         return values[row // (self.count // len(values))]
 
 
@@ -76,19 +76,19 @@ class Cut(NamedTuple):
       peak: the largest score. NaN marks an invalid row.
       floor: tokens that score at least this are kept.
       mass: the sum of the kept tokens' weights, where a token at the peak weighs 1.
-      only: on a greedy row, the one token that is kept. Elsewhere -1.
+      greedy_token: on a greedy row, the one token that is kept. Elsewhere -1.
     """
 
     peak: Float32[Array, "*rows"]
     floor: Float32[Array, "*rows"]
     mass: Float32[Array, "*rows"]
-    only: Int32[Array, "*rows"]
+    greedy_token: Int32[Array, "*rows"]
 
     def keeps(
         self, scores: Float32[Array, "..."], tokens: Int32[Array, "..."]
     ) -> Bool[Array, "..."]:
         """Whether the filters keep these tokens, which have these scores."""
-        allowed = (self.only < 0) | (tokens == self.only)
+        allowed = (self.greedy_token < 0) | (tokens == self.greedy_token)
         return allowed & (scores >= jnp.where(self.peak >= self.floor, self.floor, jnp.nan))
 
     def probabilities(

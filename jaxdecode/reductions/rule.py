@@ -31,10 +31,10 @@ class Rule:
     top_k: Int32[Array, "..."] | None = None
     top_p: Floats | None = None
     min_p: Floats | None = None
-    floor: Floats | None = None  # The lowest score that further filters keep. NaN spoils the row.
+    floor: Floats | None = None  # The lowest score that the extra filters keep, or NaN if invalid.
 
     @property
-    def dead(self) -> float:
+    def masked(self) -> float:
         """The score of a token that can never be drawn."""
         return 0.0 if self.from_probs else -np.inf
 
@@ -44,7 +44,7 @@ class Rule:
         return float(_FLOAT32.tiny if self.from_probs else _FLOAT32.min)
 
     def read(self, stored: Float[Array, "..."]) -> Floats:
-        """Scores in float32. A negative probability spoils its row, as a NaN does."""
+        """Scores in float32. A negative probability makes its row invalid, as a NaN does."""
         scores = stored.astype(jnp.float32)
         if not self.from_probs:
             return scores
@@ -144,7 +144,7 @@ class Rule:
         """The log of a token's probability over that of a token at `peak`."""
         gap = jnp.log(scores * (1 / peak)) if self.from_probs else scores - peak
         # The comparison lets +inf logits share the mass, where the subtraction gives NaN.
-        return jnp.where(scores == peak, 0.0, self.cool(gap))
+        return jnp.where(scores == peak, 0.0, self.apply_temperature(gap))
 
     def weight(self, scores: Floats, peak: Floats) -> Floats:
         """A token's probability over that of a token at `peak`."""
@@ -152,13 +152,13 @@ class Rule:
             return jnp.where(scores == peak, 1.0, scores * (1 / peak))
         return jnp.exp(self.log_weight(scores, peak))
 
-    def cool(self, gap: Floats) -> Floats:
-        """A difference of logits, over the temperature."""
+    def apply_temperature(self, gap: Floats) -> Floats:
+        """A difference of logits, divided by the temperature."""
         return gap if self.temperature is None else gap * (1 / self._divisor)
 
     @property
     def _divisor(self) -> Floats:
-        """The temperature, where its reciprocal is a normal float. Greedy and bad ones give 1."""
+        """The temperature, clipped to have a normal reciprocal, or 1 if it is not positive."""
         assert self.temperature is not None
         positive = jnp.where(self.temperature > 0, self.temperature, 1.0)
         return jnp.minimum(jnp.maximum(positive, 1e-37), 1e37)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int32, PRNGKeyArray
 from jaxdecode._core.arguments import check_leading
 from jaxdecode._core.keys import as_keys, fold_places, places_under
 from jaxdecode.reductions import AxisName, Columns, Edits, Implementation, Keys, Rows
-from jaxdecode.sampling import further
+from jaxdecode.sampling import extra_filters
 from jaxdecode.sampling.params import BASIC, SamplingParams, params_or_default
 
 
@@ -54,8 +54,8 @@ def flatten(
         if name != "joint" and value is not None:
             check_leading(name, jnp.shape(value), shape)
             settings[name] = jnp.ravel(value).astype(jnp.int32 if name == "top_k" else jnp.float32)
-    flat, more = scores.reshape(-1, columns.width), sorted(settings.keys() - BASIC.keys())
-    if edits is not None and (more or rows is not None):
+    flat, extra = scores.reshape(-1, columns.width), sorted(settings.keys() - BASIC.keys())
+    if edits is not None and (extra or rows is not None):
         flat, edits = edits.apply(flat, columns), None
     batch = Rows(
         scores=flat,
@@ -68,9 +68,9 @@ def flatten(
         axis_name=vocab_options.axis_name,
         edits=edits,
     )
-    if more and batch.count:
-        batch = further.apply(
-            batch, {name: settings[name] for name in more}, vocab_options.implementation
+    if extra and batch.count:
+        batch = extra_filters.apply(
+            batch, {name: settings[name] for name in extra}, vocab_options.implementation
         )
     return batch, shape
 

@@ -74,8 +74,18 @@ def sample(
       >>> jd.sample(jax.random.key(0), logits, jd.SamplingParams(top_p=0.9))
       Array([ 1, -1], dtype=int32)
     """
-    given = Pipeline.of(processors, history, bitmask), params, _as_rows(rows, logits)
-    return _draw(key, logits, *given, False, vocab_size, implementation, axis_name)
+    pipeline, rows = Pipeline.of(processors, history, bitmask), _as_rows(rows, logits)
+    return _draw(
+        key,
+        logits,
+        pipeline,
+        params,
+        rows,
+        from_probs=False,
+        vocab_size=vocab_size,
+        implementation=implementation,
+        axis_name=axis_name,
+    )
 
 
 def sample_from_probs(
@@ -94,8 +104,18 @@ def sample_from_probs(
       >>> jd.sample_from_probs(jax.random.key(0), jnp.array([0.0, 0.0, 1.0]))
       Array(2, dtype=int32)
     """
-    given = Pipeline.of((), None, None), params, _as_rows(rows, probs)
-    return _draw(key, probs, *given, True, vocab_size, implementation, axis_name)
+    pipeline, rows = Pipeline.of((), None, None), _as_rows(rows, probs)
+    return _draw(
+        key,
+        probs,
+        pipeline,
+        params,
+        rows,
+        from_probs=True,
+        vocab_size=vocab_size,
+        implementation=implementation,
+        axis_name=axis_name,
+    )
 
 
 def sample_with_logprobs(
@@ -141,14 +161,14 @@ def _draw_and_score(
     axis_name: AxisName,
 ) -> Sample:
     vocab_options = VocabOptions(vocab_size, implementation, axis_name)
-    token = _draw(key, logits, pipeline, params, None, False, *vocab_options)
+    token = _draw(
+        key, logits, pipeline, params, rows=None, from_probs=False, **vocab_options._asdict()
+    )
     processed = (
         logits if pipeline.is_empty else pipeline.apply(logits, vocab_options.columns(logits))
     )
-    sampled, raw = (
-        Filtered.of(flatten(*side, vocab_options)[0], implementation)
-        for side in ((processed, params), (logits, None))
-    )
+    sampled = Filtered.of(flatten(processed, params, vocab_options)[0], implementation)
+    raw = Filtered.of(flatten(logits, None, vocab_options)[0], implementation)
 
     def logprob_under(filtered: Filtered) -> Float32[Array, "*batch"]:
         column = token.reshape(-1, 1)
@@ -157,15 +177,17 @@ def _draw_and_score(
         )
         return jnp.where(column >= 0, value, 0.0).reshape(token.shape)
 
-    drawn = token, logprob_under(sampled), logprob_under(raw)
+    drawn = Sample(token, logprob=logprob_under(sampled), raw_logprob=logprob_under(raw))
     if max_kept is None:
-        return Sample(*drawn)
+        return drawn
     batch = dataclasses.replace(sampled.batch, settings={})
     best = reductions.best(batch, min(max_kept, batch.vocab), implementation)[1]
     kept = jnp.where(sampled.keeps(batch.columns.take(batch.scores, best), best), best, -1)
     kept = jnp.pad(kept, ((0, 0), (0, max_kept - kept.shape[1])), constant_values=-1)
     overflow = batch.columns.sum(sampled.keeps(batch.scores, sampled.tokens)) > max_kept
-    return Sample(*drawn, kept.reshape(*token.shape, max_kept), overflow.reshape(token.shape))
+    return dataclasses.replace(
+        drawn, kept=kept.reshape(*token.shape, max_kept), overflow=overflow.reshape(token.shape)
+    )
 
 
 @over_devices("scores", "from_probs", "vocab_size", "implementation", wide=("scores", "pipeline"))

@@ -13,7 +13,7 @@ from jaxdecode.reductions import Cut, Implementation, Rows, Rule
 
 @dataclasses.dataclass(frozen=True)
 class Filtered:
-    """Scores with the threshold and kept mass of each row, which are columns.
+    """Scores, with each row's threshold and kept mass as `[rows, 1]` arrays.
 
     The methods are elementwise, so XLA reads the whole rows only for results that span them.
     """
@@ -30,7 +30,7 @@ class Filtered:
             name: values.reshape(1, 1) if len(values) == 1 else batch.entry(values, index)
             for name, values in batch.settings.items()
         }
-        cut = Cut(*(field[:, None] for field in reductions.cut(batch, implementation)))
+        cut = jax.tree.map(lambda field: field[:, None], reductions.cut(batch, implementation))
         return cls(batch, batch.rule(settings), cut)
 
     @property
@@ -54,22 +54,22 @@ class Filtered:
         self, stored: Float[Array, "rows some"], kept: Bool[Array, "rows some"]
     ) -> Float32[Array, "rows some"]:
         """Log-probabilities plus `log(mass)`, and -inf where not kept."""
-        scores, peak, possible = self._harmless(stored, kept)
+        scores, peak, possible = self._gradient_safe(stored, kept)
         gap = jnp.log(scores / peak) if self.rule.from_probs else scores - peak
-        return jnp.where(possible, self.rule.cool(gap), -jnp.inf)
+        return jnp.where(possible, self.rule.apply_temperature(gap), -jnp.inf)
 
     def weights(self) -> Float32[Array, "rows width"]:
         """Probabilities times `mass`."""
         kept = self.keeps(self.batch.scores, self.tokens)
         if self.rule.from_probs and self.rule.temperature is None:
-            scores, peak, possible = self._harmless(self.batch.scores, kept)
+            scores, peak, possible = self._gradient_safe(self.batch.scores, kept)
             return jnp.where(possible, scores / peak, 0.0)
         return jnp.exp(self.log_weights(self.batch.scores, kept))
 
     def mass(self) -> Float32[Array, "rows 1"]:
         """The sum of `weights`, with its gradient. An invalid row has 1."""
         mass = jnp.where(self.is_valid, self.cut.mass, 1.0)
-        return known(mass, self.batch.columns.sum(self.weights()))
+        return with_gradient_of(mass, self.batch.columns.sum(self.weights()))
 
     def logprobs(
         self, stored: Float[Array, "rows some"], kept: Bool[Array, "rows some"]
@@ -95,10 +95,10 @@ class Filtered:
         """`values`, with NaN on invalid rows."""
         return jnp.where(self.is_valid, values, jnp.nan)
 
-    def _harmless(
+    def _gradient_safe(
         self, stored: Float[Array, "rows some"], kept: Bool[Array, "rows some"]
     ) -> tuple[Float32[Array, "rows some"], Float32[Array, "rows 1"], Bool[Array, "rows some"]]:
-        """Scores and peaks with nothing that could put a NaN in a gradient, and which have mass."""
+        """Scores and peaks made finite, to keep NaN out of gradients, and which have mass."""
         scores, finite = stored.astype(jnp.float32), jnp.isfinite(self.cut.peak)
         peak = jnp.where(finite, self.cut.peak, 1.0)
         possible = kept & (finite | (scores == jnp.inf))
@@ -106,12 +106,15 @@ class Filtered:
 
 
 @jax.custom_jvp
-def known(value: Float[Array, "*shape"], formula: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """`formula`, whose `value` a pass has found already. Only a derivative computes the formula."""
+def with_gradient_of(
+    value: Float[Array, "*shape"], formula: Float[Array, "*shape"]
+) -> Float[Array, "*shape"]:
+    """`value`, with the gradient of `formula`, which equals it and is otherwise not computed."""
     del formula
     return value
 
 
-@known.defjvp
-def _known_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-    return known(*primals), tangents[1]
+@with_gradient_of.defjvp
+def _with_gradient_of_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    (value, formula), (_, formula_tangent) = primals, tangents
+    return with_gradient_of(value, formula), formula_tangent

@@ -9,7 +9,7 @@ from jaxdecode._core.pytrees import pytree
 from jaxdecode._core.sharding import over_devices
 from jaxdecode.reductions import AxisName, Implementation, Rows
 from jaxdecode.sampling.batch import VocabOptions, flatten
-from jaxdecode.sampling.filtered import Filtered, known
+from jaxdecode.sampling.filtered import Filtered, with_gradient_of
 from jaxdecode.sampling.params import SamplingParams, params_or_default
 
 
@@ -50,7 +50,7 @@ def top_k(
     shape = (*shape, check_count("k", k, 0, batch.vocab))
     values, tokens = reductions.top_k(batch, k, implementation)
     gathered = batch.columns.take(batch.scores, tokens)
-    return known(values, gathered).reshape(shape), tokens.reshape(shape)
+    return with_gradient_of(values, gathered).reshape(shape), tokens.reshape(shape)
 
 
 def logprobs(
@@ -83,8 +83,9 @@ def logprobs(
       >>> print(f"{jnp.exp(scored.value):.2f}", scored.rank, scored.top_tokens)
       0.30 2 [1]
     """
-    ids = as_int32("tokens", tokens), None if kept is None else as_int32("kept", kept)
-    return _logprobs(logits, *ids, params, top_n, vocab_size, implementation, axis_name)
+    tokens = as_int32("tokens", tokens)
+    kept = None if kept is None else as_int32("kept", kept)
+    return _logprobs(logits, tokens, kept, params, top_n, vocab_size, implementation, axis_name)
 
 
 @over_devices("logits", "top_n", "vocab_size", "implementation")
@@ -106,10 +107,8 @@ def _logprobs(
     column = tokens.reshape(-1, 1)
     if kept is None:
         filtered = Filtered.of(flatten(logits, params, vocab_options)[0], implementation)
-        value, best = (
-            filtered.score(column),
-            reductions.top_k(filtered.batch, top_n, implementation)[1],
-        )
+        value = filtered.score(column)
+        _, best = reductions.top_k(filtered.batch, top_n, implementation)
         best_values = filtered.score(best)
     else:
         ids = _with_token(kept, tokens, top_n, raw.vocab)
@@ -131,7 +130,7 @@ def _logprobs(
 def _with_token(
     kept: Int32[Array, "*batch some"], tokens: Int32[Array, "*batch"], least: int, vocab: int
 ) -> Int32[Array, "rows more"]:
-    """Each row's token, and then the other kept ones, in at least so many places."""
+    """Each row's token, and then the other kept ones, padded to at least `least` ids."""
     if not kept.ndim or kept.shape[:-1] != tokens.shape:
         raise ValueError(f"kept must have the shape of tokens and one more axis, got {kept.shape}.")
     ids = jnp.concatenate([tokens[..., None], jnp.where(kept == tokens[..., None], -1, kept)], -1)
@@ -147,5 +146,9 @@ def _among(
     if params.xtc_probability is not None:
         raise ValueError("kept cannot stand for XTC, which reweights tokens. Leave kept out.")
     logits = jnp.where(ids >= 0, raw.columns.take(raw.scores, ids), -jnp.inf)
-    given = logits.reshape(*shape, ids.shape[1]), SamplingParams(temperature=params.temperature)
-    return Filtered.of(flatten(*given, VocabOptions(None, "xla", None))[0], "xla")
+    logits, unfiltered = (
+        logits.reshape(*shape, ids.shape[1]),
+        SamplingParams(temperature=params.temperature),
+    )
+    on_xla = VocabOptions(vocab_size=None, implementation="xla", axis_name=None)
+    return Filtered.of(flatten(logits, unfiltered, on_xla)[0], "xla")

@@ -17,7 +17,7 @@ from jaxdecode.sampling.batch import VocabOptions, flatten_keys
 from jaxdecode.sampling.filtered import Filtered
 from jaxdecode.sampling.params import SamplingParams, params_or_default
 from jaxdecode.speculative import rules
-from jaxdecode.speculative.sides import Kind, Side, flatten_sides
+from jaxdecode.speculative.scores import Kind, Scores, flatten_scores
 from jaxdecode.speculative.tree import as_typical, judge_tree
 from jaxdecode.speculative.verdict import Limits, Verdict, conclude, count_leading
 from jaxdecode.trees.tree import Tree, tree_per_request
@@ -91,10 +91,21 @@ def verify_chain(
     """
     if draft_params is not None:
         params_or_default(draft_params, "draft_params")
-    draft = None if draft_logits is None else (draft_logits, draft_params or params)
-    checked = as_threshold(method, threshold), Limits.of(eos, budget)
-    static: Any = method, "logits", vocab_size, implementation, axis_name
-    return _verify(key, _as_drafts(draft_tokens), draft, (target_logits, params), *checked, *static)
+    draft = None if draft_logits is None else Scores(draft_logits, draft_params or params)
+    threshold, limits = as_threshold(method, threshold), Limits.of(eos, budget)
+    return _verify(
+        key,
+        _as_drafts(draft_tokens),
+        draft,
+        Scores(target_logits, params),
+        threshold,
+        limits,
+        method=method,
+        kind="logits",
+        vocab_size=vocab_size,
+        implementation=implementation,
+        axis_name=axis_name,
+    )
 
 
 def verify_chain_from_probs(
@@ -112,10 +123,21 @@ def verify_chain_from_probs(
     axis_name: AxisName = None,
 ) -> Verdict:
     """As `verify_chain`, from probabilities that are filtered already. Rows need not sum to 1."""
-    draft = None if draft_probs is None else (draft_probs, None)
-    checked = as_threshold(method, threshold), Limits.of(eos, budget)
-    static: Any = method, "probs", vocab_size, implementation, axis_name
-    return _verify(key, _as_drafts(draft_tokens), draft, (target_probs, None), *checked, *static)
+    draft = None if draft_probs is None else Scores(draft_probs, params=None)
+    threshold, limits = as_threshold(method, threshold), Limits.of(eos, budget)
+    return _verify(
+        key,
+        _as_drafts(draft_tokens),
+        draft,
+        Scores(target_probs, params=None),
+        threshold,
+        limits,
+        method=method,
+        kind="probs",
+        vocab_size=vocab_size,
+        implementation=implementation,
+        axis_name=axis_name,
+    )
 
 
 def as_threshold(method: Method, threshold: Any) -> Float32[Array, "..."] | None:
@@ -151,19 +173,19 @@ def _verify_ids(
 
 
 @over_devices(
-    "target_side",
+    "target_scores",
     "method",
     "kind",
     "vocab_size",
     "implementation",
-    wide=("target_side", "draft_side"),
+    wide=("target_scores", "draft_scores"),
     batch_rank=1,
 )
 def _verify(
     key: PRNGKeyArray,
     drafts: Int32[Array, "batch drafts"],
-    draft_side: Side | None,
-    target_side: Side,
+    draft_scores: Scores | None,
+    target_scores: Scores,
     threshold: Float32[Array, "..."] | None,
     limits: Limits,
     method: Method,
@@ -173,27 +195,35 @@ def _verify(
     axis_name: AxisName,
 ) -> Verdict:
     batch, vocab_options = len(drafts), VocabOptions(vocab_size, implementation, axis_name)
-    draft_rows, target_rows = flatten_sides(
-        drafts.shape, draft_side, target_side, kind, vocab_options
+    draft_rows, target_rows = flatten_scores(
+        drafts.shape, draft_scores, target_scores, kind, vocab_options
     )
     if method == "lossy_typical":
-        scores, params = target_side
+        scores, params = target_scores
         logits = scores if kind == "logits" else jnp.log(scores.astype(jnp.float32))
         chain = tree_per_request(
             Tree.from_choices([(0,) * (i + 1) for i in range(drafts.shape[1])]), batch
         )
         nodes = jnp.pad(drafts, ((0, 0), (1, 0)))
-        given = nodes, None, (logits, params), chain, threshold, limits
-        verdict = judge_tree(as_keys(key, (batch,)), *given, vocab_options)
-        return Verdict(*(getattr(verdict, field.name) for field in dataclasses.fields(Verdict)))
+        verdict = judge_tree(
+            as_keys(key, (batch,)),
+            nodes,
+            draft=None,
+            target=Scores(logits, params),
+            tree=chain,
+            typical=threshold,
+            limits=limits,
+            vocab_options=vocab_options,
+        )
+        return Verdict(**{f.name: getattr(verdict, f.name) for f in dataclasses.fields(Verdict)})
     target, p = _look_up(target_rows, jnp.pad(drafts, ((0, 0), (0, 1))), implementation)
     if draft_rows is None:
         ones = jnp.ones(drafts.shape, jnp.float32)
-        draft, q = Cut(ones, ones, ones, drafts), ones
+        draft, q = Cut(peak=ones, floor=ones, mass=ones, greedy_token=drafts), ones
     else:
         draft, q = _look_up(draft_rows, drafts, implementation)
 
-    # An invalid row ends the draft as padding does. If the target's is reached, it gives -1.
+    # An invalid row ends the draft, as padding does. A draw from an invalid target row gives -1.
     length = count_leading((drafts >= 0) & ~jnp.isnan(target.peak[:, :-1]) & ~jnp.isnan(draft.peak))
     is_real, p = _are_real(drafts, length), p[:, :-1]
     keys = flatten_keys(key, (batch,))
@@ -203,15 +233,20 @@ def _verify(
         passing = is_real & (uniforms * q < p)
     else:
         passing = is_real & (p > 0) & (p >= spread("threshold", threshold, (batch,))[:, None] * q)
-    plan = (
+    min_mass, scale = (
         rules.block(p, q, uniforms, length) if method == "block" else rules.first_failure(passing)
     )
 
     def per_prefix(field: Array, absent: float) -> Array:
         return jnp.pad(jnp.where(is_real, field, absent), ((0, 0), (0, 1)), constant_values=absent)
 
-    draft = Cut(*map(per_prefix, draft, (jnp.nan, jnp.nan, 1.0, -1)))
-    residuals = Residuals(*plan, target, draft)
+    draft = Cut(
+        peak=per_prefix(draft.peak, jnp.nan),
+        floor=per_prefix(draft.floor, jnp.nan),
+        mass=per_prefix(draft.mass, 1.0),
+        greedy_token=per_prefix(draft.greedy_token, -1),
+    )
+    residuals = Residuals(min_mass, scale, target, draft)
     accepted, next_token = reductions.residual(
         target_rows, draft_rows, residuals, keys, implementation
     )

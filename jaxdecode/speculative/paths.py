@@ -67,7 +67,8 @@ def accept_paths(
     drafts, targets = as_nodes(draft_tokens), as_int32("target_tokens", target_tokens, -1)
     if targets.shape != drafts.shape:
         raise ValueError(f"target_tokens must have shape {drafts.shape}, got {targets.shape}.")
-    lines = _as_paths(paths, *drafts.shape)
+    batch, nodes = drafts.shape
+    lines = _as_paths(paths, batch, nodes)
     return match_paths(drafts, targets, lines, Limits.of(eos, budget))
 
 
@@ -130,14 +131,14 @@ def conclude_paths(
     paths: Int32[Array, "batch paths depth+1"],
     passing: Bool[Array, "batch paths depth"],
     limits: Limits,
-    merits: Float32[Array, "batch paths depth"] | None = None,
+    logprobs: Float32[Array, "batch paths depth"] | None = None,
 ) -> TreeVerdict:
-    """Takes the path with the longest passing start. Ties go to the most merit, then the first."""
+    """Takes the longest accepted prefix. Ties go to the largest sum of `logprobs`, then first."""
     lengths = jnp.where(paths[..., 0] == 0, count_leading(passing), -1)
     wins = lengths == lengths.max(1, keepdims=True)
-    if merits is not None:
+    if logprobs is not None:
         counted = jnp.indices(passing.shape, jnp.int32)[2] < lengths[..., None]
-        totals = jnp.where(wins, jnp.where(counted, merits, 0.0).sum(2), -jnp.inf)
+        totals = jnp.where(wins, jnp.where(counted, logprobs, 0.0).sum(2), -jnp.inf)
         wins &= totals == totals.max(1, keepdims=True)
     path = count_leading(~wins)
     nodes, accepted = at_nodes(paths, path), at_nodes(lengths, path)

@@ -8,7 +8,8 @@ from jaxtyping import Array, ArrayLike, Float32, Int32
 from jaxdecode._core.arguments import as_float32, as_int32, jitted, to_device
 from jaxdecode._core.pytrees import checked_pytree, pytree, static
 
-# Evidence fades by this at each step, towards a hopeful prior that counts as so many drafts.
+# Past counts are multiplied by `_DECAY` at each step. The estimate starts at `_PRIOR_RATE`, which
+# weighs as much as `_PRIOR_DRAFTS` drafts.
 _DECAY, _PRIOR_RATE, _PRIOR_DRAFTS = 0.98, 0.8, 2.0
 
 
@@ -133,7 +134,8 @@ class ThroughputPolicy:
 
     def __call__(self, num_requests: ArrayLike, acceptance_rate: ArrayLike) -> Int32[Array, ""]:
         """The number of tokens to draft."""
-        return _fastest_length(self.costs, *to_device((num_requests, acceptance_rate)))
+        requests, rate = to_device((num_requests, acceptance_rate))
+        return _fastest_length(self.costs, requests, rate)
 
 
 @jitted()

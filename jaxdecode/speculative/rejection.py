@@ -19,7 +19,7 @@ from jaxdecode.sampling.draw import sample_from_probs
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.speculative.candidates import temperature_of
 from jaxdecode.speculative.paths import at_nodes
-from jaxdecode.speculative.sides import Side
+from jaxdecode.speculative.scores import Scores
 from jaxdecode.speculative.verdict import count_leading
 from jaxdecode.trees.tree import Tree
 
@@ -36,8 +36,8 @@ class _Walk(NamedTuple):
 def walk(
     keys: PRNGKeyArray,
     drafts: Int32[Array, "batch nodes"],
-    draft: Side,
-    target: Side,
+    draft: Scores,
+    target: Scores,
     tree: Tree,
     vocab_options: VocabOptions,
 ) -> tuple[Int32[Array, " batch"], Int32[Array, " batch"]]:
@@ -46,13 +46,13 @@ def walk(
     rows, index = jnp.arange(batch, dtype=jnp.int32), jnp.indices(drafts.shape, jnp.int32)[1]
     noise = reductions.noise_of(flatten_keys(keys, (batch,)), batch, rows)
     uniforms = noise.for_acceptance(index)
-    options, columns = vocab_options._asdict(), vocab_options.columns(target[0])
-    width = min(draft[0].shape[-1], columns.width)  # They may differ in padding.
-    unfiltered = SamplingParams(temperature=temperature_of(draft[1]))
+    options, columns = vocab_options._asdict(), vocab_options.columns(target.values)
+    width = min(draft.values.shape[-1], columns.width)  # They may differ in padding.
+    unfiltered = SamplingParams(temperature=temperature_of(draft.params))
 
     def arrive(node: Int32[Array, " batch"]) -> _Walk:
-        p = softmax(target[0][rows, node][:, :width], target[1], **options)
-        q = filter_logits(draft[0][rows, node][:, :width], draft[1], **options)
+        p = softmax(target.values[rows, node][:, :width], target.params, **options)
+        q = filter_logits(draft.values[rows, node][:, :width], draft.params, **options)
         return _Walk(node, node, p, q)
 
     def next_child(at: _Walk) -> tuple[Int32[Array, " batch"], Bool[Array, " batch"]]:
@@ -69,7 +69,7 @@ def walk(
         # Past the tokens that the filters kept, children were chosen with no randomness.
         q = jnp.where(jnp.isnan(q), is_child.astype(jnp.float32), q)
         p_child, q_child = (
-            columns.sum(jnp.where(is_child, side, 0.0))[:, 0] for side in (at.target, q)
+            columns.sum(jnp.where(is_child, probs, 0.0))[:, 0] for probs in (at.target, q)
         )
         accepted = exists & (at_nodes(uniforms, child, 1.0) * q_child < p_child)
         left = jnp.maximum(at.target - q, at.target * reductions.RESIDUAL_FLOOR)

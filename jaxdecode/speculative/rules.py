@@ -21,8 +21,8 @@ def first_failure(passing: Bool[Array, "batch drafts"]) -> tuple[PerPrefix, PerP
     """Accepts drafts up to the first that fails its own test."""
     batch, drafts = passing.shape
     prefixes = jnp.indices((batch, drafts + 1), jnp.int32)[1]
-    need = jnp.where(prefixes == count_leading(passing)[:, None], _PASSES, _FAILS)
-    return need.astype(jnp.float32), jnp.ones(need.shape, jnp.float32)
+    min_mass = jnp.where(prefixes == count_leading(passing)[:, None], _PASSES, _FAILS)
+    return min_mass.astype(jnp.float32), jnp.ones(min_mass.shape, jnp.float32)
 
 
 def block(
@@ -45,7 +45,7 @@ def block(
     possible = (u < w) & (prefixes <= length[:, None])
     certain = possible & (is_whole | (w == 1))
     longest_certain = jnp.where(certain, prefixes, 0).max(1, keepdims=True)
-    need = jnp.where(certain, _PASSES, u * (1 - w) / (1 - u))
-    return jnp.where(possible & (prefixes >= longest_certain), need, _FAILS), jnp.where(
+    min_mass = jnp.where(certain, _PASSES, u * (1 - w) / (1 - u))
+    return jnp.where(possible & (prefixes >= longest_certain), min_mass, _FAILS), jnp.where(
         is_whole, 1.0, w
     )

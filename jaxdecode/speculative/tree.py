@@ -15,15 +15,16 @@ from jaxdecode.sampling.filtered import Filtered
 from jaxdecode.sampling.params import SamplingParams, params_or_default
 from jaxdecode.speculative import rejection
 from jaxdecode.speculative.paths import TreeVerdict, as_nodes, at_nodes, conclude_paths, match_paths
-from jaxdecode.speculative.sides import Side, check_sides
+from jaxdecode.speculative.scores import Scores, check_shapes
 from jaxdecode.speculative.verdict import Limits
 from jaxdecode.trees.tree import Tree, tree_per_request, with_batch_axis
 
 TreeMethod: TypeAlias = Literal["exact", "lossy_typical"]
 
 _TYPICAL = (0.09, 0.3)
-# Far from the numbers that callers and `sample_distinct` fold in, so one key can serve them all.
-_OWN_STREAMS = 0x6A650000
+# Added to a node's depth before it is folded into the key. It is far from the numbers that callers
+# and `sample_distinct` fold in, so one key can both draft and verify.
+_KEY_OFFSET = 0x6A650000
 
 
 def verify_tree(
@@ -78,11 +79,13 @@ def verify_tree(
         params_or_default(draft_params, "draft_params")
     drafts = as_nodes(draft_tokens)
     typical = as_typical(threshold) if method == "lossy_typical" else None
-    draft = None if draft_logits is None else (draft_logits, draft_params or params)
-    # With a leading axis, no other axis can be taken for the batch's.
+    draft = None if draft_logits is None else Scores(draft_logits, draft_params or params)
+    # Without a batch axis, sharding could mistake the tree's node axis for the batch.
     tree = with_batch_axis(tree)
-    given = drafts, draft, (target_logits, params), tree, typical, Limits.of(eos, budget)
-    return _verify(key, *given, vocab_size, implementation, axis_name)
+    target, limits = Scores(target_logits, params), Limits.of(eos, budget)
+    return _verify(
+        key, drafts, draft, target, tree, typical, limits, vocab_size, implementation, axis_name
+    )
 
 
 def as_typical(threshold: Any) -> Float32[Array, "#batch 2"]:
@@ -98,8 +101,8 @@ def as_typical(threshold: Any) -> Float32[Array, "#batch 2"]:
 def judge_tree(
     keys: PRNGKeyArray,
     drafts: Int32[Array, "batch nodes"],
-    draft: Side | None,
-    target: Side,
+    draft: tuple[Array, SamplingParams | None] | None,
+    target: tuple[Array, SamplingParams | None],
     tree: Tree,
     typical: Float32[Array, "#batch 2"] | None,
     limits: Limits,
@@ -107,15 +110,18 @@ def judge_tree(
 ) -> TreeVerdict:
     """`verify_tree` on checked arguments, where `keys[batch, nodes]` depend on the depth alone.
 
-    Only one node of a depth is reached, so they can share noise. Twins then get the same sample,
-    and choosing the longer of their paths favours no token.
+    Only one node of a depth is reached, so they can share noise. Siblings with the same token then
+    get the same sample, and choosing the longer of their paths favours no token.
+
+    `draft` and `target` are `Scores`, or plain pairs of logits and settings.
     """
+    target = Scores._make(target)
     if typical is not None:
         return _typical(keys, drafts, target, tree, typical, limits, vocab_options)
     if draft is None:
-        return match_paths(
-            drafts, sample(keys, *target, **vocab_options._asdict()), tree.paths, limits
-        )
+        sampled = sample(keys, target.values, target.params, **vocab_options._asdict())
+        return match_paths(drafts, sampled, tree.paths, limits)
+    draft = Scores._make(draft)
     node, token = rejection.walk(keys[:, 0], drafts, draft, target, tree, vocab_options)
     passing = at_nodes(at_nodes(tree.mask, node, False), tree.paths[..., 1:], False)
     next_tokens = jnp.broadcast_to(token[:, None], drafts.shape)
@@ -131,8 +137,8 @@ def keys_by_depth(keys: PRNGKeyArray, first: ArrayLike, tree: Tree) -> PRNGKeyAr
 def _verify(
     key: PRNGKeyArray,
     drafts: Int32[Array, "batch nodes"],
-    draft: Side | None,
-    target: Side,
+    draft: Scores | None,
+    target: Scores,
     tree: Tree,
     typical: Float32[Array, "#batch 2"] | None,
     limits: Limits,
@@ -140,22 +146,22 @@ def _verify(
     implementation: Implementation | None,
     axis_name: AxisName,
 ) -> TreeVerdict:
-    (batch, nodes), vocab_options = (
-        drafts.shape,
-        VocabOptions(vocab_size, implementation, axis_name),
-    )
+    batch, nodes = drafts.shape
+    vocab_options = VocabOptions(vocab_size, implementation, axis_name)
     tree = tree_per_request(tree, batch)
     if nodes != tree.num_nodes:
         raise ValueError(f"draft_tokens has {nodes} columns, but tree has {tree.num_nodes} nodes.")
-    check_sides(batch, (nodes, draft), (nodes, target), "logits", vocab_options)
-    keys = keys_by_depth(key_per_row(key, batch), _OWN_STREAMS, tree)
+    check_shapes(
+        draft, target, "logits", vocab_options, draft_shape=drafts.shape, target_shape=drafts.shape
+    )
+    keys = keys_by_depth(key_per_row(key, batch), _KEY_OFFSET, tree)
     return judge_tree(keys, drafts, draft, target, tree, typical, limits, vocab_options)
 
 
 def _typical(
     keys: PRNGKeyArray,
     drafts: Int32[Array, "batch nodes"],
-    target: Side,
+    target: Scores,
     tree: Tree,
     typical: Float32[Array, "#batch 2"],
     limits: Limits,
@@ -166,13 +172,13 @@ def _typical(
         raise ValueError(f"threshold has {len(typical)} rows, but the batch has {batch} requests.")
     epsilon, alpha = typical[:, :1], typical[:, 1:]
     filtered = Filtered.of(flatten(logits, params, vocab_options)[0], vocab_options.implementation)
-    spreads = filtered.entropy().reshape(drafts.shape)
-    bars = at_nodes(jnp.minimum(epsilon, alpha * jnp.exp(-spreads)), tree.parents, jnp.nan)
-    # Each node's row is asked for all the drafts. Only its children's are used.
+    entropies = filtered.entropy().reshape(drafts.shape)
+    thresholds = at_nodes(jnp.minimum(epsilon, alpha * jnp.exp(-entropies)), tree.parents, jnp.nan)
+    # Score every draft under every node, and then keep each draft's score under its parent.
     table = filtered.score(jnp.repeat(drafts, drafts.shape[1], axis=0)).reshape(*drafts.shape, -1)
-    merits = jnp.take_along_axis(table, jnp.maximum(tree.parents, 0)[:, None], axis=1)[:, 0]
-    passing = at_nodes(jnp.exp(merits) > bars, tree.paths[..., 1:], False)
+    logprobs = jnp.take_along_axis(table, jnp.maximum(tree.parents, 0)[:, None], axis=1)[:, 0]
+    passing = at_nodes(jnp.exp(logprobs) > thresholds, tree.paths[..., 1:], False)
     best = sample(keys, logits, SamplingParams(temperature=0), **vocab_options._asdict())
-    best = jnp.where(jnp.isnan(spreads), -1, best)
-    merits = at_nodes(merits, tree.paths[..., 1:], 0.0)
-    return conclude_paths(drafts, best, tree.paths, passing, limits, merits)
+    best = jnp.where(jnp.isnan(entropies), -1, best)
+    logprobs = at_nodes(logprobs, tree.paths[..., 1:], 0.0)
+    return conclude_paths(drafts, best, tree.paths, passing, limits, logprobs)

@@ -1,4 +1,4 @@
-"""Narrowing down the level at which a tally reaches its goal."""
+"""Narrowing down the level above which the tokens' count or mass reaches a goal."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,26 +7,26 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.mosaic.counting import Count, CountAndMass, Flag, Level
 from pallas_kernels.mosaic.order import Order
-from pallas_kernels.mosaic.tally import Count, Flag, Level, Tally
 
 
 class Span(NamedTuple):
     """The levels from `low` to `last`, among which is the threshold.
 
     Attributes:
-      reaching: at least the number of tokens at `low` or above.
+      reaching: an upper bound on the number of tokens at `low` or above.
       above: the tokens above `last`.
     """
 
     low: Level
     last: Level
     reaching: Count
-    above: Tally
+    above: CountAndMass
 
     @property
     def inside(self) -> Count:
-        """At least the number of tokens in the span."""
+        """An upper bound on the number of tokens in the span."""
         return self.reaching - self.above.count
 
 
@@ -38,8 +38,8 @@ def pick(condition: Flag, if_true: Span, if_false: Span) -> Span:
 def narrow(
     order: Order,
     span: Span,
-    tally: Callable[[Level], Tally],
-    goal: Tally,
+    measure: Callable[[Level], CountAndMass],
+    goal: CountAndMass,
     is_settled: Callable[[Span, Count], Flag],
     trim: Callable[[Span], Span] | None = None,
 ) -> Span:
@@ -55,7 +55,7 @@ def narrow(
     def bisect(state: tuple[Span, Count]) -> tuple[Span, Count]:
         span, step = state
         pivot = order.pivot(span.low, span.last, step)
-        found = tally(pivot)
+        found = measure(pivot)
         raised = span._replace(low=pivot, reaching=found.count)
         lowered = span._replace(last=pivot - 1, above=found)
         half = pick(found.reaches(goal), raised, lowered)

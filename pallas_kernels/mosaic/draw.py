@@ -1,4 +1,4 @@
-"""One token from each row: rejection rounds on the summary, or else a race among kept tokens."""
+"""One token from each row: rejection rounds on the summary, or else Gumbel-max on kept tokens."""
 
 from typing import NamedTuple
 
@@ -9,17 +9,17 @@ from jaxtyping import Array, Bool, Float32, Int32
 
 from pallas_kernels.contract import Keys, Noise, Rows
 from pallas_kernels.limits import NO_TOKEN
-from pallas_kernels.mosaic import team
-from pallas_kernels.mosaic.filters import FilteredRow, Kept, scratch_type, warpgroups
+from pallas_kernels.mosaic import warpgroups
+from pallas_kernels.mosaic.counting import Count, Flag, Mass, mass_above
+from pallas_kernels.mosaic.filters import FilteredRow, Kept, scratch_type, warpgroups_per_row
 from pallas_kernels.mosaic.launch import launch, noise_of
 from pallas_kernels.mosaic.primitives import Layout, Ref
 from pallas_kernels.mosaic.row import Scratch, first_best, per_thread
 from pallas_kernels.mosaic.summary import Summary, summarise
-from pallas_kernels.mosaic.tally import Count, Flag, Mass, mass_above
 
 
 class _Proposal(NamedTuple):
-    """A row's latest candidate. One neither accepted nor rejected is too close to call."""
+    """A row's latest candidate. If rounding could decide, it is neither accepted nor rejected."""
 
     token: Int32[Array, ""]
     score: Float32[Array, ""]
@@ -27,10 +27,10 @@ class _Proposal(NamedTuple):
     rejected: Flag
 
 
-class _Leaders(NamedTuple):
-    """The best of the race so far, in each thread."""
+class _Argmax(NamedTuple):
+    """Each thread's largest perturbed log weight so far, and its token."""
 
-    race: Float32[Array, " threads"]
+    perturbed: Float32[Array, " threads"]
     token: Int32[Array, " threads"]
 
 
@@ -61,18 +61,18 @@ def draw(batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
 
     output = jax.ShapeDtypeStruct((batch.count,), jnp.int32)
     inputs, scratch = (batch, keys, summarise(batch)), (scratch_type(batch),)
-    return launch(draw, batch.count, inputs, (output,), scratch, warpgroups(batch))[0]
+    return launch(draw, batch.count, inputs, (output,), scratch, warpgroups_per_row(batch))[0]
 
 
 def _draw_filtered(filtered: FilteredRow, noise: Noise, rounds: int) -> Int32[Array, ""]:
     last = _rejection_rounds(filtered, noise, rounds)
 
-    def settle() -> Int32[Array, ""]:
+    def draw_exactly() -> Int32[Array, ""]:
         kept = filtered.find_kept()
-        stands = ~last.rejected & (filtered.row.order.level(last.score) >= kept.floor)
-        return lax.cond(~stands, lambda: _race(filtered, noise, kept), lambda: last.token)
+        is_kept = ~last.rejected & (filtered.row.order.level(last.score) >= kept.floor)
+        return lax.cond(~is_kept, lambda: _gumbel_max(filtered, noise, kept), lambda: last.token)
 
-    return lax.cond(~last.accepted, settle, lambda: last.token)
+    return lax.cond(~last.accepted, draw_exactly, lambda: last.token)
 
 
 def _rejection_rounds(filtered: FilteredRow, noise: Noise, rounds: int) -> _Proposal:
@@ -101,12 +101,12 @@ def _propose(
 ) -> tuple[Int32[Array, ""], Float32[Array, ""]]:
     """A token of the offered blocks, in proportion to its weight, and its score."""
     row, rule = filtered.row, filtered.rule
-    race = rule.log_weight(row.top, filtered.peak) + jnp.log(filtered.total)
-    race += noise.for_blocks(attempt, row.blocks)
-    scores, tokens = row.read_block(first_best(jnp.where(offered, race, -jnp.inf), row.blocks))
-    race = noise.for_tokens(attempt, tokens) + rule.log_weight(scores, filtered.peak)
-    token = first_best(race, tokens)
-    return token, team.largest(jnp.where(tokens == token, scores, -jnp.inf))
+    perturbed = rule.log_weight(row.top, filtered.peak) + jnp.log(filtered.total)
+    perturbed += noise.for_blocks(attempt, row.blocks)
+    scores, tokens = row.read_block(first_best(jnp.where(offered, perturbed, -jnp.inf), row.blocks))
+    perturbed = noise.for_tokens(attempt, tokens) + rule.log_weight(scores, filtered.peak)
+    token = first_best(perturbed, tokens)
+    return token, warpgroups.reduce_max(jnp.where(tokens == token, scores, -jnp.inf))
 
 
 def _judge(filtered: FilteredRow, score: Float32[Array, ""], possible: Flag) -> tuple[Flag, Flag]:
@@ -115,36 +115,37 @@ def _judge(filtered: FilteredRow, score: Float32[Array, ""], possible: Flag) -> 
     if rule.top_p is None:
         return possible, ~possible
     limit, higher = rule.mass_limit(filtered.mass), row.top > score
-    at_most = team.total(jnp.where(higher, weights.blocks, 0.0))
-    at_least = team.total(jnp.where(higher, weights.sure(row.top, score), 0.0))
+    at_most = warpgroups.reduce_sum(jnp.where(higher, weights.blocks, 0.0))
+    at_least = warpgroups.reduce_sum(jnp.where(higher, weights.lower_bound(row.top, score), 0.0))
     is_best = score == filtered.peak
     decided = is_best | rule.surely_under(at_most, limit) | rule.surely_over(at_least, limit)
 
-    def count_up() -> tuple[Mass, Mass]:
+    def sum_above() -> tuple[Mass, Mass]:
         above = mass_above(row, weights, score)
         return above, above
 
-    at_least, at_most = lax.cond(possible & ~decided, count_up, lambda: (at_least, at_most))
+    at_least, at_most = lax.cond(possible & ~decided, sum_above, lambda: (at_least, at_most))
     accepted = possible & (is_best | rule.surely_under(at_most, limit))
     return accepted, ~possible | rule.surely_over(at_least, limit)
 
 
-def _race(filtered: FilteredRow, noise: Noise, kept: Kept) -> Int32[Array, ""]:
+def _gumbel_max(filtered: FilteredRow, noise: Noise, kept: Kept) -> Int32[Array, ""]:
     """The kept token with the largest log weight plus noise."""
     row = filtered.row
 
-    def visit(leaders: _Leaders, scores: Array, tokens: Array, _: Layout) -> _Leaders:
-        race = filtered.rule.log_weight(scores, filtered.peak) + noise.for_race(tokens)
-        leads = (row.order.level(scores) >= kept.floor) & (race > leaders.race)
-        return _Leaders(
-            jnp.where(leads, race, leaders.race), jnp.where(leads, tokens, leaders.token)
+    def visit(best: _Argmax, scores: Array, tokens: Array, _: Layout) -> _Argmax:
+        perturbed = filtered.rule.log_weight(scores, filtered.peak) + noise.for_kept(tokens)
+        is_better = (row.order.level(scores) >= kept.floor) & (perturbed > best.perturbed)
+        return _Argmax(
+            jnp.where(is_better, perturbed, best.perturbed),
+            jnp.where(is_better, tokens, best.token),
         )
 
-    def over_blocks() -> _Leaders:
+    def over_blocks() -> _Argmax:
         listed = row.list_blocks(kept.floor)
-        return row.sweep(listed, visit, leaders, blocks=1)
+        return row.sweep(listed, visit, best, blocks=1)
 
-    leaders = _Leaders(per_thread(-jnp.inf, jnp.float32), per_thread(NO_TOKEN, jnp.int32))
-    leaders = row.scan_pool(jnp.where(kept.pool.is_complete, kept.pool.size, 0), visit, leaders)
-    final = lax.cond(~kept.pool.is_complete, over_blocks, lambda: leaders)
-    return first_best(final.race, final.token)
+    best = _Argmax(per_thread(-jnp.inf, jnp.float32), per_thread(NO_TOKEN, jnp.int32))
+    best = row.scan_pool(jnp.where(kept.pool.is_complete, kept.pool.size, 0), visit, best)
+    final = lax.cond(~kept.pool.is_complete, over_blocks, lambda: best)
+    return first_best(final.perturbed, final.token)

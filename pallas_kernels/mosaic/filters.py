@@ -11,10 +11,20 @@ from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.contract import Rows, Rule, shares_summary
 from pallas_kernels.limits import NO_TOKEN
-from pallas_kernels.mosaic import team
+from pallas_kernels.mosaic import warpgroups
+from pallas_kernels.mosaic.counting import (
+    Count,
+    CountAndMass,
+    Flag,
+    Level,
+    Mass,
+    Pool,
+    Weights,
+    measure_pool,
+)
 from pallas_kernels.mosaic.launch import rule_of, source_of
 from pallas_kernels.mosaic.order import Order
-from pallas_kernels.mosaic.pooling import thin_pool
+from pallas_kernels.mosaic.pooling import filter_pool
 from pallas_kernels.mosaic.primitives import THREADS, fold_lists, strided
 from pallas_kernels.mosaic.reading import padding, reader, score_dtype
 from pallas_kernels.mosaic.row import (
@@ -27,8 +37,7 @@ from pallas_kernels.mosaic.row import (
     per_thread,
 )
 from pallas_kernels.mosaic.search import search
-from pallas_kernels.mosaic.summary import Summary, team_size
-from pallas_kernels.mosaic.tally import Count, Flag, Level, Mass, Pool, Tally, Weights, tally_pool
+from pallas_kernels.mosaic.summary import Summary, max_warpgroups
 
 
 class Kept(NamedTuple):
@@ -41,17 +50,19 @@ class Kept(NamedTuple):
 
 def scratch_type(batch: Rows) -> Scratch | None:
     """The shared memory that `FilteredRow.open` takes."""
-    return Scratch.types(batch, warpgroups(batch)) if batch.has_filters else None
+    return Scratch.types(batch, warpgroups_per_row(batch)) if batch.has_filters else None
 
 
-def warpgroups(batch: Rows) -> int:
-    """How many work on each row. The batch has no say, since this sets the order of sums.
+def warpgroups_per_row(batch: Rows) -> int:
+    """How many warpgroups work on each row.
+
+    It sets the order of sums, so it must not depend on the batch size, or a row's token could too.
 
     Top-p alone can reread a whole row, which more threads speed up. Under top-k a row's time goes
     to short steps, which they slow down.
     """
-    is_open = "top_p" in batch.settings and "top_k" not in batch.settings
-    return team_size(batch) if is_open else 1
+    is_top_p_alone = "top_p" in batch.settings and "top_k" not in batch.settings
+    return max_warpgroups(batch) if is_top_p_alone else 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,18 +100,18 @@ class FilteredRow:
             read=reader(batch, rule, source),
             vocab=batch.vocab,
             block_size=batch.constants.BLOCK,
-            fill=padding(batch.scores.dtype, rule.dead),
+            fill=padding(batch.scores.dtype, rule.masked),
             order=Order(score_dtype(batch), linear=not batch.from_probs),
             top=top,
             scratch=scratch,
         )
-        peak = team.largest(top)
+        peak = warpgroups.reduce_max(top)
         weights = Weights(
             of=lambda scores: rule.weight(scores, peak),
             blocks=rule.weight(top, peak) * total,
             block_size=row.block_size,
         )
-        mass = team.total(weights.blocks)
+        mass = warpgroups.reduce_sum(weights.blocks)
         is_valid = exists & rule.is_valid(peak) & (mass > 0)  # A NaN anywhere reaches the mass.
         return cls(row, rule, peak, total, weights, mass, is_valid)
 
@@ -121,7 +132,7 @@ class FilteredRow:
             stage, kept = state
             count_only = nested & (stage == 0)
             low = jnp.where(count_only, kept.floor, jnp.maximum(kept.floor, least))
-            goal = Tally(
+            goal = CountAndMass(
                 jnp.where(stage == 0, rule.count_limit, NO_TOKEN),
                 jnp.where(count_only, jnp.inf, rule.mass_limit(kept.mass)),
             )
@@ -133,7 +144,7 @@ class FilteredRow:
                 tied = span.inside.astype(jnp.float32) * self.weights.of(row.order.score(span.low))
                 mass = lax.cond(
                     pool.size <= POOL,
-                    lambda: tally_pool(row, self.weights, pool, span.low).mass,
+                    lambda: measure_pool(row, self.weights, pool, span.low).mass,
                     lambda: span.above.mass + tied,
                 )
                 return stage + 1, Kept(span.low, mass, pool)
@@ -141,7 +152,7 @@ class FilteredRow:
             def finish() -> tuple[Count, Kept]:
                 size = lax.cond(
                     pool.size > THREADS,
-                    lambda: thin_pool(row, pool.size, span.low),
+                    lambda: filter_pool(row, pool.size, span.low),
                     lambda: pool.size,
                 )
                 return stages, self._keep_among_few(size, least)
@@ -162,18 +173,22 @@ class FilteredRow:
         weights = jnp.where(used, self.weights.of(scores), 0.0)
         lists[0][...], lists[1][...] = scores, weights  # The rest of the pool is free.
 
-        def add(above: Tally, _: Count, score: Array, weight: Array) -> Tally:
+        def add(above: CountAndMass, _: Count, score: Array, weight: Array) -> CountAndMass:
             is_higher = scores < score
-            return above.plus(Tally(is_higher.astype(jnp.int32), jnp.where(is_higher, weight, 0.0)))
+            return above.plus(
+                CountAndMass(is_higher.astype(jnp.int32), jnp.where(is_higher, weight, 0.0))
+            )
 
-        nothing = Tally(per_thread(0, jnp.int32), per_thread(0, jnp.float32))
+        nothing = CountAndMass(per_thread(0, jnp.int32), per_thread(0, jnp.float32))
         above = fold_lists(lists, size, add, nothing)
         kept = used & (above.count < rule.count_limit)
-        whole = jnp.where(rule.is_nested, team.total(jnp.where(kept, weights, 0.0)), self.mass)
+        whole = jnp.where(
+            rule.is_nested, warpgroups.reduce_sum(jnp.where(kept, weights, 0.0)), self.mass
+        )
         levels = self.row.order.level(scores)
         kept &= ((above.mass < rule.mass_limit(whole)) | (above.count == 0)) & (levels >= least)
         return Kept(
-            team.smallest(jnp.where(kept, levels, NO_TOKEN)),
-            team.total(jnp.where(kept, weights, 0.0)),
-            Pool(size, Tally.nothing()),
+            warpgroups.reduce_min(jnp.where(kept, levels, NO_TOKEN)),
+            warpgroups.reduce_sum(jnp.where(kept, weights, 0.0)),
+            Pool(size, CountAndMass.zero()),
         )

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32
 
 from pallas_kernels.contract import Keys, Noise, Rows, Rule
-from pallas_kernels.mosaic import team
+from pallas_kernels.mosaic import warpgroups
 from pallas_kernels.mosaic.primitives import Ref, is_interpreted
 from pallas_kernels.threefry import threefry
 
@@ -21,7 +21,7 @@ def launch(
     inputs: tuple[Any, ...],
     outputs: tuple[jax.ShapeDtypeStruct, ...],
     scratch: tuple[Any, ...] = (),
-    warpgroups: int = 1,
+    num_warpgroups: int = 1,
 ) -> tuple[Array, ...]:
     """Runs `body(program, *inputs, *outputs, *scratch)` on references.
 
@@ -31,14 +31,16 @@ def launch(
     tree = jax.tree.structure((*inputs, *outputs, *scratch))
 
     def program(*refs: Ref) -> None:
-        with team.reducing_through(refs[-1]):
+        with warpgroups.reduction_scratch(refs[-1]):
             body(lax.axis_index("program"), *jax.tree.unflatten(tree, refs[:-1]))
 
-    threads: Any = {} if is_interpreted() else {"num_threads": warpgroups, "thread_name": team.AXIS}
+    threads: Any = (
+        {} if is_interpreted() else {"num_threads": num_warpgroups, "thread_name": warpgroups.AXIS}
+    )
     kernel = plgpu.kernel(
         program,
         out_type=outputs,
-        scratch_types=(*scratch_leaves, team.parts_type(warpgroups)),
+        scratch_types=(*scratch_leaves, warpgroups.scratch_type(num_warpgroups)),
         grid=(programs,),
         grid_names=("program",),
         kernel_name=f"jaxdecode_{body.__name__}",
@@ -57,7 +59,7 @@ def split_index(index: Int32[Array, ""], size: int) -> tuple[Int32[Array, ""], I
 
 
 def entry(batch: Rows, ref: Ref, row: Int32[Array, ""]) -> Array:
-    """The entry of `ref` that serves this row."""
+    """The entry of `ref` for this row."""
     return ref[split_index(row, batch.count // ref.shape[0])[0]]
 
 
@@ -73,7 +75,7 @@ def noise_of(keys: Keys, count: int, row: Int32[Array, ""]) -> Noise:
 
 
 def source_of(batch: Rows, row: Int32[Array, ""]) -> tuple[Int32[Array, ""], Array]:
-    """The row of the scores to read, which is always in range, and whether it was as given."""
+    """The row of the scores to read, which is always in range, and whether the index given was."""
     if batch.source is None:
         return row, row >= 0
     source = entry(batch, batch.source, row)

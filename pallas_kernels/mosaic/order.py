@@ -1,4 +1,4 @@
-"""Scores as integers in the same order, so that bisection is exact and ends."""
+"""Scores as integers in the same order, called levels, so that bisection is exact and ends."""
 
 import dataclasses
 from typing import Any
@@ -85,11 +85,11 @@ class Order:
         """A level in `(low, last]` to try at this step of a search."""
         middle = (low | last) - ((low ^ last) >> 1)
         if not self.linear:
-            # Most levels are far too small a probability, so gallop down by powers of two.
+            # Most levels are far too small a probability, so step down by growing powers of two.
             stride = (12 << (23 - self._unused_bits)) << jnp.minimum(step, 3)
             return jnp.maximum(middle, last - stride)
-        # Half of all levels lie between -1 and 1, so go by value first, and gallop down from the
-        # top while `low` is far away.
+        # Half of all levels lie between -1 and 1, so first bisect by score, not by level.
+        # While `low` is far away, step down from the top by doubling strides.
         top = self.score(last)
         stride = (8 << jnp.minimum(step, STEPS_BY_VALUE)).astype(jnp.float32)
         half = (top - self.score(low)) * 0.5

@@ -1,7 +1,8 @@
 """Filling the pool, in shared memory, with the tokens among which a row's threshold lies.
 
 The summary gives a level that is surely low enough. If too many tokens reach it, only a window of
-them goes in, which a sample of the row suggests and the same sweep checks.
+them goes in, estimated from a sample of the row. The sweep that collects the window also checks
+that the threshold is in it.
 """
 
 import jax.numpy as jnp
@@ -9,38 +10,40 @@ from jax import lax
 from jaxtyping import Array
 
 from pallas_kernels.limits import SPARE_BLOCKS, SUMMARY_STEPS
-from pallas_kernels.mosaic import team
+from pallas_kernels.mosaic import warpgroups
 from pallas_kernels.mosaic.bisection import Span, narrow, pick
-from pallas_kernels.mosaic.primitives import Layout
-from pallas_kernels.mosaic.row import POOL, Row
-from pallas_kernels.mosaic.survey import survey
-from pallas_kernels.mosaic.tally import (
+from pallas_kernels.mosaic.counting import (
     Count,
+    CountAndMass,
     Flag,
     Level,
     Mass,
     Pool,
-    Tally,
     Weights,
-    sift,
+    collect_window,
 )
+from pallas_kernels.mosaic.estimate import estimate_window
+from pallas_kernels.mosaic.primitives import Layout
+from pallas_kernels.mosaic.row import POOL, Row
 
 # After this many windows from a sample, each one is half of the span.
 _GUESSES = 3
 # With no more blocks than this in play, their candidates nearly always fit the pool.
-_HOPEFUL_BLOCKS, _HOPEFUL_FOR_COUNTS = 352, 768
+_FEW_BLOCKS, _FEW_BLOCKS_WITHOUT_TOP_P = 352, 768
 
 
-def fill_pool(row: Row, weights: Weights | None, span: Span, goal: Tally) -> tuple[Span, Pool]:
+def fill_pool(
+    row: Row, weights: Weights | None, span: Span, goal: CountAndMass
+) -> tuple[Span, Pool]:
     """Narrows the span until the pool holds it, or it is one level of many tied tokens.
 
     The span must end at the row's peak.
     """
     bound = _summary_bound(row, weights, span, goal)
-    hopeful = bound.reaching <= jnp.where(
-        goal.mass == jnp.inf, _HOPEFUL_FOR_COUNTS, _HOPEFUL_BLOCKS
+    likely_fits = bound.reaching <= jnp.where(
+        goal.mass == jnp.inf, _FEW_BLOCKS_WITHOUT_TOP_P, _FEW_BLOCKS
     )
-    size = lax.cond(hopeful, lambda: collect(row, bound.low), lambda: jnp.int32(row.vocab))
+    size = lax.cond(likely_fits, lambda: collect(row, bound.low), lambda: jnp.int32(row.vocab))
     span = span._replace(low=bound.low, reaching=size)
 
     # The state is the span, whether the last sweep was of just that span, and the turn.
@@ -51,7 +54,7 @@ def fill_pool(row: Row, weights: Weights | None, span: Span, goal: Tally) -> tup
     def try_a_window(state: tuple[Span, Flag, Count]) -> tuple[Span, Flag, Count]:
         span, was_swept, turn = state
         low, last = _window(row, weights, goal, span, was_swept, turn)
-        reaching, above = sift(row, weights, low, last)
+        reaching, above = collect_window(row, weights, low, last)
         is_higher = above.reaches(goal) & (last < span.last)
         is_lower = ~reaching.reaches(goal) & (low > span.low)
         higher = span._replace(low=last + 1, reaching=above.count)
@@ -60,7 +63,7 @@ def fill_pool(row: Row, weights: Weights | None, span: Span, goal: Tally) -> tup
         span = pick(is_higher, higher, pick(is_lower, lower, window))
         return span, ~is_higher & ~is_lower, turn + 1
 
-    span = lax.while_loop(unfinished, try_a_window, (span, hopeful, jnp.int32(0)))[0]
+    span = lax.while_loop(unfinished, try_a_window, (span, likely_fits, jnp.int32(0)))[0]
     return span, Pool(span.inside, span.above)
 
 
@@ -73,7 +76,7 @@ def collect(row: Row, low: Level) -> Count:
     return row.sweep(row.list_blocks(low), visit, jnp.int32(0))
 
 
-def thin_pool(row: Row, size: Count, low: Level) -> Count:
+def filter_pool(row: Row, size: Count, low: Level) -> Count:
     """Drops the pool's tokens below `low`, and counts the rest. It takes one warpgroup."""
 
     def visit(kept: Count, scores: Array, tokens: Array, layout: Layout) -> Count:
@@ -88,7 +91,7 @@ def _is_narrow(span: Span) -> Flag:
 
 
 def _window(
-    row: Row, weights: Weights | None, goal: Tally, span: Span, was_swept: Flag, turn: Count
+    row: Row, weights: Weights | None, goal: CountAndMass, span: Span, was_swept: Flag, turn: Count
 ) -> tuple[Level, Level]:
     """The first and last level to try. They are the whole span only if that might fit."""
     low, last = span.low, span.last
@@ -96,7 +99,7 @@ def _window(
     if row.vocab > POOL:
         low, last = lax.cond(
             ~_is_narrow(span) & (turn < _GUESSES),
-            lambda: survey(row, weights, span, goal),
+            lambda: estimate_window(row, weights, span, goal),
             lambda: (span.low, span.last),
         )
     is_too_wide = ~_is_narrow(span) & (was_swept | (turn >= _GUESSES))
@@ -104,24 +107,26 @@ def _window(
     return jnp.where(is_stuck, row.order.pivot(low, last, turn), low), last
 
 
-def _summary_bound(row: Row, weights: Weights | None, span: Span, goal: Tally) -> Span:
+def _summary_bound(row: Row, weights: Weights | None, span: Span, goal: CountAndMass) -> Span:
     """From the summary alone, a `low` not above the threshold, and the blocks `reaching` it."""
     levels = row.order.level(row.top)
 
-    def at_least(level: Level) -> Tally:
-        count = team.total((levels >= level).astype(jnp.int32))
+    def at_least(level: Level) -> CountAndMass:
+        count = warpgroups.reduce_sum((levels >= level).astype(jnp.int32))
         if weights is None:
-            return Tally(count, jnp.float32(0))
+            return CountAndMass(count, jnp.float32(0))
 
         def sure_mass() -> Mass:
-            sure = jnp.where(levels >= level, weights.sure(row.top, row.order.score(level)), 0.0)
-            return team.total(sure) * 0.9999  # Stay a bound, in spite of rounding.
+            sure = jnp.where(
+                levels >= level, weights.lower_bound(row.top, row.order.score(level)), 0.0
+            )
+            return warpgroups.reduce_sum(sure) * 0.9999  # Keeps it a bound despite rounding.
 
-        return Tally(count, lax.cond(goal.mass < jnp.inf, sure_mass, lambda: jnp.float32(0)))
+        return CountAndMass(count, lax.cond(goal.mass < jnp.inf, sure_mass, lambda: jnp.float32(0)))
 
     def is_close(span: Span, step: Count) -> Flag:
         few_blocks = (span.reaching - SPARE_BLOCKS <= goal.count) & (goal.mass == jnp.inf)
-        is_tight = span.inside <= SPARE_BLOCKS * team.size()
+        is_tight = span.inside <= SPARE_BLOCKS * warpgroups.count()
         return few_blocks | is_tight | (step >= SUMMARY_STEPS)
 
     unknown = span._replace(reaching=jnp.int32(row.vocab + SPARE_BLOCKS))

@@ -1,4 +1,4 @@
-"""The few operations that Pallas lacks, in `inline_mgpu`. Each has a plain twin to interpret."""
+"""The few operations that Pallas lacks, in `inline_mgpu`. Interpret mode uses plain JAX."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -7,12 +7,12 @@ from jax import lax
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.limits import NO_TOKEN
-from pallas_kernels.mosaic import team
-from pallas_kernels.mosaic.pooling import collect, thin_pool
+from pallas_kernels.mosaic import warpgroups
+from pallas_kernels.mosaic.counting import Count, CountAndMass, Flag, Level, Pool
+from pallas_kernels.mosaic.pooling import collect, filter_pool
 from pallas_kernels.mosaic.primitives import THREADS, Layout, fold_lists, strided
 from pallas_kernels.mosaic.row import Row, per_thread
 from pallas_kernels.mosaic.search import search
-from pallas_kernels.mosaic.tally import Count, Flag, Level, Pool, Tally
 
 # Takes (ranks, scores, tokens). A rank of k or more is to be dropped.
 Write = Callable[
@@ -25,11 +25,11 @@ def rank_best(row: Row, low: Level, k: int, write: Write) -> Count:
 
     Ties go to the lowest token.
     """
-    goal = Tally(jnp.int32(k), jnp.float32(jnp.inf))
-    peak = team.largest(row.order.level(row.top))
+    goal = CountAndMass(jnp.int32(k), jnp.float32(jnp.inf))
+    peak = warpgroups.reduce_max(row.order.level(row.top))
     span, pool = search(row, None, low, peak, goal, Pool.unfilled(), jnp.int32(THREADS))
 
-    # Ranking is quadratic, so take just enough of a large tie.
+    # Ranking is quadratic, so of many tied tokens take only enough to reach k.
     crowded = span.reaching > k + THREADS
 
     def refill() -> Count:
@@ -42,7 +42,7 @@ def rank_best(row: Row, low: Level, k: int, write: Write) -> Count:
 
     size = lax.cond(~pool.is_complete | crowded, refill, lambda: pool.size)
     size = lax.cond(
-        ~crowded & (size > span.reaching), lambda: thin_pool(row, size, span.low), lambda: size
+        ~crowded & (size > span.reaching), lambda: filter_pool(row, size, span.low), lambda: size
     )
 
     def place(_: None, scores: Array, tokens: Array, layout: Layout) -> None:
@@ -70,7 +70,9 @@ def _add_ties(row: Row, size: Count, level: Level, k: int) -> Count:
 
     def add_next(state: tuple[Count, Count]) -> tuple[Count, Count]:
         size, start = state
-        block = team.smallest(jnp.where(holds_level & (row.blocks >= start), row.blocks, NO_TOKEN))
+        block = warpgroups.reduce_min(
+            jnp.where(holds_level & (row.blocks >= start), row.blocks, NO_TOKEN)
+        )
         block = jnp.minimum(block, len(row.top))
         scores, tokens = row.read_block(block)
         tied = row.order.level(scores) == level

@@ -14,14 +14,16 @@ from pallas_kernels.mosaic import primitives
 from pallas_kernels.mosaic.launch import entry
 from pallas_kernels.mosaic.primitives import Layout
 
-# From tokens in a layout to their scores. Past the vocabulary they are dead.
+# From tokens in a layout to their scores. Past the vocabulary they are masked.
 Read: TypeAlias = Callable[[Int32[Array, "*shape"], Layout], Float32[Array, "*shape"]]
 
 
-def padding(dtype: Any, dead: float | None) -> np.floating:
+def padding(dtype: Any, masked: float | None) -> np.floating:
     """What stands in for scores past the vocabulary. `None` is the bottom of the total order."""
     dtype = np.dtype(dtype)
-    return np.array(-1, f"i{dtype.itemsize}").view(dtype)[()] if dead is None else dtype.type(dead)
+    return (
+        np.array(-1, f"i{dtype.itemsize}").view(dtype)[()] if masked is None else dtype.type(masked)
+    )
 
 
 def score_dtype(batch: Rows) -> Any:
@@ -34,9 +36,9 @@ def reader(batch: Rows, rule: Rule, source: Int32[Array, ""], is_first: bool = F
     """Reads one stored row, with its penalties and its bitmask if it has them.
 
     The first read, the summary's, turns bad scores into NaN, so that later ones need not. It also
-    looks up which counts are worth loading, which trades latency for traffic.
+    loads only the counts that `edits.touched` marks, which saves bandwidth and adds latency.
     """
-    edits, fill = batch.edits, padding(batch.scores.dtype, rule.dead)
+    edits, fill = batch.edits, padding(batch.scores.dtype, rule.masked)
     strengths: Any = edits and jax.tree.map(lambda ref: entry(batch, ref, source), edits.strengths)
 
     def read(tokens: Int32[Array, "*shape"], layout: Layout) -> Float32[Array, "*shape"]:
@@ -53,7 +55,7 @@ def reader(batch: Rows, rule: Rule, source: Int32[Array, ""], is_first: bool = F
             scores = strengths.apply(scores, counts)
         if edits is not None and edits.bitmask is not None:
             words = primitives.gather_words(edits.bitmask, source, tokens >> 5, layout)
-            scores = jnp.where(edits.allows(words, tokens), scores, np.float32(rule.dead))
+            scores = jnp.where(edits.allows(words, tokens), scores, np.float32(rule.masked))
         return scores
 
     return read

@@ -15,13 +15,13 @@ from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.contract import Keys, Residuals, Rows, Rule
 from pallas_kernels.limits import TILE_BLOCKS
-from pallas_kernels.mosaic import primitives, team
+from pallas_kernels.mosaic import primitives, warpgroups
+from pallas_kernels.mosaic.counting import Count, Flag
 from pallas_kernels.mosaic.launch import launch, noise_of, rule_of, source_of, split_index
 from pallas_kernels.mosaic.primitives import Layout, Ref, strided
 from pallas_kernels.mosaic.reading import padding
 from pallas_kernels.mosaic.row import block_indices, first_best, iota, load_summary
 from pallas_kernels.mosaic.summary import count_blocks, tile_layout, tile_tokens
-from pallas_kernels.mosaic.tally import Count, Flag
 
 
 class Operands(NamedTuple):
@@ -59,7 +59,7 @@ def residual(
     target: Rows, draft: Rows | None, residuals: Residuals, keys: Keys
 ) -> tuple[Int32[Array, " requests"], Int32[Array, " requests"]]:
     """Each request's chosen position, and its token there, or -1 if the target is invalid."""
-    requests, positions = residuals.need.shape
+    requests, positions = residuals.min_mass.shape
     block_size = target.constants.BLOCK
 
     def residual(
@@ -67,9 +67,9 @@ def residual(
     ) -> None:
         def falls_short(position: Count) -> Flag:
             def total() -> Float32[Array, ""]:
-                return team.total(load_summary(masses, request * positions + position))
+                return warpgroups.reduce_sum(load_summary(masses, request * positions + position))
 
-            wanted = operands.residuals.at(request, position).need
+            wanted = operands.residuals.at(request, position).min_mass
             must_count = (wanted >= 0) & (wanted < jnp.inf)
             return (position > 0) & (lax.cond(must_count, total, lambda: jnp.float32(0)) <= wanted)
 
@@ -82,7 +82,10 @@ def residual(
         tokens = block * block_size + iota(block_size, strided(block_size))
         weights = _weights(operands, request, position, tokens, strided(block_size))
         token = first_best(jnp.log(weights) + noise.for_tokens(attempt, tokens), tokens)
-        chosen[request], drawn[request] = position, jnp.where(team.total(mass) > 0, token, -1)
+        chosen[request], drawn[request] = (
+            position,
+            jnp.where(warpgroups.reduce_sum(mass) > 0, token, -1),
+        )
 
     operands = Operands(target, draft, _Packed.of(residuals))
     output = jax.ShapeDtypeStruct((requests,), jnp.int32)
@@ -102,7 +105,7 @@ def _masses(operands: Operands) -> Float32[Array, "rows blocks"]:
 
         @pl.loop(jnp.int32(0), jnp.int32(positions))
         def _(position: Count) -> None:
-            @pl.when(operands.residuals.at(request, position).need < jnp.inf)
+            @pl.when(operands.residuals.at(request, position).min_mass < jnp.inf)
             def _() -> None:
                 tokens = tile_tokens(target, tile)
                 weights = _weights(operands, request, position, tokens, tile_layout(dtype))
@@ -127,7 +130,7 @@ def _weights(
     def read(batch: Rows, each: int) -> tuple[Rule, Array]:
         row = request * each + jnp.minimum(position, each - 1)
         rule, (source, _) = rule_of(batch, row), source_of(batch, row)
-        fill = padding(batch.scores.dtype, rule.dead)
+        fill = padding(batch.scores.dtype, rule.masked)
         return rule, primitives.gather_runs(batch.scores, source, tokens, layout, batch.vocab, fill)
 
     return residuals.at(request, position).weights(

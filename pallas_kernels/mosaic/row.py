@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float32, Int32, Shaped
 
 from pallas_kernels.contract import Rows
 from pallas_kernels.limits import NO_TOKEN, too_large
-from pallas_kernels.mosaic import primitives, team
+from pallas_kernels.mosaic import primitives, warpgroups
 from pallas_kernels.mosaic.mlir import LOAD_BYTES
 from pallas_kernels.mosaic.order import Order
 from pallas_kernels.mosaic.primitives import THREADS, Carry, Layout, Ref, strided
@@ -41,13 +41,13 @@ class Scratch(NamedTuple):
     warp_counts: Ref
 
     @staticmethod
-    def types(batch: Rows, warpgroups: int = 1) -> "Scratch":
+    def types(batch: Rows, num_warpgroups: int = 1) -> "Scratch":
         """What to allocate."""
         return Scratch(
             blocks=plgpu.SMEM((count_blocks(batch),), jnp.int32),
             scores=plgpu.SMEM((POOL,), jnp.float32),
             tokens=plgpu.SMEM((POOL,), jnp.int32),
-            warp_counts=plgpu.SMEM((4 * warpgroups,), jnp.int32),
+            warp_counts=plgpu.SMEM((4 * num_warpgroups,), jnp.int32),
         )
 
 
@@ -63,19 +63,21 @@ def per_thread(value: Any, dtype: Any) -> Shaped[Array, " threads"]:
 
 def first_best(values: Shaped[Array, " size"], index: Int32[Array, " size"]) -> Int32[Array, ""]:
     """The lowest index among the maxima."""
-    return team.smallest(jnp.where(values == team.largest(values), index, NO_TOKEN))
+    return warpgroups.reduce_min(
+        jnp.where(values == warpgroups.reduce_max(values), index, NO_TOKEN)
+    )
 
 
 def load_summary(ref: Ref, row: Int32[Array, ""]) -> Float32[Array, " blocks"]:
     """This warpgroup's share of one row of a summary."""
-    share = ref.shape[1] // team.size()
-    own = ref.at[row, pl.ds(team.member() * share, share)]
-    return plgpu.load(own, layout=team.share_layout(share), optimized=False)
+    share = ref.shape[1] // warpgroups.count()
+    own = ref.at[row, pl.ds(warpgroups.index() * share, share)]
+    return plgpu.load(own, layout=warpgroups.share_layout(share), optimized=False)
 
 
 def block_indices(share: int) -> Int32[Array, " blocks"]:
     """The index of each element that `load_summary` gives."""
-    return team.member() * share + iota(share, team.share_layout(share))
+    return warpgroups.index() * share + iota(share, warpgroups.share_layout(share))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +118,7 @@ class Row:
     def list_blocks(self, level: Int32[Array, ""]) -> Int32[Array, ""]:
         """Lists the blocks that reach a level, and returns how many they are."""
         chosen = self.order.reaches(self.top, level)
-        layout, scratch = team.share_layout(len(self.top)), self.scratch
+        layout, scratch = warpgroups.share_layout(len(self.top)), self.scratch
         return primitives.append(
             [scratch.blocks], jnp.int32(0), chosen, [self.blocks], layout, scratch.warp_counts
         )
@@ -134,12 +136,14 @@ class Row:
 
         def step(tile: Int32[Array, ""], carry: Carry) -> Carry:
             place = iota(blocks * self.block_size, layout)
-            slot = (tile * team.size() + team.member()) * blocks + (place >> shift)
+            slot = (tile * warpgroups.count() + warpgroups.index()) * blocks + (place >> shift)
             block = primitives.lookup_runs(self.scratch.blocks, slot, listed, layout)
             tokens = block * self.block_size + (place & (self.block_size - 1))
             return visit(carry, self.read(tokens, layout), tokens, layout)
 
-        return lax.fori_loop(jnp.int32(0), _chunks(listed, blocks * team.size()), step, carry)
+        return lax.fori_loop(
+            jnp.int32(0), _chunks(listed, blocks * warpgroups.count()), step, carry
+        )
 
     def add_to_pool(
         self,
@@ -164,7 +168,7 @@ class Row:
         layout = strided(chunk, run)
 
         def step(index: Int32[Array, ""], carry: Carry) -> Carry:
-            start = (index * team.size() + team.member()) * chunk
+            start = (index * warpgroups.count() + warpgroups.index()) * chunk
             scores, tokens = (
                 plgpu.load(ref.at[pl.ds(start, chunk)], layout=layout, optimized=False)
                 for ref in (self.scratch.scores, self.scratch.tokens)
@@ -173,7 +177,7 @@ class Row:
             scores = jnp.where(used, scores, np.float32(self.fill))
             return visit(carry, scores, jnp.where(used, tokens, NO_TOKEN), layout)
 
-        turns = _chunks(size - team.member() * chunk, chunk * team.size())
+        turns = _chunks(size - warpgroups.index() * chunk, chunk * warpgroups.count())
         return lax.fori_loop(jnp.int32(0), turns, step, carry)
 
 

@@ -9,30 +9,36 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from pallas_kernels.mosaic import team
+from pallas_kernels.mosaic import warpgroups
 from pallas_kernels.mosaic.bisection import Span, narrow
-from pallas_kernels.mosaic.pooling import fill_pool
-from pallas_kernels.mosaic.row import Row, per_thread
-from pallas_kernels.mosaic.tally import (
+from pallas_kernels.mosaic.counting import (
     Count,
+    CountAndMass,
     Flag,
     Level,
     Pool,
-    Tally,
     Weights,
-    tally_pool,
+    measure_pool,
 )
+from pallas_kernels.mosaic.pooling import fill_pool
+from pallas_kernels.mosaic.row import Row, per_thread
 
 
 def search(
-    row: Row, weights: Weights | None, low: Level, peak: Level, goal: Tally, pool: Pool, few: Count
+    row: Row,
+    weights: Weights | None,
+    low: Level,
+    peak: Level,
+    goal: CountAndMass,
+    pool: Pool,
+    few: Count,
 ) -> tuple[Span, Pool]:
     """The highest level from `low` up whose tokens and those above reach `goal`, or else `low`.
 
     That level is the returned span's `low`, unless the search stops short of it because at most
     `few` tokens are left, all in the pool. A complete pool from an earlier search is reused.
     """
-    span = Span(low, peak, pool.size, Tally.nothing())
+    span = Span(low, peak, pool.size, CountAndMass.zero())
     # Pallas lowers the false branch of a `cond` twice, so kernels keep that one small.
     span, pool = lax.cond(
         ~pool.is_complete, lambda: fill_pool(row, weights, span, goal), lambda: (span, pool)
@@ -42,12 +48,12 @@ def search(
         is_exact = (span.inside <= 1) | ((span.reaching == goal.count) & (goal.mass == jnp.inf))
         return is_exact | (pool.is_complete & (span.reaching <= few))
 
-    def tally(level: Level) -> Tally:
-        return tally_pool(row, weights, pool, level)
+    def measure(level: Level) -> CountAndMass:
+        return measure_pool(row, weights, pool, level)
 
     # Float32 scores that came from 16-bit logits tie, with thousands of empty levels between.
     trim = functools.partial(_trim, row, pool) if row.order.dtype == jnp.float32 else None
-    return narrow(row.order, span, tally, goal, is_settled, trim), pool
+    return narrow(row.order, span, measure, goal, is_settled, trim), pool
 
 
 def _trim(row: Row, pool: Pool, span: Span) -> Span:
@@ -65,4 +71,4 @@ def _trim(row: Row, pool: Pool, span: Span) -> Span:
 
     ends = per_thread(span.last, jnp.int32), per_thread(span.low, jnp.int32)
     lows, lasts = row.scan_pool(pool.size, visit, ends)
-    return span._replace(low=team.smallest(lows), last=team.largest(lasts))
+    return span._replace(low=warpgroups.reduce_min(lows), last=warpgroups.reduce_max(lasts))

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.contract import Rows, shares_summary
 from pallas_kernels.limits import TILE_BLOCKS
-from pallas_kernels.mosaic import team
+from pallas_kernels.mosaic import warpgroups
 from pallas_kernels.mosaic.launch import launch, rule_of, source_of, split_index
 from pallas_kernels.mosaic.mlir import LOAD_BYTES
 from pallas_kernels.mosaic.order import Order
@@ -29,17 +29,17 @@ class Summary(NamedTuple):
 
 
 def count_blocks(batch: Rows) -> int:
-    """A row's blocks, with dead ones added so that every thread of stage 2 holds as many."""
-    threads = THREADS * team_size(batch)
+    """A row's blocks, with masked ones added so that every thread of stage 2 holds as many."""
+    threads = THREADS * max_warpgroups(batch)
     return pl.cdiv(batch.vocab, batch.constants.BLOCK * threads) * threads
 
 
-def team_size(batch: Rows) -> int:
+def max_warpgroups(batch: Rows) -> int:
     """The most warpgroups that share a row."""
     if is_interpreted():
         return 1
     needed = pl.cdiv(batch.vocab, batch.constants.BLOCK * THREADS)
-    return min(pl.next_power_of_2(needed), team.MOST)
+    return min(pl.next_power_of_2(needed), warpgroups.MAX_PER_ROW)
 
 
 def summarise(batch: Rows) -> Summary:

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.contract import Rows
 from pallas_kernels.mosaic import primitives
+from pallas_kernels.mosaic.counting import Count
 from pallas_kernels.mosaic.filters import FilteredRow
 from pallas_kernels.mosaic.launch import launch
 from pallas_kernels.mosaic.order import Order
@@ -15,7 +16,6 @@ from pallas_kernels.mosaic.ranking import rank_best
 from pallas_kernels.mosaic.reading import padding, raw_reader
 from pallas_kernels.mosaic.row import Row, Scratch, iota, load_summary, per_thread
 from pallas_kernels.mosaic.summary import Summary, block_maxima, summarise
-from pallas_kernels.mosaic.tally import Count
 
 
 def top_k(batch: Rows, *, k: int) -> tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]:

@@ -23,10 +23,10 @@ def cut(batch: Rows) -> Cut:
         scratch_type(batch.count, spec),
     )
     inputs = arrays, summarise(arrays, spec, batch.count)
-    peak, floor, mass, only, _ = launch(
+    peak, floor, mass, greedy_token, _ = launch(
         jaxdecode_cut, batch.count, inputs, outputs, WARPS, spec=spec
     )
-    return batch.make_cut(peak=peak, floor=floor, mass=mass, only=only)
+    return batch.make_cut(peak=peak, floor=floor, mass=mass, greedy_token=greedy_token)
 
 
 @triton.jit
@@ -42,9 +42,9 @@ def jaxdecode_cut(
 ) -> None:
     """One row."""
     row, index = open_row(batch, summary, scratch, spec), tl.program_id(0)
-    rule, floor, mass, only = row.rule, lowest(spec), row.mass, index * 0 - 1
+    rule, floor, mass, greedy_token = row.rule, lowest(spec), row.mass, index * 0 - 1
     if row.is_valid & rule.is_greedy:
-        floor, mass, only = row.peak, tl.full((), 1, tl.float32), best_token(row, spec)
+        floor, mass, greedy_token = row.peak, tl.full((), 1, tl.float32), best_token(row, spec)
     if spec.has_filters:
         is_filtered = (rule.count_limit != spec.no_limit) | (rule.top_p < 1) | (rule.min_p > 0)
         if row.is_valid & ~rule.is_greedy & (is_filtered | (rule.floor > floor)):
@@ -53,4 +53,4 @@ def jaxdecode_cut(
     tl.store(peaks + index, tl.where(row.is_valid, row.peak, nan()))
     tl.store(floors + index, floor)
     tl.store(masses + index, mass)
-    tl.store(tokens + index, only)
+    tl.store(tokens + index, greedy_token)

@@ -1,4 +1,4 @@
-"""One token from each row: rejection rounds on the summary, or else a race among kept tokens."""
+"""One token from each row: rejection rounds on the summary, or else Gumbel-max on kept tokens."""
 
 import jax
 import jax.numpy as jnp
@@ -16,19 +16,19 @@ from pallas_kernels.triton.row import (
     WARPS,
     Row,
     best_token,
+    count_and_mass,
     list_blocks,
     open_row,
     read_block,
     read_listed,
     read_pool,
-    tally,
 )
 from pallas_kernels.triton.rule import INF, least, log_weight, lowest, mass_limit
-from pallas_kernels.triton.search import Kept, find_kept, sure_masses
+from pallas_kernels.triton.search import Kept, find_kept, mass_lower_bounds
 from pallas_kernels.triton.summary import summarise
 
 _NO_TOKEN = tl.constexpr(limits.NO_TOKEN)
-_RACE_BLOCKS = tl.constexpr(WARPS // 4)
+_GUMBEL_BLOCKS = tl.constexpr(WARPS // 4)
 
 
 def draw(batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
@@ -79,7 +79,7 @@ def _draw_filtered(row: Row, key: tl.tuple, spec: tl.constexpr) -> tl.tensor:
     if ~accepted:
         kept = find_kept(row, spec)
         if rejected | (level_of(score, spec) < kept.floor):
-            token = _race(row, key, kept, spec)
+            token = _gumbel_max(row, key, kept, spec)
     return token
 
 
@@ -88,9 +88,9 @@ def _propose(
     row: Row, key: tl.tuple, attempt: tl.tensor, offered: tl.tensor, spec: tl.constexpr
 ) -> tl.tuple:
     """A token of the offered blocks, in proportion to its weight, and its score."""
-    race = log_weight(row.rule, row.top, row.peak, spec) + tl.log(row.total)
-    race += gumbel(key, 2 * attempt, tl.arange(0, spec.blocks), spec)
-    block = tl.argmax(tl.where(offered, race, -INF), 0)
+    perturbed = log_weight(row.rule, row.top, row.peak, spec) + tl.log(row.total)
+    perturbed += gumbel(key, 2 * attempt, tl.arange(0, spec.blocks), spec)
+    block = tl.argmax(tl.where(offered, perturbed, -INF), 0)
     scores, tokens = read_block(row, block, spec)
     noise = gumbel(key, 2 * attempt + 1, tokens, spec)
     token = block * spec.block_size + tl.argmax(
@@ -109,23 +109,23 @@ def _judge(row: Row, score: tl.tensor, possible: tl.tensor, spec: tl.constexpr) 
         at_most = tl.sum(tl.where(higher, row.masses, 0.0))
         at_least, is_best = at_most * 0, score == row.peak
         if possible & ~is_best & (at_most >= under):
-            at_least = tl.sum(tl.where(higher, sure_masses(row, score, spec), 0.0))
+            at_least = tl.sum(tl.where(higher, mass_lower_bounds(row, score, spec), 0.0))
             if at_least <= over:
                 level = level_of(score, spec) + 1
-                at_least = tally(row, list_blocks(row, level, spec), level, spec)[1]
+                at_least = count_and_mass(row, list_blocks(row, level, spec), level, spec)[1]
                 at_most = at_least
         accepted, rejected = possible & (is_best | (at_most < under)), ~possible | (at_least > over)
     return accepted, rejected
 
 
 @triton.jit
-def _race(row: Row, key: tl.tuple, kept: Kept, spec: tl.constexpr) -> tl.tensor:
+def _gumbel_max(row: Row, key: tl.tuple, kept: Kept, spec: tl.constexpr) -> tl.tensor:
     """The kept token with the largest log weight plus noise."""
     places = (
-        tl.arange(0, _RACE_BLOCKS)[:, None] * spec.block_size
+        tl.arange(0, _GUMBEL_BLOCKS)[:, None] * spec.block_size
         + tl.arange(0, spec.block_size)[None, :]
     )
-    leads, leaders = (
+    best, best_tokens = (
         tl.full(places.shape, -INF, tl.float32),
         tl.full(places.shape, _NO_TOKEN, tl.int32),
     )
@@ -134,12 +134,15 @@ def _race(row: Row, key: tl.tuple, kept: Kept, spec: tl.constexpr) -> tl.tensor:
         blocks = list_blocks(row, kept.floor, spec)
     while start < blocks:
         if kept.size > POOL:
-            scores, tokens = read_listed(row, start, blocks, _RACE_BLOCKS, spec)
+            scores, tokens = read_listed(row, start, blocks, _GUMBEL_BLOCKS, spec)
         else:
             scores, tokens = read_pool(row, start * spec.block_size + places, kept.size, spec)
-        race = log_weight(row.rule, scores, row.peak, spec)
-        race += gumbel(key, start * 0 + 2 * spec.rounds, tokens, spec)
-        is_ahead = (level_of(scores, spec) >= kept.floor) & (race > leads)
-        leads, leaders = tl.where(is_ahead, race, leads), tl.where(is_ahead, tokens, leaders)
-        start += _RACE_BLOCKS
-    return tl.min(tl.where(leads == tl.max(leads), leaders, _NO_TOKEN))
+        perturbed = log_weight(row.rule, scores, row.peak, spec)
+        perturbed += gumbel(key, start * 0 + 2 * spec.rounds, tokens, spec)
+        is_ahead = (level_of(scores, spec) >= kept.floor) & (perturbed > best)
+        best, best_tokens = (
+            tl.where(is_ahead, perturbed, best),
+            tl.where(is_ahead, tokens, best_tokens),
+        )
+        start += _GUMBEL_BLOCKS
+    return tl.min(tl.where(best == tl.max(best), best_tokens, _NO_TOKEN))

@@ -33,7 +33,8 @@ def pivot(low: tl.tensor, last: tl.tensor, step: tl.tensor, spec: tl.constexpr) 
     """A level in `(low, last]` to try at this step of a search."""
     middle = (low | last) - ((low ^ last) >> 1)
     if not spec.from_probs:
-        # Half of all levels lie between -1 and 1, so go by value first, and gallop down.
+        # Half of all levels lie between -1 and 1, so first bisect by score, not by level.
+        # While `low` is far away, step down from the top by doubling strides.
         top = score_at(last, spec)
         stride = (8 << tl.minimum(step, _STEPS_BY_VALUE)).to(tl.float32)
         half = (top - score_at(low, spec)) * 0.5

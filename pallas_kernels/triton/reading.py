@@ -14,7 +14,7 @@ from pallas_kernels.triton.launch import (
     SCORES,
     SOURCE,
 )
-from pallas_kernels.triton.rule import INF, dead, entry, from_bits, lowest, nan
+from pallas_kernels.triton.rule import INF, entry, from_bits, lowest, masked, nan
 
 
 class Reader(NamedTuple):
@@ -30,7 +30,7 @@ class Reader(NamedTuple):
 
 @triton.jit
 def source_of(batch: tl.tuple, row: tl.tensor, spec: tl.constexpr) -> tl.tuple:
-    """The row of the scores to read, which is always in range, and whether it was as given."""
+    """The row of the scores to read, which is always in range, and whether the index given was."""
     source = row
     if spec.source != 0:
         source = tl.load(batch[SOURCE] + row // spec.source)
@@ -55,7 +55,7 @@ def reader_of(batch: tl.tuple, source: tl.tensor, spec: tl.constexpr) -> Reader:
 
 @triton.jit
 def read(reader: Reader, tokens: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """Scores in float32. Past the vocabulary they are dead, or the bottom of the total order."""
+    """Scores in float32. Past the vocabulary they are masked, or the bottom of the total order."""
     inside = tokens < spec.vocab
     scores = _widen(tl.load(reader.scores + tokens, inside), spec)
     if spec.from_probs:
@@ -69,7 +69,7 @@ def read(reader: Reader, tokens: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     if spec.bitmask_width != 0:
         words = tl.load(reader.bitmask + tokens // 32, tokens < 32 * spec.bitmask_width, 0)
         inside &= ((words >> (tokens & 31)) & 1) == 1
-    return tl.where(inside, scores, from_bits(-1) if spec.total else dead(spec))
+    return tl.where(inside, scores, from_bits(-1) if spec.total else masked(spec))
 
 
 @triton.jit

@@ -17,15 +17,15 @@ from pallas_kernels.triton.rule import INF, rule_of, weight
 from pallas_kernels.triton.summary import TILE_BLOCKS, tile_quarter
 
 # The places of the leaves of `Residuals`, and within each of its two cuts.
-_NEED, _SCALE, _TARGET_CUT, _DRAFT_CUT = map(tl.constexpr, (0, 1, 2, 6))
-_PEAK, _FLOOR, _MASS, _ONLY = map(tl.constexpr, range(4))
+_MIN_MASS, _SCALE, _TARGET_CUT, _DRAFT_CUT = map(tl.constexpr, (0, 1, 2, 6))
+_PEAK, _FLOOR, _MASS, _GREEDY_TOKEN = map(tl.constexpr, range(4))
 
 
 def residual(
     target: Rows, draft: Rows | None, residuals: Residuals, keys: Keys
 ) -> tuple[Int32[Array, " requests"], Int32[Array, " requests"]]:
     """Each request's chosen position, and its token there, or -1 if the target is invalid."""
-    requests, positions = residuals.need.shape
+    requests, positions = residuals.min_mass.shape
     (targets, spec), (drafts, draft_spec) = describe(target), describe(draft or target)
     inputs = targets, drafts, tuple(jax.tree.leaves(residuals))
     static: Any = {
@@ -50,7 +50,7 @@ def residual(
 def jaxdecode_residual_masses(
     target: tl.tuple,
     draft: tl.tuple,
-    plan: tl.tuple,
+    residuals: tl.tuple,
     masses: tl.tensor,
     spec: tl.constexpr,
     draft_spec: tl.constexpr,
@@ -61,12 +61,12 @@ def jaxdecode_residual_masses(
     place = tl.program_id(0) // spec.tiles * positions
     blocks, tokens = tile_quarter(tl.program_id(0) % spec.tiles, spec)
     for _position in range(positions):
-        if tl.load(plan[_NEED] + place) < INF:
+        if tl.load(residuals[_MIN_MASS] + place) < INF:
             total = tl.zeros(tokens.shape, tl.float32)
             for quarter in tl.static_range(4):
                 some = tokens + quarter * (spec.block_size // 4)
                 total += _weights(
-                    target, draft, plan, place, some, spec, draft_spec, has_draft, positions
+                    target, draft, residuals, place, some, spec, draft_spec, has_draft, positions
                 )
             tl.store(masses + place.to(tl.int64) * spec.blocks + blocks, tl.sum(total, 1))
         place += 1
@@ -76,7 +76,7 @@ def jaxdecode_residual_masses(
 def jaxdecode_residual(
     target: tl.tuple,
     draft: tl.tuple,
-    plan: tl.tuple,
+    residuals: tl.tuple,
     words: tl.tensor,
     masses: tl.tensor,
     chosen: tl.tensor,
@@ -94,18 +94,20 @@ def jaxdecode_residual(
     place, mass, falls_short = first + positions, tl.zeros(blocks.shape, tl.float32), request >= 0
     while falls_short & (place > first):
         place -= 1
-        need = tl.load(plan[_NEED] + place)
-        if need < INF:
+        min_mass = tl.load(residuals[_MIN_MASS] + place)
+        if min_mass < INF:
             mass = tl.load(
                 masses + place.to(tl.int64) * spec.blocks + blocks,
                 blocks < spec.tiles * TILE_BLOCKS,
                 0.0,
             )
-            falls_short = tl.sum(mass) <= need
+            falls_short = tl.sum(mass) <= min_mass
     stream = request * 0 + 2 * spec.residual_attempt
     block = tl.argmax(tl.log(mass) + gumbel(key, stream, blocks, spec), 0)
     tokens = block * spec.block_size + tl.arange(0, spec.block_size)
-    weights = _weights(target, draft, plan, place, tokens, spec, draft_spec, has_draft, positions)
+    weights = _weights(
+        target, draft, residuals, place, tokens, spec, draft_spec, has_draft, positions
+    )
     token = block * spec.block_size + tl.argmax(
         tl.log(weights) + gumbel(key, stream + 1, tokens, spec), 0
     )
@@ -117,7 +119,7 @@ def jaxdecode_residual(
 def _weights(
     target: tl.tuple,
     draft: tl.tuple,
-    plan: tl.tuple,
+    residuals: tl.tuple,
     place: tl.tensor,
     tokens: tl.tensor,
     spec: tl.constexpr,
@@ -126,27 +128,30 @@ def _weights(
     positions: tl.constexpr,
 ) -> tl.tensor:
     """The residual of some tokens at one position of one request."""
-    p = _probabilities(target, place, plan, _TARGET_CUT, place, tokens, spec)
+    p = _probabilities(target, place, residuals, _TARGET_CUT, place, tokens, spec)
     if has_draft:  # It lacks the last position.
         row = place // positions * (positions - 1) + tl.minimum(place % positions, positions - 2)
-        q = _probabilities(draft, row, plan, _DRAFT_CUT, place, tokens, draft_spec)
+        q = _probabilities(draft, row, residuals, _DRAFT_CUT, place, tokens, draft_spec)
     else:
-        q = (tokens == tl.load(plan[_DRAFT_CUT + _ONLY] + place)).to(tl.float32)
-    return tl.maximum(tl.load(plan[_SCALE] + place) * p - q, spec.residual_floor * p)
+        q = (tokens == tl.load(residuals[_DRAFT_CUT + _GREEDY_TOKEN] + place)).to(tl.float32)
+    return tl.maximum(tl.load(residuals[_SCALE] + place) * p - q, spec.residual_floor * p)
 
 
 @triton.jit
 def _probabilities(
     batch: tl.tuple,
     row: tl.tensor,
-    plan: tl.tuple,
+    residuals: tl.tuple,
     cut: tl.constexpr,
     place: tl.tensor,
     tokens: tl.tensor,
     spec: tl.constexpr,
 ) -> tl.tensor:
-    peak, floor = tl.load(plan[cut + _PEAK] + place), tl.load(plan[cut + _FLOOR] + place)
-    mass, only = tl.load(plan[cut + _MASS] + place), tl.load(plan[cut + _ONLY] + place)
+    peak, floor = tl.load(residuals[cut + _PEAK] + place), tl.load(residuals[cut + _FLOOR] + place)
+    mass, greedy_token = (
+        tl.load(residuals[cut + _MASS] + place),
+        tl.load(residuals[cut + _GREEDY_TOKEN] + place),
+    )
     scores = read(reader_of(batch, source_of(batch, row, spec)[0], spec), tokens, spec)
-    keeps = ((only < 0) | (tokens == only)) & (scores >= floor) & (peak >= floor)
+    keeps = ((greedy_token < 0) | (tokens == greedy_token)) & (scores >= floor) & (peak >= floor)
     return tl.where(keeps, weight(rule_of(batch, row, spec), scores, peak, spec) * (1 / mass), 0.0)

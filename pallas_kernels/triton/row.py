@@ -8,7 +8,7 @@ import triton.language as tl
 from pallas_kernels.triton import launch
 from pallas_kernels.triton.order import level_of
 from pallas_kernels.triton.reading import read, reader_of, source_of
-from pallas_kernels.triton.rule import dead, from_bits, lowest, rule_of, weight
+from pallas_kernels.triton.rule import from_bits, lowest, masked, rule_of, weight
 from pallas_kernels.triton.summary import TILE_BLOCKS
 
 WARPS = 8
@@ -46,7 +46,7 @@ def open_row(batch: tl.tuple, summary: tl.tensor, scratch: tl.tensor, spec: tl.c
     rule, written = rule_of(batch, index, spec), blocks < spec.tiles * TILE_BLOCKS
     first = summary + (source if spec.shares_summary else index).to(tl.int64) * (2 * spec.blocks)
     top = tl.where(
-        written, tl.load(first + blocks, written), from_bits(-1) if spec.total else dead(spec)
+        written, tl.load(first + blocks, written), from_bits(-1) if spec.total else masked(spec)
     )
     total = top if spec.total else tl.load(first + spec.blocks + blocks, written, 0.0)
     peak = tl.max(top)
@@ -94,7 +94,7 @@ def read_listed(
 
 
 @triton.jit
-def tally(row: Row, count: tl.tensor, level: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+def count_and_mass(row: Row, count: tl.tensor, level: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """How many tokens of the listed blocks reach a level, and their mass."""
     counts, masses = (
         tl.zeros((SWEEP_BLOCKS, spec.block_size), tl.int32),
@@ -140,5 +140,5 @@ def read_pool(row: Row, places: tl.tensor, size: tl.tensor, spec: tl.constexpr) 
     """Scores and tokens from a pool of `size`. Spare places hold padding."""
     used = places < size
     scores = tl.load(row.pool + places, used).to(tl.float32, bitcast=True)
-    scores = tl.where(used, scores, from_bits(-1) if spec.total else dead(spec))
+    scores = tl.where(used, scores, from_bits(-1) if spec.total else masked(spec))
     return scores, tl.load(row.pool + POOL + places, used, spec.vocab)

@@ -14,7 +14,7 @@ class Rule(NamedTuple):
     """A row's settings. One that is left out has the value that turns it off."""
 
     divisor: Any
-    coolness: Any
+    inverse_temperature: Any
     count_limit: Any
     top_p: Any
     min_p: Any
@@ -25,13 +25,17 @@ class Rule(NamedTuple):
 
 @triton.jit
 def entry(
-    ref: tl.tensor, row: tl.tensor, serves: tl.constexpr, absent: tl.constexpr, dtype: tl.constexpr
+    ref: tl.tensor,
+    row: tl.tensor,
+    rows_per_entry: tl.constexpr,
+    absent: tl.constexpr,
+    dtype: tl.constexpr,
 ) -> tl.tensor:
-    """The entry of an array that serves this row."""
-    if serves == 0:  # noqa: SIM108 (Triton would compile both sides.)
+    """This row's entry of an array, or `absent` if there is no such array."""
+    if rows_per_entry == 0:
         value = tl.full((), absent, dtype)
     else:
-        value = tl.load(ref + row // serves)
+        value = tl.load(ref + row // rows_per_entry)
     return value
 
 
@@ -52,7 +56,7 @@ def rule_of(batch: tl.tuple, row: tl.tensor, spec: tl.constexpr) -> Rule:
 
 
 @triton.jit
-def dead(spec: tl.constexpr) -> tl.tensor:
+def masked(spec: tl.constexpr) -> tl.tensor:
     """The score of a token that can never be drawn."""
     return tl.full((), 0.0 if spec.from_probs else -INF, tl.float32)
 
@@ -71,7 +75,7 @@ def from_bits(bits: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def nan() -> tl.tensor:
-    """As a constant, Triton would take it for a global that keeps changing."""
+    """A function, because Triton checks that globals are unchanged and NaN != NaN."""
     return from_bits(0x7FC00000)
 
 
@@ -79,7 +83,7 @@ def nan() -> tl.tensor:
 def log_weight(rule: Rule, scores: tl.tensor, peak: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """The log of a token's probability over that of a token at `peak`."""
     gap = tl.log(scores * (1 / peak)) if spec.from_probs else scores - peak
-    return tl.where(scores == peak, 0.0, gap * rule.coolness)
+    return tl.where(scores == peak, 0.0, gap * rule.inverse_temperature)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from pallas_kernels import limits
 from pallas_kernels.triton.order import ceiling, level_of, pivot, score_at
-from pallas_kernels.triton.row import POOL, Row, collect, list_blocks, read_pool, tally
+from pallas_kernels.triton.row import POOL, Row, collect, count_and_mass, list_blocks, read_pool
 from pallas_kernels.triton.rule import INF, least, lowest, mass_limit, weight
 
 _SUMMARY_STEPS, _SPARE_BLOCKS = (
@@ -15,7 +15,7 @@ _SUMMARY_STEPS, _SPARE_BLOCKS = (
     tl.constexpr(limits.SPARE_BLOCKS),
 )
 # With no more blocks than this in play, their candidates nearly always fit the pool.
-_HOPEFUL_BLOCKS = tl.constexpr(128)
+_FEW_BLOCKS = tl.constexpr(128)
 
 
 class Kept(NamedTuple):
@@ -65,13 +65,13 @@ def search(
     if size > POOL:
         low = _summary_bound(row, low, last, count_goal, mass_goal, spec)
         listed = list_blocks(row, low, spec)
-        # A hopeful first turn narrows nothing. If it overflows, the second knows the true count.
-        reaching = tl.where((listed <= _HOPEFUL_BLOCKS) | (mass_goal == INF), 0, spec.vocab)
+        # First try to collect every candidate. If they overflow the pool, that has counted them.
+        reaching = tl.where((listed <= _FEW_BLOCKS) | (mass_goal == INF), 0, spec.vocab)
         unfilled = size > POOL
         while unfilled:
             while (reaching - count_above > POOL) & (low < last):
                 level = pivot(low, last, step, spec)
-                count, mass = tally(row, listed, level, spec)
+                count, mass = count_and_mass(row, listed, level, spec)
                 if (count >= count_goal) | (mass >= mass_goal):
                     low, reaching = level, count
                 else:
@@ -105,8 +105,8 @@ def search(
 
 
 @triton.jit
-def sure_masses(row: Row, score: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """The least mass that a block with a higher top holds above `score`."""
+def mass_lower_bounds(row: Row, score: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """A lower bound on the mass above `score` in each block whose maximum is above it."""
     rest = (spec.block_size - 1) * weight(row.rule, score, row.peak, spec)
     return tl.maximum(weight(row.rule, row.top, row.peak, spec), row.masses - rest)
 
@@ -131,8 +131,10 @@ def _summary_bound(
         count = tl.sum((levels >= level).to(tl.int32))
         enough = count >= count_goal
         if mass_goal < INF:
-            sure = tl.where(levels >= level, sure_masses(row, score_at(level, spec), spec), 0.0)
-            enough |= tl.sum(sure) * 0.9999 >= mass_goal  # Stay a bound, in spite of rounding.
+            sure = tl.where(
+                levels >= level, mass_lower_bounds(row, score_at(level, spec), spec), 0.0
+            )
+            enough |= tl.sum(sure) * 0.9999 >= mass_goal  # Keeps it a bound despite rounding.
         if enough:
             low, reaching = level, count
         else:

@@ -53,7 +53,7 @@ def first_best(values: Float[Array, "rows columns"]) -> Int32[Array, "rows 1"]:
     return lax.argmax(lax.optimization_barrier(values), 1, jnp.int32)[:, None]
 
 
-class Share(NamedTuple):
+class LocalBlocks(NamedTuple):
     """The blocks of the whole row that one device's columns fall in.
 
     Blocks are counted over the whole vocabulary, so that sharding does not change the noise. Two
@@ -65,7 +65,7 @@ class Share(NamedTuple):
     def blocks(
         self, values: Shaped[Array, "rows width"], fill: Any
     ) -> Shaped[Array, "rows blocks size"]:
-        """This device's columns as blocks, with `fill` for padding and for others' parts."""
+        """This device's columns as blocks, with `fill` for padding and other devices' columns."""
         columns = self.columns
         if not columns.is_split:
             return as_blocks(values[:, : columns.vocab], fill)

@@ -33,7 +33,8 @@ def update_rows(
     """
     count, results = len(wanted), vary_like(results, wanted)
     if count <= size:
-        # A loop over a single row would not depend on its turn, and XLA would hoist all its work.
+        # With one group, a loop's body would not depend on its index. XLA would hoist it out of the
+        # loop, and run it even when no row is wanted.
         def update_all() -> Tree:
             fresh = compute(jnp.arange(count, dtype=jnp.int32))
             return jax.tree.map(functools.partial(jax.vmap(jnp.where), wanted), fresh, results)

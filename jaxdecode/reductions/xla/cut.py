@@ -24,7 +24,7 @@ def _cut(group: Group) -> Cut:
         peak=group.peak,
         floor=jnp.where(greedy, group.peak, floor),
         mass=jnp.where(greedy, 1.0, mass),
-        only=jnp.where(greedy, group.best_token(), -1),
+        greedy_token=jnp.where(greedy, group.best_token(), -1),
     )
 
 

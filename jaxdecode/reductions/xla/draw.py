@@ -19,7 +19,7 @@ from jaxdecode.reductions.xla.threshold import Kept, map_kept
 
 
 class _Proposal(NamedTuple):
-    """A row's latest candidate. One neither accepted nor rejected is too close to call."""
+    """A row's latest candidate. If rounding could decide, it is neither accepted nor rejected."""
 
     token: Int32[Array, "rows 1"]
     score: Float32[Array, "rows 1"]
@@ -45,18 +45,20 @@ def _draw(group: Group, noise: Noise) -> Int32[Array, "rows 1"]:
     random = group.is_valid & ~group.rule.is_greedy
     last = _rejection_rounds(group, noise, random & ~group.rule.has_top_k)
 
-    def settle(some: Group, rows: Int32[Array, " some"], kept: Kept) -> Int32[Array, "some 1"]:
-        race = some.rule.log_weight(kept.scores, some.peak)
-        race += _rows_of(noise, rows).for_race(kept.tokens)
-        race = jnp.where(kept.scores >= kept.floor, race, -jnp.inf)
-        winner = take(kept.tokens, first_best(race))
+    def draw_exactly(
+        some: Group, rows: Int32[Array, " some"], kept: Kept
+    ) -> Int32[Array, "some 1"]:
+        perturbed = some.rule.log_weight(kept.scores, some.peak)
+        perturbed += _rows_of(noise, rows).for_kept(kept.tokens)
+        perturbed = jnp.where(kept.scores >= kept.floor, perturbed, -jnp.inf)
+        winner = take(kept.tokens, first_best(perturbed))
         if kept.columns.is_split:
-            leads = (best := race.max(1, keepdims=True)) == kept.columns.largest(best)
-            winner = -kept.columns.largest(jnp.where(leads, -winner, -kept.columns.vocab))
-        stands = ~last.rejected[rows] & (last.score[rows] >= kept.floor)
-        return jnp.where(stands, last.token[rows], winner)
+            has_best = (best := perturbed.max(1, keepdims=True)) == kept.columns.largest(best)
+            winner = -kept.columns.largest(jnp.where(has_best, -winner, -kept.columns.vocab))
+        is_kept = ~last.rejected[rows] & (last.score[rows] >= kept.floor)
+        return jnp.where(is_kept, last.token[rows], winner)
 
-    return map_kept(group, random & ~last.accepted, settle, last.token)
+    return map_kept(group, random & ~last.accepted, draw_exactly, last.token)
 
 
 def _rejection_rounds(group: Group, noise: Noise, wanted: Bool[Array, "rows 1"]) -> _Proposal:
@@ -65,7 +67,8 @@ def _rejection_rounds(group: Group, noise: Noise, wanted: Bool[Array, "rows 1"])
     least = rule.least(group.peak)
 
     def unfinished(state: tuple[Int32[Array, ""], _Proposal]) -> Bool[Array, ""]:
-        return (state[0] < ROUNDS) & (wanted & state[1].rejected).any()
+        number, last = state
+        return (number < ROUNDS) & (wanted & last.rejected).any()
 
     def attempt(state: tuple[Int32[Array, ""], _Proposal]) -> tuple[Int32[Array, ""], _Proposal]:
         number, last = state
@@ -92,12 +95,14 @@ def _propose(
     group: Group, noise: Noise, attempt: Int32[Array, ""], offered: Bool[Array, "rows blocks"]
 ) -> tuple[Int32[Array, "rows 1"], Float32[Array, "rows 1"]]:
     """A token of the offered blocks, in proportion to its weight, and its score."""
-    race = group.rule.log_weight(group.top, group.peak) + jnp.log(group.total)
-    race += noise.for_blocks(attempt, lax.broadcasted_iota(jnp.int32, race.shape, 1))
-    block = first_best(jnp.where(offered, race, -jnp.inf))
+    perturbed = group.rule.log_weight(group.top, group.peak) + jnp.log(group.total)
+    perturbed += noise.for_blocks(attempt, lax.broadcasted_iota(jnp.int32, perturbed.shape, 1))
+    block = first_best(jnp.where(offered, perturbed, -jnp.inf))
     scores, tokens = group.read(block)
-    race = group.rule.log_weight(scores, take(group.top, block)) + noise.for_tokens(attempt, tokens)
-    winner = first_best(race)
+    perturbed = group.rule.log_weight(scores, take(group.top, block)) + noise.for_tokens(
+        attempt, tokens
+    )
+    winner = first_best(perturbed)
     return take(tokens, winner), take(scores, winner)
 
 
@@ -110,14 +115,15 @@ def _judge(
         return possible, ~possible
     limit, mass, higher = rule.mass_limit(group.mass), group.block_mass, group.top > score
     at_most = jnp.where(higher, mass, 0.0).sum(1, keepdims=True)
-    # Of a block's mass, its best token is above the score, and so is all that the rest cannot hold.
+    # A lower bound on a block's mass above `score`: its best token's weight, or its mass less the
+    # most that its other tokens could weigh at or below `score`.
     sure = mass - (BLOCK - 1) * rule.weight(score, group.peak)
     sure = jnp.maximum(sure, rule.weight(group.top, group.peak))
     at_least = jnp.where(higher, sure, 0.0).sum(1, keepdims=True)
     is_best = score == group.peak
     decided = is_best | rule.surely_under(at_most, limit) | rule.surely_over(at_least, limit)
 
-    def count_up(rows: Int32[Array, " some"]) -> tuple[Array, Array]:
+    def sum_above(rows: Int32[Array, " some"]) -> tuple[Array, Array]:
         some = group[rows]
         scores, _ = some.read_all()
         above = row_sum(jnp.where(scores > score[rows], some.rule.weight(scores, some.peak), 0.0))
@@ -125,7 +131,7 @@ def _judge(
         return above, above
 
     at_least, at_most = update_rows(
-        (possible & ~decided)[:, 0], count_up, (at_least, at_most), group_size(rule.vocab)
+        (possible & ~decided)[:, 0], sum_above, (at_least, at_most), group_size(rule.vocab)
     )
     accepted = possible & (is_best | rule.surely_under(at_most, limit))
     return accepted, ~possible | rule.surely_over(at_least, limit)

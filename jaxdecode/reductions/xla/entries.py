@@ -19,7 +19,7 @@ def source_of(batch: Rows, index: Int32[Array, " rows"]) -> Int32[Array, " rows"
 
 
 def rule_of(batch: Rows, index: Int32[Array, " rows"]) -> Rule:
-    """The rule of these rows, over columns."""
+    """The rule of these rows, with settings of shape `[rows, 1]`."""
 
     def column(values: Shaped[Array, " entries"]) -> Shaped[Array, "rows 1"]:
         return batch.entry(values, index)[:, None]
@@ -28,7 +28,7 @@ def rule_of(batch: Rows, index: Int32[Array, " rows"]) -> Rule:
 
 
 def noise_of(keys: Keys, count: int, index: Int32[Array, " rows"]) -> Noise:
-    """The noise of these rows, out of `count`, over columns."""
+    """The noise of these rows, in a batch of `count`, with keys of shape `[rows, 1]`."""
     key, place = jnp.divmod(index, count // len(keys.words))
     words = keys.words[key]
     return keys.noise(_threefry, (words[:, :1], words[:, 1:]), place[:, None])

@@ -1,9 +1,11 @@
 """The last position whose residual is large enough, and a token from that residual."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Bool, Float32, Int32
 
 from jaxdecode.reductions.columns import Columns
 from jaxdecode.reductions.constants import BLOCK, RESIDUAL_ATTEMPT
@@ -12,21 +14,29 @@ from jaxdecode.reductions.residuals import Residuals
 from jaxdecode.reductions.rows import Rows
 from jaxdecode.reductions.rule import Rule
 from jaxdecode.reductions.sharding import vary_like
-from jaxdecode.reductions.xla.blocks import Share, first_best, take
+from jaxdecode.reductions.xla.blocks import LocalBlocks, first_best, take
 from jaxdecode.reductions.xla.control import group_size, update_rows
 from jaxdecode.reductions.xla.entries import noise_of, rule_of, source_of
 
 PerRequest = Int32[Array, " requests"]
 
 
+class _Search(NamedTuple):
+    """Each request's latest position, its token there, and whether to try an earlier one."""
+
+    position: PerRequest
+    token: PerRequest
+    is_pending: Bool[Array, " requests"]
+
+
 def residual(
     target: Rows, draft: Rows | None, residuals: Residuals, keys: Keys
 ) -> tuple[PerRequest, PerRequest]:
     """Each request's chosen position, and its token there, or -1 if the target is invalid."""
-    requests, positions = residuals.need.shape
-    columns, share = target.columns, Share(target.columns)
+    requests, positions = residuals.min_mass.shape
+    columns, local = target.columns, LocalBlocks(target.columns)
     width = columns.width if columns.is_split else columns.vocab
-    places = lax.broadcasted_iota(jnp.int32, residuals.need.shape, 1)
+    places = lax.broadcasted_iota(jnp.int32, residuals.min_mass.shape, 1)
 
     def weights_at(index: PerRequest, position: PerRequest) -> Float32[Array, "requests vocab"]:
         def read(batch: Rows, each: int) -> tuple[Rule, Array]:
@@ -37,27 +47,28 @@ def residual(
         tokens = columns.tokens((len(index), width))
         return here.weights(read(target, positions), draft and read(draft, positions - 1), tokens)
 
-    def try_next(
-        state: tuple[PerRequest, PerRequest, Array],
-    ) -> tuple[PerRequest, PerRequest, Array]:
-        def attempt(index: PerRequest) -> tuple[PerRequest, PerRequest, Array]:
-            is_open = (residuals.need[index] < jnp.inf) & (places[index] < state[0][index, None])
+    def try_next(state: _Search) -> _Search:
+        def attempt(index: PerRequest) -> _Search:
+            is_open = (residuals.min_mass[index] < jnp.inf) & (
+                places[index] < state.position[index, None]
+            )
             position = jnp.where(is_open, places[index], 0).max(1)
             weights = weights_at(index, position)
-            masses = lax.optimization_barrier(share.blocks(weights, 0.0).sum(2))
-            masses = columns.add(share.spread(masses, 0.0))
+            masses = lax.optimization_barrier(local.blocks(weights, 0.0).sum(2))
+            masses = columns.add(local.spread(masses, 0.0))
             total = masses.sum(1)
             token = jnp.where(
                 total > 0, _draw(weights, masses, noise_of(keys, requests, index), columns), -1
             )
-            return position, token, (total <= residuals.need[index, position]) & (position > 0)
+            is_pending = (total <= residuals.min_mass[index, position]) & (position > 0)
+            return _Search(position, token, is_pending)
 
-        return update_rows(state[2], attempt, state, group_size(target.vocab))
+        return update_rows(state.is_pending, attempt, state, group_size(target.vocab))
 
     start = jnp.full(requests, positions, jnp.int32)
-    state = vary_like((start, start, start > 0), residuals)
-    position, token, _ = lax.while_loop(lambda state: state[2].any(), try_next, state)
-    return position, token
+    state = vary_like(_Search(position=start, token=start, is_pending=start > 0), residuals)
+    end = lax.while_loop(lambda state: state.is_pending.any(), try_next, state)
+    return end.position, end.token
 
 
 def _draw(

@@ -13,7 +13,7 @@ from jaxdecode.reductions.columns import Columns
 from jaxdecode.reductions.rows import Rows
 from jaxdecode.reductions.rule import Rule
 from jaxdecode.reductions.xla.blocks import (
-    Share,
+    LocalBlocks,
     as_blocks,
     first_best,
     read_blocks,
@@ -32,7 +32,7 @@ _SHARED_ELEMENTS = 2**23
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """Some rows of a batch, with their summary. What a row has one of is a column.
+    """Some rows of a batch, with their summary. A value for each row has shape `[rows, 1]`.
 
     Attributes:
       batch: the whole batch.
@@ -49,12 +49,13 @@ class Group:
     peak: Float32[Array, "rows 1"]
 
     def __getitem__(self, rows: Int32[Array, " some"]) -> "Group":
-        fields = (self.index, self.top, self.total, self.peak)
-        return Group(self.batch, *(field[rows] for field in fields))
+        return Group(
+            self.batch, self.index[rows], self.top[rows], self.total[rows], self.peak[rows]
+        )
 
     @property
     def rule(self) -> Rule:
-        """The rows' rule, over columns."""
+        """The rows' rule, with settings of shape `[rows, 1]`."""
         return rule_of(self.batch, self.index)
 
     @property
@@ -73,38 +74,35 @@ class Group:
         return self.block_mass.sum(1, keepdims=True)
 
     def read_all(self) -> tuple[Float32[Array, "rows width"], Int32[Array, "rows width"]]:
-        """The scores and tokens of all of this device's columns. Padding has a dead score."""
+        """The scores and tokens of all of this device's columns. Padding has a masked score."""
         columns, stored = self.batch.columns, self.batch.scores[source_of(self.batch, self.index)]
         scores = self.rule.read(stored if columns.is_split else stored[:, : columns.vocab])
         tokens = columns.tokens(scores.shape)
         if columns.is_split:
-            scores = jnp.where(tokens < columns.vocab, scores, self.rule.dead)
+            scores = jnp.where(tokens < columns.vocab, scores, self.rule.masked)
         return scores, tokens
 
     def best(self, k: int) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
         """The k best scores and their tokens. Ties go to the lowest token."""
         if self.batch.columns.is_split:
-            return best_of_devices(_one_zero(self.read_all()[0]), k, self.batch.columns)
+            return best_of_devices(_unsigned_zero(self.read_all()[0]), k, self.batch.columns)
 
         def read(blocks: Int32[Array, "rows chosen"]) -> tuple[Array, Array]:
             scores, tokens = self.read(blocks)
-            return _one_zero(scores), tokens
+            return _unsigned_zero(scores), tokens
 
-        return best_of_blocks(_one_zero(self.top), read, k)
+        return best_of_blocks(_unsigned_zero(self.top), read, k)
 
     def read(
         self, blocks: Int32[Array, "rows chosen"]
     ) -> tuple[Float32[Array, "rows pool"], Int32[Array, "rows pool"]]:
-        """The scores and tokens of the chosen blocks. Token -1 is padding, with a dead score."""
-        given, columns = (
-            (self.batch.scores, source_of(self.batch, self.index), blocks),
-            self.batch.columns,
-        )
+        """The scores and tokens of the chosen blocks. Token -1 is padding, with a masked score."""
+        columns, source = self.batch.columns, source_of(self.batch, self.index)
         if columns.is_split:
-            stored, tokens = read_split_blocks(*given, columns)
+            stored, tokens = read_split_blocks(self.batch.scores, source, blocks, columns)
         else:
-            stored, tokens = read_blocks(*given, columns.vocab)
-        return jnp.where(tokens >= 0, self.rule.read(stored), self.rule.dead), tokens
+            stored, tokens = read_blocks(self.batch.scores, source, blocks, columns.vocab)
+        return jnp.where(tokens >= 0, self.rule.read(stored), self.rule.masked), tokens
 
     def best_token(self) -> Int32[Array, "rows 1"]:
         """The lowest token among each row's maxima."""
@@ -124,8 +122,8 @@ def map_groups(select: Callable[[Group], Tree], batch: Rows) -> Tree:
         batch = dataclasses.replace(batch, scores=edited, edits=None)
     everything = jnp.arange(batch.count, dtype=jnp.int32)
     if batch.source is None:
-        summary = _summarise(batch.scores, rule_of(batch, everything), batch.columns)
-        return select(_group(batch, everything, *summary))
+        top, total = _summarise(batch.scores, rule_of(batch, everything), batch.columns)
+        return select(_group(batch, everything, top, total))
 
     # The summary depends on the temperature alone, so rows that agree on it can share theirs.
     temperature = batch.settings.get("temperature")
@@ -151,8 +149,8 @@ def map_groups(select: Callable[[Group], Tree], batch: Rows) -> Tree:
 def _summarise(
     stored: Float[Array, "rows width"], rule: Rule, columns: Columns
 ) -> tuple[Float32[Array, "rows blocks"], Float32[Array, "rows blocks"]]:
-    share = Share(columns)
-    blocks = share.blocks(rule.read(stored), rule.dead)
+    local = LocalBlocks(columns)
+    blocks = local.blocks(rule.read(stored), rule.masked)
     top, each = blocks.max(2, keepdims=True), rule
     if rule.temperature is not None:
         each = dataclasses.replace(rule, temperature=rule.temperature[..., None])
@@ -160,13 +158,13 @@ def _summarise(
     top, total = lax.optimization_barrier((top[..., 0], each.weight(blocks, top).sum(2)))
     if not columns.is_split:
         return top, total
-    mine, total = share.spread(top, rule.dead), share.spread(total, 0.0)
+    mine, total = local.spread(top, rule.masked), local.spread(total, 0.0)
     top = columns.largest(mine)
     return top, columns.add(total * rule.weight(mine, top))
 
 
-def _one_zero(scores: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
-    """`lax.top_k` would put +0 before -0, where they should tie."""
+def _unsigned_zero(scores: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    """Turns -0 into +0, since `lax.top_k` would order the two and they should tie."""
     return jnp.where(scores == 0, 0.0, scores)
 
 

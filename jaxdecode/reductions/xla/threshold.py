@@ -26,7 +26,7 @@ _SHORTLISTS = (64, 256)
 
 
 class Kept(NamedTuple):
-    """Candidates among which are all of a row's kept tokens: those that reach `floor`.
+    """Candidates that include all of a row's kept tokens, which are those that reach `floor`.
 
     `columns` says whether other devices hold some of the candidates.
     """

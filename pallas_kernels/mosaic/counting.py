@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32
 
-from pallas_kernels.mosaic import primitives, team
+from pallas_kernels.mosaic import primitives, warpgroups
 from pallas_kernels.mosaic.primitives import Layout
 from pallas_kernels.mosaic.row import POOL, Row, per_thread
 
@@ -29,57 +29,63 @@ class Weights(NamedTuple):
     blocks: Float32[Array, " blocks"]
     block_size: int
 
-    def sure(self, top: Float32[Array, " blocks"], score: Mass) -> Float32[Array, " blocks"]:
-        """The least mass that a block with a higher top holds above `score`.
+    def lower_bound(self, top: Float32[Array, " blocks"], score: Mass) -> Float32[Array, " blocks"]:
+        """A lower bound on the mass above `score` in each block whose maximum is above it.
 
-        That is its best token, and all that the other tokens could not hold below `score`.
+        It is the best token's weight, or the block's mass less the most that its other tokens
+        could weigh at or below `score`.
         """
         return jnp.maximum(self.of(top), self.blocks - (self.block_size - 1) * self.of(score))
 
 
-class Tally(NamedTuple):
+class CountAndMass(NamedTuple):
     """How many tokens, and of what mass."""
 
     count: Count  # type: ignore[assignment]
     mass: Mass
 
     @classmethod
-    def nothing(cls) -> "Tally":
+    def zero(cls) -> "CountAndMass":
         """No tokens."""
         return cls(jnp.int32(0), jnp.float32(0))
 
-    def reaches(self, goal: "Tally") -> Flag:
+    def reaches(self, goal: "CountAndMass") -> Flag:
         """Whether either measure is enough."""
         return (self.count >= goal.count) | (self.mass >= goal.mass)
 
-    def plus(self, other: "Tally") -> "Tally":
-        """The tally of both."""
-        return Tally(self.count + other.count, self.mass + other.mass)
+    def plus(self, other: "CountAndMass") -> "CountAndMass":
+        """The sum of both."""
+        return CountAndMass(self.count + other.count, self.mass + other.mass)
 
 
 class Pool(NamedTuple):
-    """The pool holds the tokens of an earlier, wider span, if `size` did not overflow it."""
+    """The candidates in shared memory: how many, and the tokens that score above them all.
+
+    A `size` above `POOL` means that they did not fit.
+    """
 
     size: Count
-    above: Tally
+    above: CountAndMass
 
     @classmethod
     def unfilled(cls) -> "Pool":
         """A pool that holds nothing of use."""
-        return cls(jnp.int32(POOL + 1), Tally.nothing())
+        return cls(jnp.int32(POOL + 1), CountAndMass.zero())
 
     @property
     def is_complete(self) -> Flag:
-        """Whether it holds every token from that span's low level up."""
+        """Whether it holds every token from its lowest level up."""
         return (self.size <= POOL) & (self.above.count == 0)
 
 
-def sift(row: Row, weights: Weights | None, low: Level, last: Level) -> tuple[Tally, Tally]:
-    """Pools the tokens from `low` to `last`. Tallies those from `low` up, and those over `last`."""
+def collect_window(
+    row: Row, weights: Weights | None, low: Level, last: Level
+) -> tuple[CountAndMass, CountAndMass]:
+    """Pools the tokens from `low` to `last`. Measures those from `low` up, and above `last`."""
 
     def visit(
-        carry: tuple[Count, Array, Tally], scores: Array, tokens: Array, layout: Layout
-    ) -> tuple[Count, Array, Tally]:
+        carry: tuple[Count, Array, CountAndMass], scores: Array, tokens: Array, layout: Layout
+    ) -> tuple[Count, Array, CountAndMass]:
         size, mass, above = carry
         reaches, exceeds = row.order.reaches(scores, low), row.order.exceeds(scores, last)
         above = _count_in(above, weights, scores, exceeds, layout)
@@ -90,44 +96,46 @@ def sift(row: Row, weights: Weights | None, low: Level, last: Level) -> tuple[Ta
     start = jnp.int32(0), per_thread(0, jnp.float32), _no_partials()
     size, mass, above = row.sweep(row.list_blocks(low), visit, start)
     above = _total(above, weights)
-    return Tally(above.count + size, above.mass if weights is None else team.total(mass)), above
+    return CountAndMass(
+        above.count + size, above.mass if weights is None else warpgroups.reduce_sum(mass)
+    ), above
 
 
 def mass_above(row: Row, weights: Weights, score: Float32[Array, ""]) -> Mass:
-    """The mass that beats `score`. A sweep is bound by its instructions, so `sift` is slower."""
+    """The mass above `score`, in fewer instructions than `collect_window` would take."""
 
     def visit(partials: Array, scores: Array, _: Array, layout: Layout) -> Array:
         chosen = jnp.where(scores > score, weights.of(scores), 0.0)
         return partials + primitives.thread_sum(chosen, layout)
 
     listed = row.list_blocks(row.order.level(score) + 1)
-    return team.total(row.sweep(listed, visit, per_thread(0, jnp.float32)))
+    return warpgroups.reduce_sum(row.sweep(listed, visit, per_thread(0, jnp.float32)))
 
 
-def tally_pool(row: Row, weights: Weights | None, pool: Pool, level: Level) -> Tally:
+def measure_pool(row: Row, weights: Weights | None, pool: Pool, level: Level) -> CountAndMass:
     """The tokens at `level` or above, for a level within the pool's span."""
 
-    def visit(partials: Tally, scores: Array, _: Array, layout: Layout) -> Tally:
+    def visit(partials: CountAndMass, scores: Array, _: Array, layout: Layout) -> CountAndMass:
         return _count_in(partials, weights, scores, row.order.reaches(scores, level), layout)
 
-    partials = row.scan_pool(pool.size, visit, _no_partials(), run=2 * team.size())
+    partials = row.scan_pool(pool.size, visit, _no_partials(), run=2 * warpgroups.count())
     return _total(partials, weights).plus(pool.above)
 
 
 def _count_in(
-    partials: Tally, weights: Weights | None, scores: Array, chosen: Array, layout: Layout
-) -> Tally:
+    partials: CountAndMass, weights: Weights | None, scores: Array, chosen: Array, layout: Layout
+) -> CountAndMass:
     count = partials.count + primitives.thread_sum(chosen.astype(jnp.int32), layout)
     if weights is None:
         return partials._replace(count=count)
     mass = primitives.thread_sum(jnp.where(chosen, weights.of(scores), 0.0), layout)
-    return Tally(count, partials.mass + mass)
+    return CountAndMass(count, partials.mass + mass)
 
 
-def _no_partials() -> Tally:
-    return Tally(per_thread(0, jnp.int32), per_thread(0, jnp.float32))
+def _no_partials() -> CountAndMass:
+    return CountAndMass(per_thread(0, jnp.int32), per_thread(0, jnp.float32))
 
 
-def _total(partials: Tally, weights: Weights | None) -> Tally:
-    mass = jnp.float32(0) if weights is None else team.total(partials.mass)
-    return Tally(team.total(partials.count), mass)
+def _total(partials: CountAndMass, weights: Weights | None) -> CountAndMass:
+    mass = jnp.float32(0) if weights is None else warpgroups.reduce_sum(partials.mass)
+    return CountAndMass(warpgroups.reduce_sum(partials.count), mass)

@@ -1,7 +1,7 @@
 """The warpgroups that work on one row in stage 2, and reductions over all of their threads.
 
 They run the same steps in lockstep, each on its own share of an array. Pallas reduces only within
-a lone warpgroup, so these are PTX. In interpret mode a team is one warpgroup.
+a lone warpgroup, so these are PTX. In interpret mode there is only one warpgroup.
 """
 
 import contextlib
@@ -24,12 +24,12 @@ from pallas_kernels.mosaic.order import Order
 from pallas_kernels.mosaic.primitives import SCALAR, THREADS, Layout, Ref, is_interpreted, strided
 
 AXIS = "warpgroup"
-MOST = 4
+MAX_PER_ROW = 4
 
 _parts: contextvars.ContextVar[Ref] = contextvars.ContextVar("parts")
 
 
-def parts_type(warpgroups: int) -> Any:
+def scratch_type(warpgroups: int) -> Any:
     """Shared memory for each warp's part of a reduction.
 
     It must come from Pallas. Memory declared in PTX would overlap all that Pallas allocates.
@@ -38,8 +38,8 @@ def parts_type(warpgroups: int) -> Any:
 
 
 @contextlib.contextmanager
-def reducing_through(parts: Ref) -> Iterator[None]:
-    """Lends that memory to the reductions of the kernel that is being traced."""
+def reduction_scratch(parts: Ref) -> Iterator[None]:
+    """Makes the reductions of the kernel that is being traced use this shared memory."""
     token = _parts.set(parts)
     try:
         yield
@@ -47,14 +47,14 @@ def reducing_through(parts: Ref) -> Iterator[None]:
         _parts.reset(token)
 
 
-def size() -> int:
+def count() -> int:
     """How many warpgroups there are."""
     return 1 if is_interpreted() else lax.axis_size(AXIS)
 
 
-def member() -> Int32[Array, ""]:
+def index() -> Int32[Array, ""]:
     """Which of them this is."""
-    return jnp.int32(0) if size() == 1 else lax.axis_index(AXIS)
+    return jnp.int32(0) if count() == 1 else lax.axis_index(AXIS)
 
 
 def share_layout(length: int) -> Layout:
@@ -62,9 +62,9 @@ def share_layout(length: int) -> Layout:
     return strided(length, math.gcd(length // THREADS, 4))
 
 
-def wait() -> None:
+def barrier() -> None:
     """Waits for all of them, and then sees what they wrote to shared memory."""
-    if size() > 1:
+    if count() > 1:
 
         @plgpu.inline_mgpu()
         def emit(_: Any) -> None:
@@ -73,17 +73,17 @@ def wait() -> None:
         emit()
 
 
-def total(values: Shaped[Array, " share"]) -> Shaped[Array, ""]:
+def reduce_sum(values: Shaped[Array, " share"]) -> Shaped[Array, ""]:
     """The sum, always in the same order."""
     return values.sum(dtype=values.dtype) if is_interpreted() else _reduce(values, "add")
 
 
-def smallest(values: Int32[Array, " share"]) -> Int32[Array, ""]:
+def reduce_min(values: Int32[Array, " share"]) -> Int32[Array, ""]:
     """The minimum."""
     return values.min() if is_interpreted() else _reduce(values, "min")
 
 
-def largest(values: Shaped[Array, " share"]) -> Shaped[Array, ""]:
+def reduce_max(values: Shaped[Array, " share"]) -> Shaped[Array, ""]:
     """The maximum. With a NaN among them it is arbitrary."""
     if is_interpreted():
         return values.max()
@@ -95,7 +95,7 @@ def largest(values: Shaped[Array, " share"]) -> Shaped[Array, ""]:
 
 
 def _reduce(values: Shaped[Array, " share"], operation: str) -> Shaped[Array, ""]:
-    is_float, layout, warps = values.dtype == jnp.float32, share_layout(len(values)), 4 * size()
+    is_float, layout, warps = values.dtype == jnp.float32, share_layout(len(values)), 4 * count()
 
     @plgpu.inline_mgpu(
         arg_types=(plgpu.RefType(), layout),

@@ -1,7 +1,8 @@
-"""The filters that come after top-k, top-p and min-p, each on what those before it kept.
+"""Top-n-sigma, typical, epsilon, eta and XTC, which run in that order after the basic filters.
 
-Top-n-sigma, epsilon and eta only raise a row's floor, so the passes apply them. Typical sampling
-and XTC can drop the best token, so they write the row out.
+Each acts on the tokens that those before it kept. Top-n-sigma, epsilon and eta only raise the
+lowest score that a row keeps, so the passes apply them. Typical sampling and XTC can drop the best
+token, so they make a new array of scores.
 """
 
 import dataclasses
@@ -23,7 +24,7 @@ def apply(
     settings: dict[str, Float32[Array, " _entries"]],
     implementation: Implementation | None,
 ) -> Rows:
-    """A batch that needs no further `settings` to have the distribution that they give."""
+    """A batch whose scores and floor already have the effect of these `settings`."""
     if batch.source is not None:
         return _apply_to_sources(batch, settings, implementation)
     if batch.from_probs:
@@ -54,7 +55,7 @@ def apply(
 def _apply_to_sources(
     batch: Rows, settings: dict[str, Array], implementation: Implementation | None
 ) -> Rows:
-    """Draws that agree on every setting still share their row. Others get a copy."""
+    """For rows that index shared scores. The scores are copied only if settings differ by row."""
     assert batch.source is not None
     if any(len(values) > 1 for values in (*settings.values(), *batch.settings.values())):
         copies = batch.scores.at[batch.source].get(mode="fill", wrap_negative_indices=False)
@@ -89,12 +90,12 @@ def _sigma_floor(batch: Rows, sigmas: Column) -> Column:
 
 def _probability_floor(filtered: Filtered, least: Column) -> Column:
     """The score at which a kept token has probability `least`."""
-    gap = jnp.log(least * filtered.cut.mass) / filtered.rule.cool(jnp.ones_like(least))
+    gap = jnp.log(least * filtered.cut.mass) / filtered.rule.apply_temperature(jnp.ones_like(least))
     return jnp.where(least == 0, -jnp.inf, filtered.cut.peak + gap)
 
 
 def _rewrite(filtered: Filtered, change: Callable[..., Wide], *shares: Column) -> Rows:
-    """The rows as log-probabilities, changed. Their temperature and filters are then spent."""
+    """The filtered log-probabilities after `change`, as a batch with no settings left to apply."""
     scores = filtered.batch.scores
     logprobs = filtered.logprobs(scores, filtered.keeps(scores, filtered.tokens))
     is_valid = filtered.is_valid & ~jnp.isnan(sum(map(_or_nan, shares)))
@@ -119,7 +120,7 @@ def _typical(filtered: Filtered, logprobs: Wide, mass: Column) -> Wide:
 
 
 def _xtc(filtered: Filtered, logprobs: Wide, chance: Column, threshold: Column) -> Wide:
-    """The mixture that comes of dropping, by chance, all top choices but the least likely."""
+    """Averages over XTC's coin flip, which drops all tokens above `threshold` but the lowest."""
     columns, probs = filtered.batch.columns, jnp.exp(logprobs)
     is_top: Bool[Array, "rows width"] = (probs >= threshold) & (logprobs > -jnp.inf)
     least = -columns.largest(jnp.where(is_top, -logprobs, -jnp.inf).max(1, keepdims=True))
