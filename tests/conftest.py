@@ -8,8 +8,10 @@ import jax
 import numpy as np
 import pytest
 
-# XLA's older CPU emitters compile three times as fast. Workers inherit the choice.
-if "--thorough" not in sys.argv and "PYTEST_XDIST_WORKER" not in os.environ:
+# XLA's older CPU emitters compile three times as fast, but users get the default ones, so CI also
+# runs a test of each step on those. Workers inherit the choice.
+_DEFAULT_EMITTERS = {"--thorough", "--default-emitters"} & set(sys.argv)
+if not _DEFAULT_EMITTERS and "PYTEST_XDIST_WORKER" not in os.environ:
     _QUICK = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
     os.environ["XLA_FLAGS"] = f"{_QUICK} {os.environ.get('XLA_FLAGS', '')}"
 
@@ -48,7 +50,14 @@ def pytest_runtest_setup(item):
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run the tests marked slow too")
+    parser.addoption(
+        "--default-emitters", action="store_true", help="use XLA's default CPU emitters"
+    )
     parser.addoption("--triton", action="store_true", help="interpret Triton in every kernel test")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "default_emitters: CI repeats it with --default-emitters")
 
 
 def need(name):

@@ -34,6 +34,13 @@ def interpret(*inputs, kernel, out_type, grid, num_warps, backend_options, **sta
         kind = tl.str_to_ty(f"*{_NAMES[array.dtype.name]}", None)
         return tl.tensor(interpreter.TensorHandle(np.array([array.ctypes.data], "u8"), kind), kind)
 
+    def binary_op(builder, lhs, rhs, op, original=interpreter.InterpreterBuilder.binary_op):
+        # The interpreter labels a comparison with its operands' type, so broadcasting a scalar one
+        # would turn it into floats.
+        result = original(builder, lhs, rhs, op)
+        is_flag = result.data.dtype == bool
+        return interpreter.TensorHandle(result.data, tl.int1) if is_flag else result
+
     def run(inputs):
         inputs = jax.tree.map(np.ascontiguousarray, inputs)
         # Junk, so that a read of what was never written shows.
@@ -43,7 +50,10 @@ def interpret(*inputs, kernel, out_type, grid, num_warps, backend_options, **sta
             patch, unpatched = interpreter._patch_lang, mock.Mock()
             scopes = [patch(kernel.fn), patch(tl.sum.fn)]
             try:
-                with mock.patch.object(interpreter, "_patch_lang", lambda _: unpatched):
+                with (
+                    mock.patch.object(interpreter, "_patch_lang", lambda _: unpatched),
+                    mock.patch.object(interpreter.InterpreterBuilder, "binary_op", binary_op),
+                ):
                     executor = Executor(kernel.rewrite(), kernel.arg_names, (grid,))
                     executor(*jax.tree.map(pointer, (*inputs, *outputs)), **static)
             finally:

@@ -32,7 +32,7 @@ def entry(
     dtype: tl.constexpr,
 ) -> tl.tensor:
     """This row's entry of an array, or `absent` if there is no such array."""
-    if rows_per_entry == 0:
+    if rows_per_entry == 0:  # In a conditional expression, Triton would compile both sides.
         value = tl.full((), absent, dtype)
     else:
         value = tl.load(ref + row // rows_per_entry)

@@ -122,6 +122,7 @@ def test_eos_ids_cannot_crowd_out_live_beams(backend):
     np.testing.assert_array_equal(jd.beam_finalize(state, params).tokens[0, :, 0], [0, 1])
 
 
+@pytest.mark.default_emitters
 def test_never_waits_for_a_longer_and_better_hypothesis(backend):
     def logits_after(_, tokens):
         eos = {0: 0.6, 4: 0.99}.get(len(tokens), 0.01)
@@ -151,6 +152,7 @@ def test_ties_go_to_the_lowest_parent_then_token_and_spare_beams_are_dead(backen
 
 
 @pytest.mark.parametrize("pool", [True, False])
+@pytest.mark.default_emitters
 def test_a_nan_ends_its_own_request_with_no_hypothesis(backend, pool):
     logits, params = constant([0.3, 0.5, 0.2], batch=3), jd.BeamParams(eos=0)
     # Before the first step beam 1 is dead, so what it holds does not matter.

@@ -31,11 +31,13 @@ HISTORY = history_of(PROMPTS, OUTPUTS)
 
 
 @pytest.mark.parametrize("names", [*PROCESSORS, "guidance bias repetition ngram banned min_length"])
+@pytest.mark.default_emitters
 def test_processors_equal_transformers_in_whatever_order_they_are_given(names):
     found = jd.process(LOGITS, [PROCESSORS[name] for name in names.split()[::-1]], HISTORY)
     np.testing.assert_allclose(found, references.load("processors")[names], atol=1e-5)
 
 
+@pytest.mark.default_emitters
 def test_penalties_and_dry_equal_their_definitions_with_settings_per_request():
     rng = np.random.default_rng(0)
     outputs = [[0, 1] * 40, *OUTPUTS[1:]]  # The first repeats past DRY's longest match.

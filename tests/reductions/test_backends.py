@@ -1,3 +1,5 @@
+import importlib
+import inspect
 import os
 import re
 import subprocess
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxdecode as jd
-from jaxdecode.reductions import backends
+from jaxdecode.reductions import backends, interface
 from tests.backends import HAS_KERNELS, HAS_TRITON, ON_HOPPER
 from tests.test_package import ROOT
 
@@ -78,6 +80,22 @@ def test_verification_lowers_for_cuda_and_writes_out_no_distribution(vocab, dtyp
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "jaxdecode_residual" in text
     assert not re.search(rf"stablehlo.exponential.*x{vocab}x", text)
+
+
+def test_each_back_end_provides_the_interface(backend):
+    def parameters(function):
+        found = inspect.signature(function).parameters.values()
+        return [(each.name, each.kind) for each in found if each.name != "self"]
+
+    if backend.name == "xla":
+        module, protocol = backends.xla, interface.Passes
+    else:
+        module = importlib.import_module(f"pallas_kernels.{backend.name}")
+        protocol = interface.Kernels
+    names = [name for name in dir(protocol) if not name.startswith("_")]
+    assert sorted(module.__all__) == names
+    for name in names:
+        assert parameters(getattr(module, name)) == parameters(getattr(protocol, name)), name
 
 
 def test_the_default_is_the_kernel_on_hopper_and_xla_elsewhere(pretend_gpu):

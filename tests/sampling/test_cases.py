@@ -42,6 +42,7 @@ def test_a_nan_spoils_only_its_own_row(backend, spoil):
         np.testing.assert_array_equal(tokens, np.where(np.arange(4) == row, -1, clean))
 
 
+@pytest.mark.default_emitters
 def test_invalid_rows_have_no_token_and_nan_probabilities(backend):
     logits = jnp.array([[-INF] * 4, [0, np.nan, 1, 2], [0, 0, 0, 99], [-INF] * 4])
     np.testing.assert_array_equal(backend.sample(KEY, logits, FOUR_FILTERS), [-1, -1, 3, -1])
@@ -60,6 +61,7 @@ def test_bad_traced_settings_spoil_only_their_rows(backend):
         np.testing.assert_array_equal(backend.sample(KEY, logits, bad), [-1, -1, -1, 3])
 
 
+@pytest.mark.default_emitters
 def test_bad_probabilities_spoil_only_their_rows(backend):
     probs = jnp.array([[0, 0], [-0.1, 1], [np.nan, 1], [0, 1]])
     np.testing.assert_array_equal(backend.sample_from_probs(KEY, probs), [-1, -1, -1, 1])
@@ -71,7 +73,7 @@ def test_neighbouring_floats_are_told_apart(backend):
     assert sets == [{2}, {1, 2}, {2}, {1, 2}]
 
 
-@pytest.mark.parametrize("vocab", [1, 127, 40001, 50257])
+@pytest.mark.parametrize("vocab", [1, 127, 40001, pytest.param(50257, marks=pytest.mark.slow)])
 def test_the_last_token_of_a_ragged_vocabulary(backend, vocab):
     logits = jnp.full((4, vocab), -100.0).at[:, -1].set(-50)
     np.testing.assert_array_equal(backend.sample(KEY, logits, FOUR_FILTERS), vocab - 1)

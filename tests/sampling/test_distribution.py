@@ -79,6 +79,7 @@ def test_each_filter_alone(backend, name):
 
 
 @pytest.mark.parametrize("setting", [{"top_p": 0.8}, {"top_k": 7000, "top_p": 0.9}])
+@pytest.mark.default_emitters
 def test_a_wrong_guess_of_the_threshold_is_put_right(backend, setting):
     logits = rows.misleading(20480 if backend.interpreted else 65536, [2, -2, -np.inf])
     keep = np.asarray(backend.filter_logits(logits, jd.SamplingParams(**setting))) > -np.inf
@@ -88,6 +89,7 @@ def test_a_wrong_guess_of_the_threshold_is_put_right(backend, setting):
 @pytest.mark.parametrize(
     ("dtype", "names"), [(jnp.float32, list(rows.CHOICES)), (jnp.bfloat16, ["top_p", "min_p"])]
 )
+@pytest.mark.default_emitters
 def test_renormalize_matches_the_oracle(backend, dtype, names):
     kinds = ["peaked", "wide", "flat", "tied", "sorted", "masked"] * (
         1 if backend.interpreted else 8
@@ -102,6 +104,7 @@ def test_renormalize_matches_the_oracle(backend, dtype, names):
     )
 
 
+@pytest.mark.default_emitters
 def test_entropy_matches_the_oracle(compiled):
     kinds = list(rows.KINDS) * 3
     logits, params = rows.make(kinds, 3000), rows.stack(rows.random_settings(len(kinds)))

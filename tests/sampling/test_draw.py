@@ -62,6 +62,7 @@ def test_the_distribution_test_catches_a_planted_bias():
     assert oracle.fit(tokens, oracle.probabilities(oracle.float64(logits[0]))) < SIGNIFICANCE
 
 
+@pytest.mark.default_emitters
 def test_a_draw_agrees_with_softmax_where_rounding_decides(compiled):
     """The mass above a token equals top_p, so it may stay or go, but in both calls alike."""
     logits = jnp.log(jnp.array([[0.5, 0.3, 0.15, 0.05]]))
@@ -162,6 +163,7 @@ def test_every_kind_of_key_works():
     assert len(np.unique(jd.sample(jax.random.key(0, impl="rbg"), logits))) > 55
 
 
+@pytest.mark.default_emitters
 def test_sample_with_logprobs_scores_its_own_draw(compiled):
     kinds = list(rows.KINDS) * 2
     each = rows.random_settings(len(kinds), names=["temperature", "top_k"])

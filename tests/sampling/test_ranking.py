@@ -25,6 +25,7 @@ def assert_top_k(backend, logits, k):
 @pytest.mark.parametrize(
     ("vocab", "k", "dtype"), [(5, 5, jnp.float16), (9001, 8, jnp.bfloat16), (6000, 20, jnp.float32)]
 )
+@pytest.mark.default_emitters
 def test_top_k_equals_lax(backend, vocab, k, dtype):
     assert_top_k(backend, rows.make(list(rows.KINDS), vocab, dtype), k)
 
@@ -48,6 +49,7 @@ def test_top_k_orders_nans_and_infinities_as_lax_does(backend):
     assert_top_k(backend, jnp.asarray(logits), 3)
 
 
+@pytest.mark.default_emitters
 def test_logprobs_match_the_oracle(compiled):
     kinds = ["peaked", "wide", "tied", "masked"] * 3
     logits = rows.make(kinds, 2000, jnp.bfloat16)

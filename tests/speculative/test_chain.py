@@ -22,6 +22,7 @@ def certain(tokens, vocab=5):
     return jnp.where(jax.nn.one_hot(jnp.array(tokens), vocab) > 0, 0, -jnp.inf)
 
 
+@pytest.mark.default_emitters
 def test_verify_ids():
     drafts = [[1, 2, 3], [1, 0, 3], [1, -1, 3], [-1, -1, -1], [1, 9, 3], [1, 2, 3], [1, 2, 3]]
     targets = [[1, 2, 3, 4]] * 4 + [[1, 9, 3, 4], [1, 2, 3, 4], [1, -1, 3, 4]]
@@ -37,6 +38,7 @@ def test_verify_ids():
 @pytest.mark.parametrize(
     ("method", "means"), [("token", [0.6, 0.96, 1.176]), ("block", [0.6, 1.04, 1.384])]
 )
+@pytest.mark.default_emitters
 def test_mean_accepted_drafts(compiled, method, means):
     target, draft = tiled([0.2, 0.4, 0.4], DRAWS, 4), tiled([0.1, 0.8, 0.1], DRAWS, 3)
     drafts = jd.sample_from_probs(KEY, draft)
@@ -115,6 +117,18 @@ def test_the_lossy_threshold():
     assert verdict.num_accepted.tolist() == [2, 1, 0]
 
 
+@pytest.mark.parametrize(
+    ("method", "threshold"), [("lossy_threshold", 0.5), ("lossy_typical", None)]
+)
+def test_the_distribution_test_catches_the_lossy_rules(method, threshold):
+    target, draft = np.array([0.1, 0.6, 0.3]), tiled(np.log([0.5, 0.45, 0.05]), DRAWS, 1)
+    drafts, logits = jd.sample(KEY, draft), tiled(np.log(target), DRAWS, 2)
+    first = jd.verify_chain(KEY, drafts, draft, logits, method=method, threshold=threshold).tokens[
+        :, 0
+    ]
+    assert oracle.fit(first, target) < 1e-4
+
+
 @METHODS
 def test_an_impossible_draft_is_rejected_whatever_the_bits(compiled, stuck_bits, method):
     vocab = 6 + stuck_bits % 2  # A shape of its own, so that the patched program is not reused.
@@ -125,6 +139,7 @@ def test_an_impossible_draft_is_rejected_whatever_the_bits(compiled, stuck_bits,
 
 
 @METHODS
+@pytest.mark.default_emitters
 def test_padding_limits_and_invalid_rows(backend, method):
     target, draft = certain([[1, 2, 4, 3]] * 8), certain([[1, 2, 4]] * 8)
     drafts = np.array([[1, 2, 4]] * 8)

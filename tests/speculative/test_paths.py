@@ -34,6 +34,7 @@ def walk(drafts, targets, paths, eos, budget):
 
 @settings(max_examples=150)
 @given(st.integers(0, 10**6), st.integers(1, 3))
+@pytest.mark.default_emitters
 def test_acceptance_and_packing_equal_plain_python(seed, vocab):
     rng = np.random.default_rng(seed)
     paths = np.full((BATCH, NODES, DEPTH + 1), -1)
@@ -70,6 +71,7 @@ def test_a_tree_of_the_root_alone():
 
 
 @pytest.mark.triton
+@pytest.mark.default_emitters
 def test_each_heads_best_tokens_fill_each_requests_tree(backend):
     logits = np.random.default_rng(0).normal(size=(2, 3, 2, 300)).astype(jnp.bfloat16)
     logits[0, 0], logits[1, 1, 1] = np.nan, np.nan

@@ -53,6 +53,7 @@ def test_twin_siblings_favour_no_token():
     assert oracle.fit(drawn[drawn[:, 0] == 0, 1], np.full(2, 0.5)) > 1e-4
 
 
+@pytest.mark.default_emitters
 def test_distinct_samples_go_on_past_the_filters_and_stop_at_the_impossible():
     logits = jnp.array([[1.0, 3.0, -jnp.inf, 2.0], [jnp.nan, 0, 0, 0]])
     drawn = jd.sample_distinct(KEY, logits, 4, jd.SamplingParams(temperature=0))
@@ -60,6 +61,7 @@ def test_distinct_samples_go_on_past_the_filters_and_stop_at_the_impossible():
 
 
 @pytest.mark.parametrize("sampled", [False, True])
+@pytest.mark.default_emitters
 def test_first_steps_limits_and_bad_rows(compiled, sampled):
     target = np.array(everywhere([0.0, 1.0, 0.0], 5))
     target[0, 1:], target[3, 2], target[4, [1, 3, 4]] = np.nan, np.nan, np.nan
