@@ -62,11 +62,11 @@ REQUEST = st.fixed_dictionaries(
     ("width", "vocab", "pool", "dtype"),
     [
         (1, 7, True, np.float32),
-        (3, 1301, True, jnp.bfloat16),
+        pytest.param(3, 1301, True, jnp.bfloat16, marks=pytest.mark.slow),
         (3, 9, False, np.float32),
         (8, 5, True, np.float32),
         (128, 6, True, np.float32),
-        (128, 300, False, np.float32),
+        pytest.param(128, 300, False, np.float32, marks=pytest.mark.slow),
     ],
 )
 def test_requests_with_mixed_settings_match_the_oracle(backend, width, vocab, pool, dtype):
@@ -99,7 +99,10 @@ def test_requests_with_mixed_settings_match_the_oracle(backend, width, vocab, po
     check()
 
 
-@pytest.mark.parametrize(("vocab", "dtype"), [(50257, jnp.bfloat16), (131072, jnp.float32)])
+@pytest.mark.parametrize(
+    ("vocab", "dtype"),
+    [(50257, jnp.bfloat16), pytest.param(131072, jnp.float32, marks=pytest.mark.slow)],
+)
 @pytest.mark.parametrize("width", [4, 128])
 @pytest.mark.heavy
 def test_every_kind_of_row_at_real_sizes(compiled, vocab, dtype, width):

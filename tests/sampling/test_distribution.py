@@ -33,7 +33,11 @@ def assert_filtered(logits, each, joint, keep=None, probs=None):
 
 @pytest.mark.parametrize(
     ("vocab", "dtype", "joint"),
-    [(300, jnp.float32, False), (9001, jnp.bfloat16, False), (12288, jnp.float16, True)],
+    [
+        (300, jnp.float32, False),
+        pytest.param(9001, jnp.bfloat16, False, marks=pytest.mark.slow),
+        (12288, jnp.float16, True),
+    ],
 )
 def test_softmax_matches_the_oracle(backend, vocab, dtype, joint):
     @settings(max_examples=3 if backend.interpreted else 60)
@@ -50,7 +54,11 @@ def test_softmax_matches_the_oracle(backend, vocab, dtype, joint):
 
 @pytest.mark.parametrize(
     ("vocab", "dtype", "joint"),
-    [(50257, jnp.float32, False), (131072, jnp.bfloat16, False), (40001, jnp.float16, True)],
+    [
+        (50257, jnp.float32, False),
+        pytest.param(131072, jnp.bfloat16, False, marks=pytest.mark.slow),
+        (40001, jnp.float16, True),
+    ],
 )
 @pytest.mark.heavy
 def test_filter_logits_keeps_the_oracles_set(compiled, vocab, dtype, joint):

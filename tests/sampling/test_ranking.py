@@ -32,7 +32,11 @@ def test_top_k_equals_lax(backend, vocab, k, dtype):
 
 @pytest.mark.parametrize(
     ("vocab", "k", "dtype"),
-    [(131072, 50, jnp.bfloat16), (50257, 1, jnp.float16), (50257, 1000, jnp.float32)],
+    [
+        pytest.param(131072, 50, jnp.bfloat16, marks=pytest.mark.slow),
+        (50257, 1, jnp.float16),
+        (50257, 1000, jnp.float32),
+    ],
 )
 @pytest.mark.heavy
 def test_top_k_equals_lax_at_real_sizes(compiled, vocab, k, dtype):
