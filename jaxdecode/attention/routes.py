@@ -101,7 +101,7 @@ def _gpu_route(
         return None
     if past.own is None:
         is_plain = weighting.window is None and weighting.softcap is None
-        has_cudnn = min(backends._gpu_generations(), default=0) >= 8
+        has_cudnn = min(backends.gpu_generations(), default=0) >= 8
         return _prompt_in_cudnn if has_cudnn and is_plain and size in range(8, 129, 8) else None
     if (implementation or backends.default_backend().name) != "mosaic":
         return None

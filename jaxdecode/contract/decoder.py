@@ -173,8 +173,8 @@ class Decoder(Runner):
             )
             if getattr(output, "shape", ())[:-1] != tokens.shape:
                 raise ValueError(
-                    f"apply must return one array of shape [batch, new, width]. For tokens of shape "
-                    f"{tokens.shape} it gave {jax.tree.map(jnp.shape, output)}."
+                    "apply must return one array of shape [batch, new, width]. For tokens of "
+                    f"shape {tokens.shape} it gave {jax.tree.map(jnp.shape, output)}."
                 )
             return output
 
@@ -206,7 +206,7 @@ def _check_arity(apply: Callable[..., Array], has_context: bool) -> None:
         inspect.signature(apply).bind(*[None] * (4 + has_context))
     except TypeError as error:
         raise TypeError(
-            "The model's `apply` takes (weights, tokens, positions, attention), and a fifth "
-            f"argument exactly when the loop is given inputs=. Here it is {'' if has_context else 'not '}"
-            f"given them: {error}."
+            "The model's `apply` must take (weights, tokens, positions, attention), and a fifth "
+            "argument exactly when there are inputs= or an encoder's context. Here there are "
+            f"{'some' if has_context else 'none'}: {error}."
         ) from None

@@ -54,7 +54,8 @@ class OwnCache(Runner):
         axes = self._batch_axes(request)
         for name in (name for name, axis in axes.items() if axis == -1):
             raise ValueError(
-                f"Beams and samples cannot copy {name}. Give it one axis of the batch's size, or none."
+                f"Beams and samples cannot copy {name}. "
+                "Give it one axis of the batch's size, or none."
             )
         rows = jnp.indices((len(logits), request.copies), jnp.int32)[0]
         return Pass(logits[rows.ravel()], None, _Copies(cache, tuple(axes.values())).take(rows))

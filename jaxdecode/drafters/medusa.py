@@ -39,7 +39,8 @@ class MedusaDrafter:
         tree, hidden = request.tree, request.hidden
         if tree is None or hidden is None:
             raise TypeError(
-                "Medusa needs a tree, and hidden states from model.extend_tree or from_decoder's head=."
+                "Medusa needs a tree, and hidden states from model.extend_tree. "
+                "With from_decoder, pass head=."
             )
         wanted = (request.counts > 0) & (hidden != 0).any(1)
 

@@ -86,7 +86,7 @@ class Request:
         return as_prefill(prompts, inputs, self.max_new_tokens, copies, self.implementation)
 
     def for_samples(self, batch: int, samples: int) -> "Request":
-        """The same, where each prompt's settings hold for its samples, which have their own keys."""
+        """The same for each prompt's samples, which share its settings and have their own keys."""
 
         def repeated(leaf: Array) -> Array:
             is_per_prompt = jnp.shape(leaf)[:1] == (batch,)

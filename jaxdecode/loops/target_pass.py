@@ -17,6 +17,7 @@ from jaxdecode.sampling.ranking import logprobs
 from jaxdecode.speculative.chain import Method, verify_chain
 from jaxdecode.speculative.paths import at_nodes
 from jaxdecode.speculative.policies import Policy
+from jaxdecode.speculative.scores import Scores
 from jaxdecode.speculative.tree import judge_tree, keys_by_depth
 from jaxdecode.speculative.verdict import Limits, Verdict, count_leading
 from jaxdecode.trees.tree import Tree
@@ -93,8 +94,8 @@ def over_tree(
     if draft_logits is None:  # With the keys of `generate`, matching draws its very tokens.
         keys, draft = keys_by_depth(request.keys, state.output.lengths, tree), None
     else:
-        keys, draft = keys[:, None], (draft_logits, request.params)
-    target = processed, request.params
+        keys, draft = keys[:, None], Scores(draft_logits, request.params)
+    target = Scores(processed, request.params)
     verdict = judge_tree(
         keys, fed, draft, target, tree, options.threshold, _limits(state), request.vocab_options
     )

@@ -69,7 +69,7 @@ def run(
     return on_cuda()
 
 
-def _gpu_generations() -> list[float]:
+def gpu_generations() -> list[float]:
     """The compute capabilities of this process's NVIDIA GPUs."""
     devices = [device for device in jax.local_devices() if device.platform == "gpu"]
     cuda = [device for device in devices if "cuda" in device.client.platform_version.lower()]
@@ -79,7 +79,7 @@ def _gpu_generations() -> list[float]:
 def _obstacle(kind: str) -> str | None:
     """Why these kernels cannot be built in this process, if they cannot."""
     needed, gpus = _OLDEST[kind]
-    if (oldest := min(_gpu_generations(), default=needed)) < needed:
+    if (oldest := min(gpu_generations(), default=needed)) < needed:
         return f"the kernels need {gpus}, and this one has capability {oldest}"
     if jax.__version_info__ < _KERNELS_NEED_JAX:
         return f"the kernels need JAX 0.11.2 or later (Python 3.12), and this is {jax.__version__}"
@@ -116,7 +116,7 @@ def default_backend() -> Backend:
       >>> jd.default_backend().name in ("xla", "mosaic", "triton")
       True
     """
-    if not (generations := _gpu_generations()):
+    if not (generations := gpu_generations()):
         return Backend("xla", f"JAX sees no NVIDIA GPU, and runs on {jax.default_backend()}")
     kind: Implementation = "mosaic" if min(generations) >= _OLDEST["mosaic"][0] else "triton"
     if obstacle := _obstacle(kind):
@@ -126,7 +126,7 @@ def default_backend() -> Backend:
 
 @functools.cache
 def _default() -> str:
-    backend, oldest = default_backend(), min(_gpu_generations(), default=0.0)
+    backend, oldest = default_backend(), min(gpu_generations(), default=0.0)
     # Triton is optional, so only a user who has installed it expects its kernels.
     wants_triton = oldest >= _OLDEST["triton"][0] and importlib.util.find_spec("jax_triton")
     if backend.name == "xla" and (oldest >= _OLDEST["mosaic"][0] or wants_triton):

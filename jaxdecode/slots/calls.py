@@ -191,8 +191,8 @@ def slots_step(
       drafter: the slots' drafter, if they have one.
       proposal: from `slots_propose` with the same `order`, as in `speculative_step`.
       bitmask: as in the loop's step, with a row for each row of the info.
-      steps: takes so many steps in one call, which hides the host's time. The info's tokens are then
-        `[rows, new]`, padded with -1, and a search's have a last axis for the steps. Static.
+      steps: takes so many steps in one call, which hides the host's time. The info's tokens are
+        then `[rows, new]`, padded with -1, and a search's have a last axis for the steps. Static.
 
     Returns:
       The slots, and the loop's info, with a row for each entry of the padded `order`.
@@ -276,7 +276,8 @@ def _check_room(
         and (length := jax.device_get(lengths).max()) > most
     ):
         raise ValueError(
-            f"With resume=True the conversation has {length} tokens, but max_prompt_length is {most}."
+            f"With resume=True the conversation has {length} tokens, "
+            f"but max_prompt_length is {most}."
         )
 
 

@@ -185,7 +185,7 @@ def _take(slots: Slots, order: Int32[Array, " some"]) -> Any:
 
 
 def _distinct(index: Int32[Array, " some"], slots: Slots) -> Int32[Array, " some"]:
-    """An index on the device cannot be checked, so a repeat, or one that names no slot, becomes -1."""
+    """On the device nothing can be refused, so a repeat or a slot that is none becomes -1."""
     is_repeat = jnp.tril(index[:, None] == index[None], k=-1).any(1)
     return jnp.where((index >= 0) & (index < len(slots.occupied)) & ~is_repeat, index, -1)
 

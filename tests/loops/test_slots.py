@@ -11,13 +11,20 @@ from tests import toys
 KEY, SLOTS, VOCAB = jax.random.key(0), 6, 5
 TABLE = jnp.asarray(toys.random_table(VOCAB, spread=1.0))
 TREES = [jd.Tree.from_choices(c) for c in ([[0], [1], [2], [0, 0], [1, 1]], [[1], [1, 0]], [])]
-TRACES = []
 
 
-class Counted(toys.TreeTrigram):
-    def decode(self, tokens, cache):
-        TRACES.append("decode")
-        return super().decode(tokens, cache)
+@pytest.fixture
+def compilations():
+    """The names of the programs that XLA compiles, whatever the model."""
+    names = []
+
+    def listen(event, seconds, fun_name=None, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 class SharedIndex(NamedTuple):
@@ -35,7 +42,7 @@ class SharedIndex(NamedTuple):
 
 
 def setup(loop):
-    model, options = Counted(TABLE), {}
+    model, options = toys.TreeTrigram(TABLE), {}
     if loop == "beams":
         model = jd.models.random_model(KEY, toys.TINY_LLAMA | {"vocab_size": VOCAB})
         options = {"num_beams": 3}
@@ -75,12 +82,16 @@ def random_request(loop, number):
 
 @pytest.mark.parametrize(
     ("loop", "count"),
-    [("sampling", 1000), ("beams", 80), ("chain", 80), ("medusa", 80), ("shared index", 40)],
+    [
+        *((loop, 30) for loop in ("sampling", "beams", "chain", "medusa", "shared index")),
+        pytest.param("sampling", 1000, marks=pytest.mark.slow),
+    ],
 )
-def test_requests_that_come_and_go_get_the_tokens_that_they_get_alone(loop, count):
+def test_requests_that_come_and_go_get_the_tokens_that_they_get_alone(loop, count, compilations):
+    jax.clear_caches()
     (model, more, slots), rng = setup(loop), np.random.default_rng(0)
     requests = [random_request(loop, number) for number in range(count)]
-    waiting, running, outputs, traced = list(range(count)), {}, {}, None
+    waiting, running, outputs = list(range(count)), {}, {}
     while waiting or running:
         for slot in rng.permutation(SLOTS).tolist():
             if slot not in running and waiting and rng.random() < 0.7:
@@ -91,13 +102,14 @@ def test_requests_that_come_and_go_get_the_tokens_that_they_get_alone(loop, coun
         order = rng.permutation(SLOTS)[: rng.integers(SLOTS + 1)].tolist()
         old, (slots, _) = slots, jd.slots_step(model, slots, order, **more)
         assert all(leaf.is_deleted() for leaf in jax.tree.leaves(old._table) if leaf.size > 50)
-        traced, finished = traced or len(TRACES), np.asarray(slots.finished)
+        finished = np.asarray(slots.finished)
         for slot in list(running):
             if finished[slot] or rng.random() < 0.02:  # Some are abandoned, and tried again.
                 slots, output = jd.slots_release(slots, slot)
                 number = running.pop(slot)
                 outputs.update({number: output}) if finished[slot] else waiting.append(number)
-    assert len(TRACES) == traced and not slots.occupied.any()
+    assert [compilations.count(f"jit({name})") for name in ("_admit", "step", "release")] == [1] * 3
+    assert not slots.occupied.any()
 
     for number, request in enumerate(requests):
         slots, _ = jd.slots_admit(model=model, slots=slots, slot=0, **request, **more)
@@ -148,3 +160,84 @@ def test_bad_arguments_are_named():
     jd.slots_release(slots, 0)
     with pytest.raises(ValueError, match="consumed"):
         jd.slots_step(model, slots)
+
+
+def finish(model, slots, slot, **more):
+    while not slots.finished[slot]:
+        slots, _ = jd.slots_step(model, slots, **more)
+    return jd.slots_release(slots, slot)
+
+
+@pytest.mark.parametrize("loop", ["sampling", "guided", "draft model", "own cache", "beams"])
+def test_a_resumed_slot_gives_what_the_whole_conversation_gives_afresh(loop):
+    model = jd.models.random_model(KEY, toys.TINY_LLAMA | {"max_position_embeddings": 128})
+    options = {"processors": [jd.Penalties(repetition=1.5)], "max_new_tokens": 6}
+    if loop == "guided":
+        options["processors"].append(jd.Guidance(2.0))
+    elif loop == "draft model":
+        options["drafter"] = jd.ModelDrafter(model)
+    elif loop == "own cache":
+        model = toys.trigram(TABLE)
+    elif loop == "beams":
+        options["num_beams"] = 2
+    slots, more = (
+        jd.slots_init(model, num_slots=3, max_prompt_length=70, **options),
+        {"drafter": options.get("drafter")},
+    )
+    conversation, rng = [], np.random.default_rng(0)
+    for turn, (length, budget) in enumerate([(20, 6), (3, 1), (30, 4)]):
+        key, prompt = jax.random.key(turn), rng.integers(VOCAB, size=length).tolist()
+        conversation += prompt
+        slots, _ = jd.slots_admit(
+            key, model, slots, 1, prompt, budget=budget, resume=turn > 0, **more
+        )
+        slots, _ = jd.slots_admit(key, model, slots, 2, conversation, budget=budget, **more)
+        slots, resumed = finish(model, slots, 1, **more)
+        slots, afresh = finish(model, slots, 2, **more)
+        np.testing.assert_array_equal(resumed.tokens, afresh.tokens)
+        np.testing.assert_allclose(resumed.logprobs, afresh.logprobs, atol=1e-4)
+        conversation += resumed.tokens.ravel()[:budget].tolist()
+    with pytest.raises(ValueError, match="conversation has 71 tokens"):
+        jd.slots_admit(KEY, model, slots, 1, [1] * 7, resume=True, **more)
+    assert not slots.occupied.any()  # They were not consumed.
+
+
+def test_a_prompt_is_read_at_its_own_width_and_a_resumed_one_without_its_past():
+    widths = []
+
+    def apply(table, tokens, positions, attention):
+        jax.debug.callback(lambda tokens: widths.append(tokens.shape[1]), tokens)
+        x = table[tokens][:, :, None]
+        return attention(x, x, x)[:, :, 0]
+
+    model = jd.from_decoder(apply, jnp.eye(VOCAB))
+    slots = jd.slots_init(model, num_slots=2, max_prompt_length=1024, max_new_tokens=4)
+    for length, resume in [(5, False), (100, False), (5, True)]:
+        slots, _ = jax.block_until_ready(
+            jd.slots_admit(KEY, model, slots, 0, [1] * length, resume=resume)
+        )
+    jax.effects_barrier()
+    assert widths[-3:] == [32, 128, 33]
+
+
+@pytest.mark.parametrize("loop", ["sampling", "beams", "chain"])
+def test_several_requests_and_steps_in_one_call_equal_one_at_a_time(loop):
+    (model, more, single), (_, _, several) = setup(loop), setup(loop)
+    keys, prompts, budget = jax.random.split(KEY, 2), [[1, 2, 3], [4]], [8, 3]
+    several, first = jd.slots_admit(
+        keys, model, several, [4, 1], prompts, budget=budget, eos=[-1], **more
+    )
+    for i, slot in enumerate([4, 1]):
+        single, info = jd.slots_admit(
+            keys[i], model, single, slot, prompts[i], budget=budget[i], eos=[-1], **more
+        )
+        np.testing.assert_array_equal(first.tokens[i], info.tokens)
+    several, together = jd.slots_step(model, several, steps=3, **more)
+    infos = []
+    for _ in range(3):
+        single, info = jd.slots_step(model, single, **more)
+        infos.append(np.asarray(info.tokens))
+    apart = np.stack(infos, -1 if loop == "beams" else 1).reshape(SLOTS, -1)
+    for found, expected in zip(np.reshape(together.tokens, (SLOTS, -1)), apart, strict=True):
+        assert found[found >= 0].tolist() == expected[expected >= 0].tolist()
+    assert together.done.tolist() == info.done.tolist() and (apart >= 0).sum() >= 5

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import time
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxdecode as jd
+from jaxdecode.loops import step_costs
 from tests import oracle, toys
 
 KEY, GREEDY = jax.random.key(0), jd.SamplingParams(temperature=0)
@@ -181,9 +183,26 @@ def test_prompt_lookup(prompt, output, shortest, expected):
     assert draft.tokens.tolist() == [expected]
 
 
-def test_measured_costs_make_a_policy():
-    costs = jd.measure_step_costs(TARGET, jd.PromptLookup(), PROMPTS, max_drafts=2)
-    assert costs.shape == (3,) and jd.ThroughputPolicy(costs).max_length == 2
+class Sleepy(NamedTuple):
+    """A drafter that takes 20 ms for each draft."""
+
+    def init(self, prompts, max_new_tokens):
+        return None
+
+    def propose(self, state, request):
+        def sleep(counts):
+            time.sleep(0.02 * counts.max())
+            return np.zeros((len(counts), request.max_drafts), np.int32)
+
+        shape = jax.ShapeDtypeStruct((len(request.counts), request.max_drafts), jnp.int32)
+        return jd.Draft(jax.pure_callback(sleep, shape, request.counts)), None
+
+
+def test_measured_costs_are_the_seconds_of_a_step():
+    with jax.transfer_guard("allow"):
+        costs = step_costs.measure_step_costs(TARGET, Sleepy(), PROMPTS, max_drafts=2)
+    np.testing.assert_allclose(costs - costs[0], [0, 0.02, 0.04], atol=0.009)
+    assert jd.ThroughputPolicy(costs)(1, 0.5) == 0
 
 
 @pytest.mark.parametrize(

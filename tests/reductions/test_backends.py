@@ -37,7 +37,7 @@ def edited_draw(logits, **options):
 @pytest.fixture
 def pretend_gpu(monkeypatch):
     def pretend(capability):
-        monkeypatch.setattr(backends, "_gpu_generations", lambda: [capability])
+        monkeypatch.setattr(backends, "gpu_generations", lambda: [capability])
         backends._default.cache_clear()
 
     yield pretend
