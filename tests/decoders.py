@@ -75,7 +75,8 @@ def next_logits(full_pass, *inputs):
 
     def after(sequence):
         padded = np.array([[*sequence, *[0] * (LONGEST - len(sequence))]], np.int32)
-        return np.asarray(run(padded, np.arange(LONGEST)[None], *inputs))[0, len(sequence) - 1]
+        logits = run(padded, np.arange(LONGEST)[None], *inputs)
+        return np.asarray(logits, np.float64)[0, len(sequence) - 1]
 
     return after
 

@@ -37,13 +37,14 @@ class OwnCache(Runner):
     """A `Model` as a `Runner`. It checks what the model returns, and copies its cache for beams."""
 
     hidden_model: Any  # See `hide_functions`.
+    is_hidden: bool = static()
     max_length: int | None = static(default=None)
     vocabulary: str | None = static(default=None)
 
     @property
     def model(self) -> Any:
         """The user's model."""
-        return reveal_constants(self.hidden_model)
+        return reveal_constants(self.hidden_model) if self.is_hidden else self.hidden_model
 
     def prefill(self, request: Prefill) -> Pass:
         """See `Runner`."""

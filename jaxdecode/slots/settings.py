@@ -85,7 +85,8 @@ class Settings(NamedTuple):
             tree=tree,
             inputs=inputs,
         )
-        return _override(self, own, count)
+        is_default = count == 1 and params is None and not jax.tree.leaves(own)
+        return self if is_default else _override(self, own, count)
 
     def _sampling(self, params: SamplingParams) -> SamplingParams:
         for name, value in vars(params).items():

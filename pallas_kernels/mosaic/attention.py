@@ -23,7 +23,7 @@ __all__ = ["MOST_NEW_TOKENS", "SIZES", "Cached", "New", "attend", "is_interprete
 SIZES = (64, 128, 256)
 MOST_NEW_TOKENS = 128
 _TILE = 64  # Queries in a program, and keys in a block.
-_STAGES = 3  # Blocks in flight.
+_STAGES = 2  # Blocks in flight. With more, fewer programs fit on a multiprocessor.
 _PROGRAMS, _MOST_SPLITS = 264, 16  # Two programs for each multiprocessor of an H100.
 _UNSEEN = -1e30  # Finite, so that seeing no key at all gives no NaN.
 _MATRIX = plgpu.Layout.WGMMA
@@ -57,6 +57,7 @@ class _Inputs(NamedTuple):
 
 class _Scratch(NamedTuple):
     queries: Any
+    outputs: Any
     log_sums: Any
     keys: Any
     values: Any
@@ -91,8 +92,12 @@ def attend(
 
     packed, visible, first_blocks = [_pad(queries, 2, tiles * tile)], None, None
     if new is not None:
-        packed += [_pad(new.keys, 2, width), _pad(new.values, 2, width)]
-        visible = _pad(_pad(new.visible.astype(jnp.int32), 1, tiles * _TILE), 2, width)
+        # Copies move 8 rows at a time and products take 16. Where that leaves 8 over, the 8 rows
+        # that come before in the packed array fill the gap, and are masked.
+        stored = _round_up(new.keys.shape[2], 8)
+        packed += [_pad(new.keys, 2, stored), _pad(new.values, 2, stored)]
+        visible = _pad(_pad(new.visible.astype(jnp.int32), 1, tiles * _TILE), 2, stored)
+        visible = jnp.pad(visible, ((0, 0), (0, 0), (width - stored, 0)))
     if cached.first_slots is not None:
         first_blocks = jnp.maximum(cached.first_slots.min(1), 0) // _TILE
         cached = cached._replace(first_slots=_pad(cached.first_slots, 1, tiles * _TILE))
@@ -107,6 +112,7 @@ def attend(
 
     scratch = _Scratch(
         queries=matrix(_TILE),
+        outputs=plgpu.SMEM((_TILE, size), queries.dtype),
         log_sums=plgpu.SMEM((_TILE,), jnp.float32),
         keys=matrix(_STAGES, _TILE),
         values=matrix(_STAGES, _TILE),
@@ -126,7 +132,9 @@ def attend(
     kernel = plgpu.kernel(
         body,
         out_type=(
-            jax.ShapeDtypeStruct((*shape, size), queries.dtype),
+            jax.ShapeDtypeStruct(
+                (*shape[:3], count if tiles == 1 else shape[3], size), queries.dtype
+            ),
             jax.ShapeDtypeStruct(shape, jnp.float32),
         ),
         scratch_types=tuple(scratch),
@@ -152,7 +160,7 @@ def _program(
     softcap: float | None,
 ) -> None:
     row, group, part = map(lax.axis_index, ("row", "group", "part"))
-    splits, padded_count, size = outputs.shape[0], outputs.shape[3], outputs.shape[4]
+    splits, padded_count, size = outputs.shape[0], log_sums.shape[3], outputs.shape[4]
     tile_index, split = lax.div(part, jnp.int32(splits)), lax.rem(part, jnp.int32(splits))
     tile, cached = min(padded_count, _TILE), inputs.cached
     own_queries, whole_tile = pl.ds(tile_index * tile, tile), pl.ds(tile_index * _TILE, _TILE)
@@ -160,9 +168,9 @@ def _program(
     # Rows of the tile past the queries hold garbage, which stays in those rows and is never stored.
     copies = [(own_queries, scratch.queries.at[pl.ds(0, tile)])]
     if inputs.visible is not None:
-        width = inputs.visible.shape[2]
-        copies += [(pl.ds(padded_count, width), scratch.new_keys)]
-        copies += [(pl.ds(padded_count + width, width), scratch.new_values)]
+        width, end = inputs.visible.shape[2], inputs.packed.shape[2]
+        copies += [(pl.ds((padded_count + end) // 2 - width, width), scratch.new_keys)]
+        copies += [(pl.ds(end - width, width), scratch.new_values)]
     for source, buffer in copies:
         plgpu.copy_gmem_to_smem(
             inputs.packed.at[row, group, source], buffer, scratch.packed_arrived
@@ -230,13 +238,14 @@ def _program(
     total = jnp.maximum(
         softmax.total, 1.0
     )  # The best key has weight 1, so only an empty sum moves.
-    scratch.queries[...] = (softmax.weighted / _across(total, size)).astype(outputs.dtype)
+    result = (softmax.weighted / _across(total, size)).astype(outputs.dtype)
+    scratch.outputs[...] = result
     scratch.log_sums[...] = softmax.maximum * math.log(2) + jnp.log(total)
     plgpu.commit_smem()
-    for buffer, target in ((scratch.queries, outputs), (scratch.log_sums, log_sums)):
-        plgpu.copy_smem_to_gmem(
-            buffer.at[pl.ds(0, tile)], target.at[split, row, group, own_queries]
-        )
+    for buffer, target in ((scratch.outputs, outputs), (scratch.log_sums, log_sums)):
+        count = min(target.shape[3], _TILE)
+        place = target.at[split, row, group, pl.ds(tile_index * count, count)]
+        plgpu.copy_smem_to_gmem(buffer.at[pl.ds(0, count)], place)
     plgpu.wait_smem_to_gmem(0)
 
 

@@ -223,7 +223,7 @@ def test_a_prompt_is_read_at_its_own_width_and_a_resumed_one_without_its_past():
 @pytest.mark.parametrize("loop", ["sampling", "beams", "chain"])
 def test_several_requests_and_steps_in_one_call_equal_one_at_a_time(loop):
     (model, more, single), (_, _, several) = setup(loop), setup(loop)
-    keys, prompts, budget = jax.random.split(KEY, 2), [[1, 2, 3], [4]], [8, 3]
+    keys, prompts, budget = jax.random.split(jax.random.key(0), 2), [[1, 2, 3], [4]], [8, 3]
     several, first = jd.slots_admit(
         keys, model, several, [4, 1], prompts, budget=budget, eos=[-1], **more
     )

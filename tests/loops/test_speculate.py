@@ -191,7 +191,7 @@ class Sleepy(NamedTuple):
 
     def propose(self, state, request):
         def sleep(counts):
-            time.sleep(0.02 * counts.max())
+            time.sleep(0.02 * np.asarray(counts).max())
             return np.zeros((len(counts), request.max_drafts), np.int32)
 
         shape = jax.ShapeDtypeStruct((len(request.counts), request.max_drafts), jnp.int32)

@@ -1,5 +1,6 @@
 """The layers that the architectures share. Each is a pytree of its tensors."""
 
+import math
 from typing import TypeAlias
 
 import jax.numpy as jnp
@@ -11,6 +12,27 @@ from jaxdecode._core.pytrees import pytree, static
 Hidden: TypeAlias = Float[Array, "batch new width"]
 
 
+def linear(
+    x: Float[Array, "*batch in"], weight: Float[Array, "out in"]
+) -> Float[Array, "*batch out"]:
+    """`x @ weight.T` in full precision. Left alone, a GPU rounds float32 to 10-bit mantissas."""
+
+    def plain(x: Array, weight: Array) -> Array:
+        return jnp.einsum("...i,oi->...o", x, weight, precision=lax.Precision.HIGHEST)
+
+    def weight_first(x: Array, weight: Array) -> Array:
+        # On a CPU, `weight @ x.T` is twice as fast for a few rows, and best at 2, 4 or 8 of them.
+        # The barriers keep XLA from undoing the transposes.
+        padding = (1 << (rows - 1).bit_length()) - rows if rows < 8 else 0
+        columns = lax.optimization_barrier(jnp.pad(x.reshape(rows, -1), ((0, padding), (0, 0))).T)
+        product = lax.optimization_barrier(weight @ columns)
+        return product.T[:rows].reshape(*x.shape[:-1], -1)
+
+    if (rows := math.prod(x.shape[:-1])) == 1:
+        return plain(x, weight)
+    return lax.platform_dependent(x, weight, cpu=weight_first, default=plain)
+
+
 @pytree
 class Dense:
     """A linear map."""
@@ -19,8 +41,7 @@ class Dense:
     bias: Float[Array, " out"] | None = None
 
     def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
-        # Left alone, a GPU multiplies float32 with 10-bit mantissas.
-        y = jnp.einsum("...i,oi->...o", x, self.weight, precision=lax.Precision.HIGHEST)
+        y = linear(x, self.weight)
         return y if self.bias is None else y + jnp.broadcast_to(self.bias, y.shape)
 
     def embed(self, ids: Int32[Array, "*batch"]) -> Float[Array, "*batch in"]:

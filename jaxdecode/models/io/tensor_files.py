@@ -40,7 +40,9 @@ def open_safetensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     def read(name: str) -> np.ndarray:
         if (dtype := file.get_slice(name).get_dtype()) not in ("F32", "F16", "BF16", "F64"):
             raise ValueError(f"The tensor {name} is stored as {dtype}, which is not supported.")
-        return file.get_tensor(name)
+        # Pages that were read count as the process's memory for as long as the file stays mapped.
+        with safetensors.safe_open(path, framework="numpy") as briefly:
+            return briefly.get_tensor(name)
 
     shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
     tensors = {name: Stored(shape, functools.partial(read, name)) for name, shape in shapes.items()}
