@@ -51,13 +51,21 @@ def replace(tree: Tree, **fields: Any) -> Tree:
 
 
 @pytree
-class _Constant:
-    value: Any = static()
+class _Hidden:
+    arrays: list[Any]
+    constants: tuple[Any, ...] = static()
+    structure: Any = static()
 
 
 def hide_constants(tree: Any) -> Any:
-    """Makes each leaf that is not an array static, so that `jit` takes a tree with functions."""
-    return jax.tree.map(lambda leaf: leaf if hasattr(leaf, "shape") else _Constant(leaf), tree)
+    """A flat list of the tree's arrays, with its other leaves and its structure as static data.
+
+    `jit` then takes a tree that holds functions, and need not walk a Flax module at every call.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    arrays = [leaf if hasattr(leaf, "shape") else None for leaf in leaves]
+    constants = tuple(None if hasattr(leaf, "shape") else leaf for leaf in leaves)
+    return _Hidden(arrays, constants, structure)
 
 
 def hide_functions(tree: Any) -> Any:
@@ -68,11 +76,9 @@ def hide_functions(tree: Any) -> Any:
 
 
 def reveal_constants(tree: Any) -> Any:
-    """The inverse of `hide_constants`."""
-
-    def is_hidden(node: Any) -> bool:
-        return isinstance(node, _Constant)
-
-    return jax.tree.map(
-        lambda leaf: leaf.value if is_hidden(leaf) else leaf, tree, is_leaf=is_hidden
-    )
+    """The inverse of `hide_constants` and of `hide_functions`."""
+    if not isinstance(tree, _Hidden):
+        return tree
+    pairs = zip(tree.arrays, tree.constants, strict=True)
+    leaves = [array if constant is None else constant for array, constant in pairs]
+    return jax.tree.unflatten(tree.structure, leaves)

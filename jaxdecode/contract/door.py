@@ -35,12 +35,7 @@ def as_runner(model: Any, *methods: str, name: str = "model") -> Runner:
             "or a NamedTuple, or use jax.tree_util.register_dataclass."
         )
     max_length = getattr(model, "max_length", None)
-    hidden = hide_functions(model)
-    return OwnCache(
-        hidden,
-        is_hidden=hidden is not model,
-        max_length=max_length if isinstance(max_length, int) else None,
-    )
+    return OwnCache(hide_functions(model), max_length if isinstance(max_length, int) else None)
 
 
 def _why_stepwise(model: Any) -> str:

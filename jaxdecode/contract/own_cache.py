@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxdecode._core.arguments import check_scores
-from jaxdecode._core.pytrees import pytree, reveal_constants, static
+from jaxdecode._core.pytrees import hide_functions, pytree, reveal_constants, static
 from jaxdecode.contract.batch_axes import Separately, batch_axes
 from jaxdecode.contract.protocols import Cache
 from jaxdecode.contract.runner import Pass, Prefill, Runner
@@ -37,14 +37,13 @@ class OwnCache(Runner):
     """A `Model` as a `Runner`. It checks what the model returns, and copies its cache for beams."""
 
     hidden_model: Any  # See `hide_functions`.
-    is_hidden: bool = static()
     max_length: int | None = static(default=None)
     vocabulary: str | None = static(default=None)
 
     @property
     def model(self) -> Any:
         """The user's model."""
-        return reveal_constants(self.hidden_model) if self.is_hidden else self.hidden_model
+        return reveal_constants(self.hidden_model)
 
     def prefill(self, request: Prefill) -> Pass:
         """See `Runner`."""
@@ -111,7 +110,7 @@ class OwnCache(Runner):
         """See `Runner`."""
         if all(axis == 0 for axis in self._batch_axes(request).values()):
             return self
-        return dataclasses.replace(self, hidden_model=Separately(self.hidden_model))
+        return dataclasses.replace(self, hidden_model=hide_functions(Separately(self.model)))
 
     def _read(self, request: Prefill) -> tuple[Float[Array, "batch vocab"], Cache]:
         if request.inputs is None:

@@ -53,13 +53,12 @@ class LanguageModel(nnx.Module, DecoderModel):
         architecture = self._architecture
         model = from_decoder(
             type(architecture).__call__,
-            None,
+            architecture,
             head=_logits,
             encode=getattr(type(architecture), "encode", None),
             max_length=architecture.max_length,
         )
-        # Its leaves are all arrays, so the door need not look through them at each call.
-        return dataclasses.replace(model.decoder, weights=architecture, vocabulary=self.vocabulary)
+        return dataclasses.replace(model.decoder, vocabulary=self.vocabulary)
 
     @property
     def max_length(self) -> int:
@@ -83,7 +82,7 @@ class LanguageModel(nnx.Module, DecoderModel):
 
     @property
     def _architecture(self) -> Architecture:
-        return self.weights.get_value()
+        return self.weights.get_raw_value()
 
 
 def _output(architecture: Architecture) -> Dense:

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Int32, PRNGKeyArray
 from jaxdecode._core.arguments import as_int32, check_count, is_on_host, pad_to
 from jaxdecode._core.keys import any_key, as_keys
 from jaxdecode._core.prompts import as_inputs, as_prompts
+from jaxdecode._core.pytrees import replace
 from jaxdecode.beam.params import BeamParams
 from jaxdecode.contract.protocols import Model
 from jaxdecode.drafters.interface import Drafter, tree_of
@@ -157,10 +158,10 @@ def slots_admit(
     settings = slots._defaults.for_requests(
         chosen.size, params, eos=eos, budget=budget, processors=processors, tree=tree, inputs=inputs
     )
-    return programs.admit(
+    after, info = programs.admit(
         runner,
         drafter,
-        slots,
+        programs.without_defaults(slots),
         chosen,
         keys=as_keys(any_key() if key is None else key, chosen.shape),
         prompts=prompts,
@@ -168,6 +169,7 @@ def slots_admit(
         bitmask=as_bitmask(bitmask),
         resume=resume,
     )
+    return replace(after, _defaults=slots._defaults), info
 
 
 def slots_step(
@@ -200,8 +202,17 @@ def slots_step(
     runner, drafter = _check(slots)._loop.check(model, drafter)
     if check_count("steps", steps, 1) > 1 and not (proposal is None and bitmask is None):
         raise ValueError("A bitmask or a proposal is for one step. Leave out steps=.")
-    order = _as_order(order, slots)
-    return programs.step(runner, drafter, slots, order, proposal, as_bitmask(bitmask), steps=steps)
+    after, info = programs.step(
+        runner,
+        drafter,
+        programs.without_defaults(slots),
+        order=_as_order(order, slots),
+        proposal=proposal,
+        bitmask=as_bitmask(bitmask),
+        example_inputs=slots._defaults.inputs,
+        steps=steps,
+    )
+    return replace(after, _defaults=slots._defaults), info
 
 
 def slots_propose(

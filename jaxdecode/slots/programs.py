@@ -64,22 +64,13 @@ def init(
     return Slots(jnp.zeros(count, bool), table, prompts, defaults, loop)
 
 
-def admit(
-    runner: Runner,
-    drafter: Drafter | None,
-    slots: Slots,
-    chosen: Int32[Array, "..."],
-    **request: Any,
-) -> tuple[Slots, Any]:
-    """`slots_admit`, on checked arguments."""
-    # The requests' settings may be the very buffers of the defaults, so those are not donated.
-    bare = dataclasses.replace(slots, _defaults=None)  # type: ignore[arg-type]
-    after, info = _admit(runner, drafter, bare, chosen, **request)
-    return dataclasses.replace(after, _defaults=slots._defaults), info
+def without_defaults(slots: Slots) -> Slots:
+    """What a program donates. Each buffer costs time, and a request may use the defaults' own."""
+    return dataclasses.replace(slots, _defaults=None)  # type: ignore[arg-type]
 
 
 @functools.partial(_donating, static_argnames="resume")
-def _admit(
+def admit(
     runner: Runner,
     drafter: Drafter | None,
     slots: Slots,
@@ -91,6 +82,7 @@ def _admit(
     bitmask: Any,
     resume: bool,
 ) -> tuple[Slots, Any]:
+    """`slots_admit`, on checked arguments."""
     loop, places, width = slots._loop, _distinct(chosen.ravel(), slots), prompts.shape[1]
     most, earlier = loop.max_prompt_length, None
     first_inputs = jax.tree.map(lambda leaf: leaf[:1], settings.inputs)
@@ -137,11 +129,12 @@ def step(
     order: Int32[Array, " some"] | None,
     proposal: Proposal | None,
     bitmask: Any,
+    example_inputs: Any,
     steps: int,
 ) -> tuple[Slots, Any]:
     """`slots_step`, on checked arguments."""
     loop, table = slots._loop, slots._table
-    runner, drafter = loop.with_rows_apart(runner, drafter, slots._defaults.inputs)
+    runner, drafter = loop.with_rows_apart(runner, drafter, example_inputs)
     order = None if order is None else _distinct(order, slots)
     state = table.state if order is None else _take(slots, order)
     if steps == 1:

@@ -108,7 +108,7 @@ def test_requests_that_come_and_go_get_the_tokens_that_they_get_alone(loop, coun
                 slots, output = jd.slots_release(slots, slot)
                 number = running.pop(slot)
                 outputs.update({number: output}) if finished[slot] else waiting.append(number)
-    assert [compilations.count(f"jit({name})") for name in ("_admit", "step", "release")] == [1] * 3
+    assert [compilations.count(f"jit({name})") for name in ("admit", "step", "release")] == [1] * 3
     assert not slots.occupied.any()
 
     for number, request in enumerate(requests):

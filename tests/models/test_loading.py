@@ -3,7 +3,9 @@ import json
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 from safetensors.numpy import save_file
 
 import jaxdecode as jd
@@ -119,3 +121,22 @@ def test_an_unscaled_t5_with_no_head_of_its_own(tmp_path):
     references.write_model(tmp_path, case["config"], references.make_tensors(case["shapes"]))
     logits, _ = jd.models.load_model(tmp_path).prefill(jnp.array([[5, 6, 7]]), 1)
     np.testing.assert_allclose(logits[0], case["logits"], atol=1e-4)
+
+
+def test_a_model_trains_as_an_nnx_module():
+    model = jd.models.random_model(jax.random.key(0), toys.TINY_LLAMA)
+
+    @nnx.jit
+    def train(model, optimizer):
+        def loss(model):
+            _, cache = model.prefill(jnp.array([[1, 2]]), 3)
+            return -jax.nn.log_softmax(model.extend(jnp.array([[3, 4]]), cache)[0])[0, 1, 5]
+
+        value, gradients = nnx.value_and_grad(loss)(model)
+        optimizer.update(model, gradients)
+        return value
+
+    with jax.numpy_dtype_promotion("standard"):
+        optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
+        losses = [train(model, optimizer) for _ in range(10)]
+    assert losses[-1] < 0.2 * losses[0]
