@@ -21,7 +21,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_debug_key_reuse", True)
 
-from jaxdecode.reductions import noise  # noqa: E402
+from jaxdecode.reductions import backends, noise  # noqa: E402
 from tests import guard, triton_on_cpu  # noqa: E402
 from tests.backends import HAS_KERNELS, HAS_TRITON, ON_HOPPER, Backend  # noqa: E402
 
@@ -94,6 +94,17 @@ def backend(request, capfd, monkeypatch):
 def compiled(request):
     """Each back end that runs at full speed here, for tests too large to interpret."""
     return Backend(need(request.param), interpreted=False)
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    def pretend(capability):
+        monkeypatch.setattr(backends, "gpu_generations", lambda: [capability])
+        backends._default.cache_clear()
+
+    yield pretend
+    backends._default.cache_clear()
+    jax.clear_caches()
 
 
 @pytest.fixture(params=[0, 2**32 - 1])

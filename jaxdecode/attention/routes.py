@@ -8,7 +8,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 from jaxtyping import Array, Int32
 
 from jaxdecode._core.arguments import jitted
@@ -31,25 +32,23 @@ def attend(
 ) -> Heads:
     """Attention of new tokens over a layer of the cache, and over each other.
 
-    The cache is only read. `implementation="xla"` rules out cuDNN and the kernel.
+    The cache is only read. The loops leave `implementation` alone, since routes round differently
+    and a sampler's back end must not change the model's logits.
     """
     operands = {"query": query, "key": key, "value": value, "past": past, "layer": layer}
     operands["weighting"] = weighting
-    in_xla = functools.partial(_in_parts, kernel=None)
     on_gpu = None if implementation == "xla" else _gpu_route(operands, implementation)
 
     def fastest(operands: dict[str, Any]) -> Heads:
         if on_gpu is None:
-            return in_xla(**operands)
-        if implementation == "mosaic" and _kernel().is_interpreted():
+            return _in_xla(**operands)
+        if implementation == "mosaic":
             return on_gpu(**operands)
-        # The platform being compiled for is known only at lowering.
-        return lax.platform_dependent(
-            cuda=lambda: vary_like(on_gpu(**operands), operands), default=lambda: in_xla(**operands)
-        )
+        leaves, tree = jax.tree.flatten((vary_like(operands["query"], operands), operands))
+        return _by_platform_p.bind(*leaves, tree=tree, on_gpu=on_gpu)
 
     def with_derivative(operands: dict[str, Any]) -> Heads:
-        return in_xla(**operands, differentiable=True)
+        return _in_xla(**operands, differentiable=True)
 
     return _differentiated_as(fastest, with_derivative)(operands)
 
@@ -80,6 +79,29 @@ def attend_to_all(
     return _differentiated_as(run, functools.partial(run, differentiable=True))(operands)
 
 
+def _on_leaves(route: Callable[..., Heads], tree: Any) -> Callable[..., Heads]:
+    return lambda *leaves: route(**jax.tree.unflatten(tree, leaves)[1])
+
+
+def _lower(context: Any, *leaves: Any, tree: Any, on_gpu: Callable[..., Heads]) -> Any:
+    module = context.module_context
+    is_gpu = tuple(module.platforms) == ("cuda",) and not module.lowering_parameters.for_export
+    route = _on_leaves(on_gpu if is_gpu else _in_xla, tree)
+    return mlir.lower_fun(route, multiple_results=False)(context, *leaves)
+
+
+# As `lax.platform_dependent`, but it also keeps cuDNN and the kernel out of `jax.export`, whose
+# programs must run elsewhere. Its first operand has the type of its result.
+_by_platform_p = Primitive("jaxdecode_attention_by_platform")
+_by_platform_p.def_abstract_eval(lambda query, *_, **__: query)
+_by_platform_p.def_impl(lambda *leaves, tree, on_gpu: _on_leaves(_in_xla, tree)(*leaves))
+batching.primitive_batchers[_by_platform_p] = lambda leaves, axes, *, tree, on_gpu: (
+    jax.vmap(_on_leaves(_in_xla, tree), in_axes=tuple(axes))(*leaves),
+    0,
+)
+mlir.register_lowering(_by_platform_p, _lower)
+
+
 def _differentiated_as(fast: Callable[[Any], Heads], plain: Callable[[Any], Heads]) -> Any:
     """`fast`, whose loops and kernels have no derivative, with that of its equal, `plain`."""
     function = jax.custom_jvp(lambda operands: fast(operands))
@@ -105,11 +127,19 @@ def _gpu_route(
         return _prompt_in_cudnn if has_cudnn and is_plain and size in range(8, 129, 8) else None
     if (implementation or backends.default_backend().name) != "mosaic":
         return None
-    return functools.partial(_in_parts, kernel=_kernel()) if size in _kernel().SIZES else None
+    return _in_mosaic if size in _kernel().SIZES else None
 
 
 def _kernel() -> ModuleType:
     return importlib.import_module("pallas_kernels.mosaic.attention")
+
+
+def _in_mosaic(**operands: Any) -> Heads:
+    return _in_parts(**operands, kernel=_kernel())
+
+
+def _in_xla(**operands: Any) -> Heads:
+    return _in_parts(**operands, kernel=None)
 
 
 def _prompt_in_cudnn(

@@ -17,7 +17,6 @@ from jaxdecode.attention import Past
 from jaxdecode.contract import tracing
 from jaxdecode.contract.kv_cache import Filled, KVCache
 from jaxdecode.contract.runner import Pass, Prefill, Runner
-from jaxdecode.reductions import Implementation
 
 
 @pytree
@@ -49,7 +48,7 @@ class Decoder(Runner):
             counts = (tokens >= 0).sum(1, dtype=jnp.int32)
             positions = jnp.indices(tokens.shape, jnp.int32)[1]
             past = Past(positions, mask=None, own=None, shared=None)
-            result = self._run(tokens, context, lambda _: past, [], request.implementation)
+            result = self._run(tokens, context, lambda _: past, [])
             filled = Filled.of(result.layers, counts, slots)
         else:
             old, kept = request.resume
@@ -65,7 +64,7 @@ class Decoder(Runner):
 
         last = result._replace(layers={})
         logits, hidden = self._logits(jax.tree.map(at_last, last))
-        cache = KVCache(filled, None, None, context, implementation=request.implementation)
+        cache = KVCache(filled, None, None, context)
         if request.copies is not None:
             cache = cache.branch(request.copies, request.room)
         each_row = functools.partial(jnp.repeat, repeats=request.copies or 1, axis=0)
@@ -150,7 +149,6 @@ class Decoder(Runner):
             cache.context,
             lambda shape: cache.past(shape, positions, mask),
             list(cache.own.layers),
-            cache.implementation,
         )
         output, operand = jax.tree.map(
             lambda array: array.reshape(*tokens.shape, -1), (result.output, result.last_operand)
@@ -163,7 +161,6 @@ class Decoder(Runner):
         context: Any,
         past_of: Callable[[str | None], Past],
         shapes: list[str],
-        implementation: Implementation | None,
     ) -> tracing.Result:
         def apply(arguments: Any) -> Array:
             weights, tokens, positions, context = arguments
@@ -181,7 +178,7 @@ class Decoder(Runner):
         # Padding may lie past the end of a table of positions, and a NaN from there would spread.
         positions = jnp.where(tokens < 0, 0, past_of(None).positions.reshape(tokens.shape))
         arguments = self.weights, jnp.maximum(tokens, 0), positions, context
-        return tracing.run(apply, arguments, past_of, shapes, implementation)
+        return tracing.run(apply, arguments, past_of, shapes)
 
     def _logits(
         self, result: tracing.Result

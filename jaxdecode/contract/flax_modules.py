@@ -146,7 +146,7 @@ def from_nnx(
             is_stock = type(layer).__call__ is nnx.MultiHeadAttention.__call__
             if not is_stock or layer.attention_fn is not nnx.dot_product_attention:
                 raise ValueError("it has an attention function of its own")
-            layer.__class__ = _on_our_attention(type(layer), has_inputs=inputs is not None)
+            layer.__class__ = _on_our_attention(type(layer), has_inputs=inputs is not None)  # type: ignore[arg-type]
             layer.cached_key = layer.cached_value = layer.cache_index = None
         return merged(tokens, **keywords(places, inputs))
 

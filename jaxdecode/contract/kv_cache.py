@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
-from jaxdecode._core.pytrees import pytree, static
+from jaxdecode._core.pytrees import pytree
 from jaxdecode.attention import Past, Segment
 from jaxdecode.contract.tracing import Layers
-from jaxdecode.reductions import Implementation, vary_like
+from jaxdecode.reductions import vary_like
 
 _ALIGNMENT = 64  # The attention kernel reads whole blocks of slots.
 _REORDERED_AT_ONCE = 16
@@ -61,7 +61,6 @@ class KVCache:
       agreed: with those, how many first slots each pair of a prompt's rows have in common.
       context: what `apply` gets besides tokens: the request's inputs, or the encoder's output.
       tree: the nodes that `extend_tree` read, until `keep_path` chooses among them.
-      implementation: the back end that was asked for.
     """
 
     own: Filled
@@ -69,7 +68,6 @@ class KVCache:
     agreed: Int32[Array, "batch copies copies"] | None
     context: Any
     tree: Layers | None = None
-    implementation: Implementation | None = static(default=None)
 
     @property
     def batch(self) -> int:

@@ -8,7 +8,6 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.contract.protocols import Cache
-from jaxdecode.reductions import Implementation
 from jaxdecode.trees.tree import Tree
 
 
@@ -32,7 +31,6 @@ class Prefill:
       copies: each prompt goes on as so many rows, side by side: its beams or its samples.
       width: no prompt has more tokens to read than this.
       resume: what need not be read again.
-      implementation: the back end that was asked for.
     """
 
     prompts: Int32[Array, "batch length"]
@@ -41,7 +39,6 @@ class Prefill:
     copies: int | None = static(default=None)
     width: int | None = static(default=None)
     resume: Resume | None = None
-    implementation: Implementation | None = static(default=None)
 
 
 class Pass(NamedTuple):

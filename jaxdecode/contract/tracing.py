@@ -17,7 +17,6 @@ from jaxtyping import Array, ArrayLike, Float, Int32
 
 from jaxdecode._core.pytrees import pytree
 from jaxdecode.attention import Heads, Past, Weighting, attend
-from jaxdecode.reductions import Implementation
 
 Jaxpr: TypeAlias = Any
 
@@ -120,7 +119,6 @@ def run(
     arguments: Any,
     past_of: Callable[[str | None], Past],
     shapes: list[str],
-    implementation: Implementation | None,
 ) -> Result:
     """`apply(arguments)`, where the layers of each of the cached `shapes` see `past_of(shape)`."""
     closed, output_type = jax.make_jaxpr(apply, return_shape=True)(arguments)
@@ -128,7 +126,7 @@ def run(
     position = _Position(pasts, past_of(None), {shape: jnp.int32(0) for shape in shapes})
     wanted = (*jaxpr.outvars, *_last_operand(jaxpr, past_of(None).positions.size))
     values, layers = _evaluate(
-        jaxpr, wanted, implementation, position, [*closed.consts, *jax.tree.leaves(arguments)]
+        jaxpr, wanted, position, [*closed.consts, *jax.tree.leaves(arguments)]
     )
     count = len(jaxpr.outvars)
     output = jax.tree.unflatten(jax.tree.structure(output_type), values[:count])
@@ -160,7 +158,6 @@ class _Position(NamedTuple):
 def _evaluate(
     jaxpr: Jaxpr,
     wanted: tuple[Any, ...],
-    implementation: Implementation | None,
     position: _Position,
     operands: list[Any],
 ) -> tuple[list[Any], Layers]:
@@ -176,7 +173,7 @@ def _evaluate(
         with eqn.ctx.manager:
             if primitive is _attention_p or any(map(count_calls, jaxprs_in_params(eqn.params))):
                 rule = _RULES.get(primitive.name, _refuse)
-                results, layers = rule(eqn, implementation, position, given)
+                results, layers = rule(eqn, position, given)
                 position = position.after(layers)
                 for shape, each in layers.items():
                     collected.setdefault(shape, []).append(each)
@@ -191,9 +188,7 @@ def _evaluate(
     return [read(atom) for atom in wanted], stacked
 
 
-def _attend(
-    eqn: Any, implementation: Implementation | None, position: _Position, given: list[Any]
-) -> tuple[list[Any], Layers]:
+def _attend(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any], Layers]:
     query, key, value, weighting = jax.tree.unflatten(eqn.params["tree"], given)
     shape = f"{key.shape[2]} heads of {key.shape[3]} and {value.shape[3]} in {key.dtype}"
     past, layer = position.pasts.get(shape, position.uncached), position.layers.get(shape, 0)
@@ -206,24 +201,21 @@ def _attend(
     def as_layer(heads: Heads) -> Array:
         return heads.reshape(*past.positions.shape, *heads.shape[2:]).swapaxes(1, 2)[:, None]
 
-    output = attend(query, key, value, past, jnp.int32(layer), weighting, implementation)
+    output = attend(query, key, value, past, jnp.int32(layer), weighting)
     return [output], {shape: KeysAndValues(as_layer(key), as_layer(value))}
 
 
-def _call(
-    body: Jaxpr, implementation: Implementation | None, position: _Position, given: list[Any]
-) -> tuple[list[Any], Layers]:
-    jaxpr, constants = getattr(body, "jaxpr", body), getattr(body, "consts", ())
-    return _evaluate(jaxpr, tuple(jaxpr.outvars), implementation, position, [*constants, *given])
+def _call(body: Jaxpr, position: _Position, given: list[Any]) -> tuple[list[Any], Layers]:
+    jaxpr: Jaxpr = getattr(body, "jaxpr", body)
+    constants = getattr(body, "consts", ())
+    return _evaluate(jaxpr, tuple(jaxpr.outvars), position, [*constants, *given])
 
 
 # Layers that share a jitted function share its traced body, and so are evaluated once too.
-_jitted_call = jax.jit(_call, static_argnums=(0, 1))
+_jitted_call = jax.jit(_call, static_argnums=0)
 
 
-def _scan(
-    eqn: Any, implementation: Implementation | None, position: _Position, given: list[Any]
-) -> tuple[list[Any], Layers]:
+def _scan(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any], Layers]:
     params, body = eqn.params, eqn.params["jaxpr"]
     jaxpr = getattr(body, "jaxpr", body)
     # A scan's operands are constants, carries and then scanned arrays, which lose an axis inside.
@@ -236,7 +228,7 @@ def _scan(
 
     def step(carry: Any, slices: list[Any]) -> Any:
         at = position._replace(layers=carry[0])
-        results, layers = _call(body, implementation, at, [*constants, *carry[1], *slices])
+        results, layers = _call(body, at, [*constants, *carry[1], *slices])
         return (at.after(layers).layers, results[:carried]), (results[carried:], layers)
 
     (_, carries), (stacked, layers) = lax.scan(

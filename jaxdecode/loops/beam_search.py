@@ -41,7 +41,7 @@ class Search:
 
     def prefill(self, prompts: Prompts, inputs: Any) -> Prefill:
         """What the model is to read first."""
-        return as_prefill(prompts, inputs, self.max_new_tokens, self.num_beams, self.implementation)
+        return as_prefill(prompts, inputs, self.max_new_tokens, self.num_beams)
 
 
 @pytree

@@ -18,17 +18,11 @@ from jaxdecode.sampling.batch import VocabOptions, flatten_keys, key_per_row
 from jaxdecode.sampling.params import SamplingParams, params_or_default
 
 
-def as_prefill(
-    prompts: Prompts,
-    inputs: Any,
-    room: int,
-    copies: int | None,
-    implementation: Implementation | None,
-) -> Prefill:
+def as_prefill(prompts: Prompts, inputs: Any, room: int, copies: int | None) -> Prefill:
     """Checks a loop's prompts and inputs. The prompts may still be padded on the left."""
     padded = as_prompts(prompts)
     inputs = as_inputs(inputs, len(padded))
-    return Prefill(padded, room=room, inputs=inputs, copies=copies, implementation=implementation)
+    return Prefill(padded, room=room, inputs=inputs, copies=copies)
 
 
 def aligned(prefill: Prefill) -> Prefill:
@@ -83,7 +77,7 @@ class Request:
 
     def prefill(self, prompts: Prompts, inputs: Any, copies: int | None = None) -> Prefill:
         """What the model is to read first."""
-        return as_prefill(prompts, inputs, self.max_new_tokens, copies, self.implementation)
+        return as_prefill(prompts, inputs, self.max_new_tokens, copies)
 
     def for_samples(self, batch: int, samples: int) -> "Request":
         """The same for each prompt's samples, which share its settings and have their own keys."""
@@ -93,7 +87,7 @@ class Request:
             return jnp.repeat(leaf, samples, axis=0) if is_per_prompt else leaf
 
         # These check the settings against the prompts, so that errors give the user's shapes.
-        settings = dataclasses.replace(self.per_row(batch, self.vocab_size), key=None)
+        settings = dataclasses.replace(self.per_row(batch, self.vocab_size), key=None)  # type: ignore[arg-type]
         keys = key_per_row(self.key, batch, samples).ravel()
         return dataclasses.replace(jax.tree.map(repeated, settings), key=keys)
 

@@ -3,9 +3,11 @@
 import dataclasses
 from typing import Any, Protocol
 
+import jax
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
+from jaxdecode._core.pytrees import reveal_constants
 from jaxdecode.contract.decoder import Decoder
 from jaxdecode.contract.decoder_model import DecoderModel, from_decoder
 from jaxdecode.contract.tracing import Attention
@@ -39,18 +41,11 @@ class LanguageModel(nnx.Module, DecoderModel):
     """A pretrained model, which meets every contract of the loops.
 
     Attributes:
-      weights: the architecture. As one variable, it costs Flax little to flatten at each call.
+      weights: the architecture's tensors. A flat list costs Flax the least to walk at each call.
       vocabulary: a digest of the tokenizer, to check a drafter against.
     """
 
     def __init__(self, architecture: Any, vocabulary: str | None = None) -> None:
-        self.weights = nnx.Param(architecture)
-        self.vocabulary = vocabulary
-
-    @property
-    def decoder(self) -> Decoder:
-        """See `DecoderModel`."""
-        architecture = self._architecture
         model = from_decoder(
             type(architecture).__call__,
             architecture,
@@ -58,7 +53,16 @@ class LanguageModel(nnx.Module, DecoderModel):
             encode=getattr(type(architecture), "encode", None),
             max_length=architecture.max_length,
         )
-        return dataclasses.replace(model.decoder, vocabulary=self.vocabulary)
+        decoder = dataclasses.replace(model.decoder, vocabulary=vocabulary)
+        tensors, layout = jax.tree.flatten(decoder)
+        self.weights = nnx.data([nnx.Param(tensor) for tensor in tensors])
+        self.vocabulary = vocabulary
+        self._layout = nnx.static(layout)
+
+    @property
+    def decoder(self) -> Decoder:
+        """See `DecoderModel`."""
+        return jax.tree.unflatten(self._layout, [each.get_raw_value() for each in self.weights])
 
     @property
     def max_length(self) -> int:
@@ -82,7 +86,7 @@ class LanguageModel(nnx.Module, DecoderModel):
 
     @property
     def _architecture(self) -> Architecture:
-        return self.weights.get_raw_value()
+        return reveal_constants(self.decoder.weights)
 
 
 def _output(architecture: Architecture) -> Dense:

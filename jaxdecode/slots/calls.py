@@ -292,7 +292,7 @@ def _check_room(
         )
 
 
-def _as_slot(slot: ArrayLike, slots: Slots) -> Int32[Array, ""]:
+def _as_slot(slot: ArrayLike | Sequence[int], slots: Slots) -> Int32[Array, ""]:
     index = as_int32("slot", slot, 0, len(slots.occupied) - 1)
     if index.ndim:
         raise ValueError(f"slot must be one number, got shape {index.shape}.")

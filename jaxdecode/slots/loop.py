@@ -44,13 +44,7 @@ class Loop:
 
     def prefill(self, prompts: Int32[Array, "batch length"], inputs: Any) -> Prefill:
         """What the model is to read for some requests."""
-        return Prefill(
-            prompts,
-            room=self.max_new_tokens,
-            inputs=inputs,
-            copies=self.num_beams,
-            implementation=self.implementation,
-        )
+        return Prefill(prompts, room=self.max_new_tokens, inputs=inputs, copies=self.num_beams)
 
     def with_rows_apart(self, runner: Runner | None, drafter: Any, inputs: Any) -> tuple[Any, Any]:
         """The same models, with caches that a slot's rows can be taken out of."""

@@ -75,7 +75,7 @@ def from_text(model: LanguageModel, tokens: Sequence[int], report: Report) -> It
     shape = (-1, _READERS, length)
     for ids, following in zip(padded[:-1].reshape(shape), padded[1:].reshape(shape), strict=True):
         report(int((following >= 0).sum()))
-        yield Passages(np.asarray(_hidden_states(as_runner(model), ids)), following)
+        yield Passages(np.asarray(_hidden_states(as_runner(model), jnp.asarray(ids))), following)
 
 
 def from_generations(

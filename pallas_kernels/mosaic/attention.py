@@ -107,7 +107,7 @@ def attend(
     )
 
     def matrix(*shape: int, swizzle: int = 128) -> Any:
-        transforms = plgpu.TilingTransform((8, swizzle // 2)), plgpu.SwizzleTransform(swizzle)
+        transforms = plgpu.TilingTransform((8, swizzle // 2)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
         return plgpu.SMEM((*shape, size), queries.dtype, transforms=transforms)
 
     scratch = _Scratch(
@@ -189,7 +189,9 @@ def _program(
             for source, buffer in ((cached.keys, scratch.keys), (cached.values, scratch.values)):
                 arrived = scratch.block_arrived.at[stage]
                 plgpu.copy_gmem_to_smem(
-                    source.at[row, layer, group, block], buffer.at[stage], arrived
+                    source.at[row, layer, group, block],  # type: ignore[arg-type]
+                    buffer.at[stage],
+                    arrived,
                 )
 
     for stage in range(_STAGES):
@@ -203,7 +205,9 @@ def _program(
     first_slots, sees_new = None, None
     if cached.first_slots is not None:
         first_slots = plgpu.load(
-            cached.first_slots.at[row, whole_tile], layout=_COLUMN, optimized=False
+            cached.first_slots.at[row, whole_tile],  # type: ignore[arg-type]
+            layout=_COLUMN,
+            optimized=False,
         )
     if inputs.visible is not None:
         sees_new = plgpu.load(inputs.visible.at[row, whole_tile], layout=_MATRIX, optimized=False)

@@ -143,6 +143,34 @@ def test_the_kernel_lowers_for_cuda(name):
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
+@pytest.mark.skipif(not HAS_KERNELS, reason="the kernel needs JAX 0.11.2")
+def test_beside_a_gpu_a_cpu_an_export_and_vmap_get_xla(pretend_gpu):
+    pretend_gpu(9)
+    jax.clear_caches()
+    operands, expected = make(jnp.bfloat16, **CASES["chain"])
+    assert "mosaic_gpu" in attend.trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
+    run = jax.jit(lambda query: attend(query, *operands[1:]))
+    assert "mosaic_gpu" not in jax.export.export(run, platforms=["cuda"])(operands[0]).mlir_module()
+    for found in (run(operands[0]), jax.vmap(run)(operands[0][None])[0]):
+        np.testing.assert_allclose(wide(found), expected, atol=0.03)
+
+
+@pytest.mark.skipif(not HAS_KERNELS, reason="the kernel needs JAX 0.11.2")
+def test_the_kernel_lowers_under_shard_map(pretend_gpu):
+    pretend_gpu(9)
+    jax.clear_caches()
+    (query, *rest), _ = make(jnp.bfloat16, **CASES["chain"])
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("data",))
+    each = jax.shard_map(
+        lambda query: attend(query[0], *rest)[None],
+        mesh=mesh,
+        in_specs=jax.P("data"),
+        out_specs=jax.P("data"),
+    )
+    traced = jax.jit(each).trace(np.stack([query, query]))
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
 def test_an_encoder_sees_all_of_its_row_and_no_padding():
     rng, lengths = np.random.default_rng(0), np.int32([300, 2])
     query, keys, values = rng.normal(size=(3, 2, 300, 4, 8)).astype("f4")

@@ -34,17 +34,6 @@ def edited_draw(logits, **options):
     return jd.sample(KEY, logits, jd.SamplingParams(top_p=0.9), **edits, **options)
 
 
-@pytest.fixture
-def pretend_gpu(monkeypatch):
-    def pretend(capability):
-        monkeypatch.setattr(backends, "gpu_generations", lambda: [capability])
-        backends._default.cache_clear()
-
-    yield pretend
-    backends._default.cache_clear()
-    jax.clear_caches()
-
-
 @pytest.mark.skipif(not HAS_KERNELS, reason="the kernels need JAX 0.11.2")
 @pytest.mark.parametrize(
     ("vocab", "dtype"), [(131072, jnp.bfloat16), (50257, jnp.float16), (1, jnp.float32)]
