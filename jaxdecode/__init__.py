@@ -13,6 +13,7 @@ from jaxdecode.contract.flax_modules import from_linen, from_nnx
 from jaxdecode.contract.protocols import Model, SpeculativeModel, TreeModel
 from jaxdecode.contract.stepwise import from_step
 from jaxdecode.drafters.draft_model import ModelDrafter
+from jaxdecode.drafters.eagle import EagleDrafter
 from jaxdecode.drafters.interface import Draft, Drafter, DraftRequest
 from jaxdecode.drafters.lookup import PromptLookup
 from jaxdecode.drafters.medusa import MedusaDrafter
@@ -59,6 +60,7 @@ from jaxdecode.speculative.paths import PackedPaths, TreeVerdict, accept_paths, 
 from jaxdecode.speculative.policies import TablePolicy, ThroughputPolicy, draft_length
 from jaxdecode.speculative.tree import verify_tree
 from jaxdecode.speculative.verdict import Verdict
+from jaxdecode.trees.dynamic import DynamicTree
 from jaxdecode.trees.tree import Tree
 
 __all__ = [
@@ -73,6 +75,8 @@ __all__ = [
     "Draft",
     "DraftRequest",
     "Drafter",
+    "DynamicTree",
+    "EagleDrafter",
     "FinishReason",
     "GenerateInfo",
     "GenerateState",
@@ -157,6 +161,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     # These load Flax and Jinja, so they wait until they are asked for.
-    if name in ("models", "text"):
+    if name in ("models", "text", "training"):
         return importlib.import_module(f"jaxdecode.{name}")
     raise AttributeError(f"module 'jaxdecode' has no attribute {name!r}")

@@ -19,7 +19,8 @@ Built from the docstrings by `python -m scripts.api_reference`. Examples assume 
 
 def public() -> Iterator[tuple[str, Any]]:
     """Each public name and its object, with a class's public methods and properties after it."""
-    for prefix, module in (("jd", jd), ("jd.models", jd.models), ("jd.text", jd.text)):
+    modules = {f"jd.{name}": getattr(jd, name) for name in ("models", "text", "training")}
+    for prefix, module in ({"jd": jd} | modules).items():
         for name in sorted(module.__all__, key=str.lower):
             yield f"{prefix}.{name}", (thing := getattr(module, name))
             for member, value in vars(thing).items() if inspect.isclass(thing) else ():
@@ -47,7 +48,7 @@ def page() -> str:
     """The whole reference."""
     sections = [_INTRODUCTION]
     for name, thing in public():
-        level = "###" if re.sub(r"jd\.(models\.|text\.)?", "", name).count(".") else "##"
+        level = "###" if re.sub(r"jd\.(models\.|text\.|training\.)?", "", name).count(".") else "##"
         text = f"{signature(name, thing)}\n\n{inspect.getdoc(thing)}"
         sections.append(f"{level} `{name}`\n\n```text\n{text}\n```\n")
     return "\n".join(sections)

@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         importlib.import_module("jaxdecode.models")
         # It logs each retry of a download, and an error is to be one line.
         logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
-        importlib.import_module(f"jaxdecode.cli.{options.command.replace('-', '_')}").run(options)
+        importlib.import_module(f"jaxdecode.cli.{options.command.partition('-')[0]}").run(options)
     except BrokenPipeError:
         # Python would fail again as it flushed standard output on the way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,6 +1,7 @@
 """`jaxdecode generate`."""
 
 import argparse
+import dataclasses
 import sys
 import time
 
@@ -15,10 +16,13 @@ from jaxdecode.cli.output import Answer, Printer
 from jaxdecode.drafters.draft_model import ModelDrafter
 from jaxdecode.drafters.interface import Drafter
 from jaxdecode.drafters.lookup import PromptLookup
-from jaxdecode.loops.speculative_generate import DRAFTS
+from jaxdecode.loops.speculative_generate import DRAFTS, Drafts
 from jaxdecode.models.language_model import LanguageModel
 from jaxdecode.text import Grammar, GrammarMatcher
+from jaxdecode.trees.dynamic import DynamicTree
 from jaxdecode.trees.tree import Tree
+
+_CPU_NODES, _ACCELERATOR_NODES = 16, 32  # The widest pass of EAGLE.
 
 
 def run(options: argparse.Namespace) -> None:
@@ -48,7 +52,9 @@ def run(options: argparse.Namespace) -> None:
     if options.num_beams:
         progress = methods.search(model, job, matcher, options)
     else:
-        progress = methods.sample(model, drafter, job, matcher, options)
+        progress = methods.sample(
+            model, drafter, drafter and _drafts(options), job, matcher, options
+        )
     printer.update(next(progress))
     started, first = time.perf_counter(), _count(printer.answers)
     while not printer.done:
@@ -56,7 +62,11 @@ def run(options: argparse.Namespace) -> None:
     rate = (_count(printer.answers) - first) / (time.perf_counter() - started)
     _check(printer.answers, matcher)
     device = jax.devices()[0].device_kind
-    print(f"{_count(printer.answers)} tokens, {rate:.1f} tokens/s on {device}", file=sys.stderr)
+    summary = f"{_count(printer.answers)} tokens, {rate:.1f} tokens/s on {device}"
+    if drafter and (passes := sum(answer.target_calls for answer in printer.answers)):
+        # Each first token comes from the prompt's pass.
+        summary += f", {(_count(printer.answers) - len(prompts)) / passes:.2f} tokens/pass"
+    print(summary, file=sys.stderr)
 
 
 def _grammar(options: argparse.Namespace) -> Grammar | None:
@@ -86,17 +96,38 @@ def _check(answers: list[Answer], matcher: GrammarMatcher | None) -> None:
             print(f"Answer {number} was cut off. Raise --max-new-tokens.", file=sys.stderr)
 
 
+def _drafts(options: argparse.Namespace) -> Drafts:
+    """By default `"auto"`, unless a seed's tokens would then depend on the clock.
+
+    Only sampled drafts do that. All others are matched against the tokens of plain decoding.
+    """
+    if options.drafts is not None:
+        return options.drafts
+    return DRAFTS if options.draft_model and options.temperature > 0 else "auto"
+
+
 def _drafter(model: LanguageModel, options: argparse.Namespace) -> tuple[Drafter | None, int]:
     """The drafter, if any, and how many tokens fit in the models beside its drafts."""
+    drafts = _drafts(options)
+    # "auto" keeps to the passes that fit, so it needs no more room than this.
+    places = 1 + (max(drafts, 1) if isinstance(drafts, int) else DRAFTS)
+    if options.eagle is not None:
+        nodes = _CPU_NODES if jax.default_backend() == "cpu" else _ACCELERATOR_NODES
+        depth = min(max(drafts, 1), nodes - 1) if isinstance(drafts, int) else None
+        drafter = models.load_eagle(options.eagle, model, tree=DynamicTree(nodes, depth))
+        return drafter, model.max_length - nodes
     if options.medusa is not None:
         tree = options.medusa_tree and Tree.from_choices(options.medusa_tree)
         medusa = models.load_medusa(options.medusa, model, tree=tree)
+        if not tree and (nodes := medusa.tree.num_nodes) > 1:
+            depth = min(len(medusa.heads.biases), nodes - 1)
+            medusa = dataclasses.replace(medusa, tree=DynamicTree(nodes, depth))
         return medusa, model.max_length - medusa.tree.num_nodes
     if options.draft_model:
         small = models.load_model(options.draft_model, dtype=options.dtype)
-        return ModelDrafter(small), min(model.max_length, small.max_length) - DRAFTS - 1
+        return ModelDrafter(small), min(model.max_length, small.max_length) - places
     if options.prompt_lookup:
-        return PromptLookup(), model.max_length - DRAFTS - 1
+        return PromptLookup(), model.max_length - places
     return None, model.max_length
 
 

@@ -16,6 +16,7 @@ from jaxdecode.contract.protocols import Model
 from jaxdecode.drafters.interface import Drafter
 from jaxdecode.loops.beam_search import beam_search_init, beam_search_step
 from jaxdecode.loops.output import FinishReason
+from jaxdecode.loops.speculative_generate import Drafts
 from jaxdecode.loops.stream import stream
 from jaxdecode.processors.bans import NoRepeatNgram
 from jaxdecode.processors.penalties import Penalties
@@ -36,6 +37,7 @@ class Job:
 def sample(
     model: Model,
     drafter: Drafter | None,
+    drafts: Drafts,
     job: Job,
     grammar: GrammarMatcher | None,
     options: argparse.Namespace,
@@ -52,6 +54,7 @@ def sample(
         budget=job.budget,
         processors=_processors(options),
         drafter=drafter,
+        drafts=drafts,
         matcher=grammar,
         # A stop string is found on the host, and the passes that are reported end with it.
         steps=1 if options.stop and options.json else None,

@@ -10,7 +10,7 @@ from jaxdecode._core.textfiles import SMALL, read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_NEW_TOKENS = 128
-_MOST_PROMPTS = 1024
+_MOST_PROMPTS, _MOST_DRAFTS = 1024, 64
 _SAMPLING = {"temperature": 0.7, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _BEAMS = {"length_penalty": 1.0, "early_stopping": "false"}
 
@@ -26,8 +26,9 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="jaxdecode", description="Decode with JAX.", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
     _add_generate(commands.add_parser("generate", help="answer prompts", allow_abbrev=False))
-    about = "train Medusa heads for a model"
-    _add_train_medusa(commands.add_parser("train-medusa", help=about, allow_abbrev=False))
+    for kind, what in {"eagle": "an EAGLE-3 layer", "medusa": "Medusa heads"}.items():
+        about = f"train {what} to draft for a model"
+        _add_train(commands.add_parser(f"train-{kind}", help=about, allow_abbrev=False), kind)
     options = parser.parse_args(arguments)
     return _settle(options) if options.command == "generate" else options
 
@@ -70,17 +71,22 @@ def _add_generate(generate: argparse.ArgumentParser) -> None:
     add("--draft-model", metavar="NAME", help="speculate with a model of the same tokenizer")
     add("--prompt-lookup", action="store_true", help="speculate with repeats of the text so far")
     add("--medusa", metavar="PATH", help="speculate with Medusa heads: a file, folder or Hub name")
+    add("--eagle", metavar="PATH", help="speculate with EAGLE-3: a file, folder or Hub name")
     add("--num-beams", type=_within(int, 1, 1024), metavar="K", help="search, and do not sample")
 
-    add = generate.add_argument_group("Medusa").add_argument
-    add("--medusa-tree", type=Path, metavar="FILE", help="JSON choices (default: the heads' own)")
+    add = generate.add_argument_group("speculation").add_argument
+    about = (
+        "drafts in each pass, or a tree's depth (default: auto, but 4 for a sampling draft model)"
+    )
+    add("--drafts", type=_drafts, metavar="N|auto", help=about)
+    add("--medusa-tree", type=Path, metavar="FILE", help="JSON choices (default: a dynamic tree)")
 
     add = generate.add_argument_group("beam search").add_argument
     add("--length-penalty", type=float, metavar="A", help="more favours length (default: 1)")
     add("--early-stopping", choices=["false", "true", "never"], help="default: false")
 
 
-def _add_train_medusa(train: argparse.ArgumentParser) -> None:
+def _add_train(train: argparse.ArgumentParser, drafter: str) -> None:
     def add_number(name: str, default: int, low: int, high: int, meaning: str) -> None:
         kind, text = _within(int, low, high), f"{meaning} (default: {default})"
         train.add_argument(name, type=kind, default=default, metavar="N", help=text)
@@ -91,11 +97,13 @@ def _add_train_medusa(train: argparse.ArgumentParser) -> None:
     add("--out", type=Path, required=True, metavar="PATH", help="the file to write")
     add("--text", type=Path, metavar="FILE", help="train on this, and not on the model's answers")
     add_number("--tokens", 150_000, 256, 10**8, "tokens to train on")
-    add_number("--heads", 4, 1, 16, "heads, each of which looks one token further ahead")
-    add_number("--layers", 1, 1, 8, "residual blocks in each head")
-    add_number("--epochs", 3, 1, 1000, "passes over the tokens")
-    add_number("--nodes", 16, 2, 1024, "size of the tree, with its root")
+    add_number("--epochs", 3 if drafter == "medusa" else 4, 1, 1000, "passes over the tokens")
+    add_number("--draft-vocab", 8192, 1, 2**31 - 1, "how many of the commonest tokens to draft")
     add_number("--seed", 0, 0, 2**32 - 1, "for the prompts and the training")
+    if drafter == "medusa":
+        add_number("--heads", 4, 1, 16, "heads, each of which looks one token further ahead")
+        add_number("--layers", 1, 1, 8, "residual blocks in each head")
+        add_number("--nodes", 16, 2, 1024, "size of the tree, with its root")
 
 
 def _settle(options: argparse.Namespace) -> argparse.Namespace:
@@ -114,6 +122,9 @@ def _settle(options: argparse.Namespace) -> argparse.Namespace:
         raise ValueError("--stop needs some text to stop at.")
     if options.medusa_tree and options.medusa is None:
         raise ValueError("--medusa-tree needs --medusa.")
+    drafters = options.draft_model, options.prompt_lookup or None, options.medusa, options.eagle
+    if options.drafts is not None and drafters == (None,) * 4:
+        raise ValueError("--drafts needs --draft-model, --prompt-lookup, --medusa or --eagle.")
     given = {name: value for name, value in vars(options).items() if value is not None}
     if options.num_beams and options.temperature == 0:
         del given["temperature"]
@@ -122,6 +133,12 @@ def _settle(options: argparse.Namespace) -> argparse.Namespace:
             relation = "cannot be used with" if options.num_beams else "needs"
             raise ValueError(f"--{name.replace('_', '-')} {relation} --num-beams.")
     return argparse.Namespace(**vars(options) | _SAMPLING | _BEAMS | given)
+
+
+def _drafts(text: str) -> int | str:
+    if text != "auto" and not (text.isdecimal() and int(text) <= _MOST_DRAFTS):
+        raise argparse.ArgumentTypeError(f"must be auto, or from 0 to {_MOST_DRAFTS}, got {text}")
+    return text if text == "auto" else int(text)
 
 
 def _within(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:

@@ -21,7 +21,7 @@ from jaxdecode.contract.runner import Pass, Prefill, Runner
 
 @pytree
 class Decoder(Runner):
-    """The arguments of `from_decoder`, as a `Runner`."""
+    """The arguments of `from_decoder`, as a `Runner`. `with_taps` sets the last two fields."""
 
     weights: Any
     apply: Callable[..., Array] = static()
@@ -29,6 +29,8 @@ class Decoder(Runner):
     encode: Callable[[Any, Array, Any], tuple[Array, Any]] | None = static(default=None)
     max_length: int | None = static(default=None)
     vocabulary: str | None = static(default=None)
+    is_tapped: bool = static(default=False)
+    tapped_layers: tuple[int, ...] | None = static(default=None)
 
     def prefill(self, request: Prefill) -> Pass:
         """See `Runner`."""
@@ -40,6 +42,8 @@ class Decoder(Runner):
                 f"are too long for this model, which reads at most {self.max_length} tokens. "
                 "Shorten one."
             )
+        if self.is_tapped and request.resume is not None:  # The cache has no earlier turn's taps.
+            request = dataclasses.replace(request, resume=None, width=None)
         tokens, context = self._encode(request)
         _check_arity(self.apply, has_context=context is not None)
         slots = tokens.shape[1] + (request.room if request.copies is None else 0)
@@ -62,15 +66,15 @@ class Decoder(Runner):
         def at_last(array: Array) -> Array:
             return array[jnp.arange(len(array), dtype=jnp.int32), jnp.maximum(counts - 1, 0), None]
 
-        last = result._replace(layers={})
-        logits, hidden = self._logits(jax.tree.map(at_last, last))
+        logits = self._logits(jax.tree.map(at_last, result.output))[:, 0]
+        hidden = self._hidden(result)
+        if hidden is not None and not self.is_tapped:
+            hidden = at_last(hidden)[:, 0]
         cache = KVCache(filled, None, None, context)
         if request.copies is not None:
             cache = cache.branch(request.copies, request.room)
         each_row = functools.partial(jnp.repeat, repeats=request.copies or 1, axis=0)
-        return Pass(
-            each_row(logits[:, 0]), None if hidden is None else each_row(hidden[:, 0]), cache
-        )
+        return Pass(each_row(logits), jax.tree.map(each_row, hidden), cache)
 
     def decoder_prompts(self, request: Prefill) -> Int32[Array, "batch length"]:
         """See `Runner`."""
@@ -100,8 +104,8 @@ class Decoder(Runner):
     def extend_tree(self, tokens: Array, depths: Array, mask: Array, cache: KVCache) -> Pass:
         """See `Runner`."""
         result = self._read(tokens, cache, depths, mask)
-        logits, hidden = self._logits(result)
-        return Pass(logits, hidden, dataclasses.replace(cache, tree=result.layers))
+        cache = dataclasses.replace(cache, tree=result.layers)
+        return Pass(self._logits(result.output), self._hidden(result), cache)
 
     def keep_path(self, cache: KVCache, path: Int32[Array, "rows length"]) -> KVCache:
         """See `Runner`."""
@@ -118,6 +122,10 @@ class Decoder(Runner):
         """See `Runner`."""
         return cache.reorder(parents)
 
+    def with_taps(self, layers: tuple[int, ...] | None) -> Runner:
+        """See `Runner`."""
+        return dataclasses.replace(self, is_tapped=True, tapped_layers=layers)
+
     def _encode(self, request: Prefill) -> tuple[Int32[Array, "batch length"], Any]:
         if self.encode is None:
             return request.prompts, request.inputs
@@ -128,10 +136,9 @@ class Decoder(Runner):
     ) -> Pass:
         result = self._read(tokens, cache)
         # The write must wait for the last layer's read, or XLA would copy the cache to allow both.
-        result = lax.optimization_barrier(result)
-        logits, hidden = self._logits(result)
-        own = cache.own.append(result.layers, counts)
-        return Pass(logits, hidden, dataclasses.replace(cache, own=own))
+        output, layers = lax.optimization_barrier((result.output, result.layers))
+        cache = dataclasses.replace(cache, own=cache.own.append(layers, counts))
+        return Pass(self._logits(output), self._hidden(result), cache)
 
     def _read(
         self,
@@ -150,10 +157,8 @@ class Decoder(Runner):
             lambda shape: cache.past(shape, positions, mask),
             list(cache.own.layers),
         )
-        output, operand = jax.tree.map(
-            lambda array: array.reshape(*tokens.shape, -1), (result.output, result.last_operand)
-        )
-        return tracing.Result(output, operand, result.layers)
+        by_row = jax.tree.map(lambda x: x.reshape(*tokens.shape, -1), result._replace(layers={}))
+        return by_row._replace(layers=result.layers)
 
     def _run(
         self,
@@ -180,22 +185,34 @@ class Decoder(Runner):
         arguments = self.weights, jnp.maximum(tokens, 0), positions, context
         return tracing.run(apply, arguments, past_of, shapes)
 
-    def _logits(
-        self, result: tracing.Result
-    ) -> tuple[Float[Array, "rows new vocab"], Float[Array, "rows new width"] | None]:
-        """The logits and the last hidden state, which with no head is what was last multiplied."""
-        logits, hidden = result.output, result.last_operand
-        if self.head is not None:
-            logits, hidden = self.head(reveal_constants(self.weights), result.output), result.output
-        check_scores(
-            "The logits from apply" if self.head is None else "The logits from head", logits, None
-        )
-        if logits.shape[:-1] != result.output.shape[:-1]:
+    def _logits(self, output: Float[Array, "rows new width"]) -> Float[Array, "rows new vocab"]:
+        if self.head is None:
+            check_scores("The logits from apply", output, None)
+            return output
+        logits = self.head(reveal_constants(self.weights), output)
+        check_scores("The logits from head", logits, None)
+        if logits.shape[:-1] != output.shape[:-1]:
             raise ValueError(
                 f"head must map [batch, new, width] to [batch, new, vocab], got {logits.shape} "
-                f"from {result.output.shape}."
+                f"from {output.shape}."
             )
-        return logits, hidden
+        return logits
+
+    def _hidden(self, result: tracing.Result) -> Float[Array, "rows new width"] | None:
+        """The taps, or the last hidden state, which with no head is what was last multiplied."""
+        last = result.last_operand if self.head is None else result.output
+        if not self.is_tapped or last is None:
+            return last
+        depth, layers = len(result.taps), self.tapped_layers
+        if layers is None:
+            layers = (min(2, depth), depth // 2, max(depth - 3, 0)) if depth else (0,)
+        if max(layers) > depth:
+            raise ValueError(
+                f"The drafter reads the input of layer {max(layers)}, and the model marks only "
+                f"{depth} layers with attention.tap. Use a drafter that was trained for this model."
+            )
+        states = [*result.taps, last]
+        return jnp.concatenate([states[layer].astype(last.dtype) for layer in layers], axis=2)
 
 
 def _check_arity(apply: Callable[..., Array], has_context: bool) -> None:

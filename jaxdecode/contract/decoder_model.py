@@ -98,6 +98,9 @@ def from_decoder(
     `softcap` turns a score into `softcap * tanh(score / softcap)`. `bias[heads, 2 * reach + 1]` is
     added to it, by the key's position less the query's, clipped to `-reach` to `reach`.
 
+    An EAGLE drafter reads hidden states from inside the model. For it, call `attention.tap(x)` on
+    each layer's input, `[batch, new, width]`. Without that it reads only the last hidden state.
+
     The same functions with new weights do not compile again.
 
     Args:

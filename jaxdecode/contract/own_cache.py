@@ -106,6 +106,10 @@ class OwnCache(Runner):
         """See `Runner`."""
         return cache.take(jnp.indices(parents.shape, jnp.int32)[0] * parents.shape[1] + parents)
 
+    def with_taps(self, layers: tuple[int, ...] | None) -> Runner:
+        """See `Runner`."""
+        return _ThroughTrees(**vars(self))
+
     def with_rows_apart(self, request: Prefill) -> Runner:
         """See `Runner`."""
         if all(axis == 0 for axis in self._batch_axes(request).values()):
@@ -126,6 +130,33 @@ class OwnCache(Runner):
     def _batch_axes(self, request: Prefill) -> dict[str, int | None]:
         request = dataclasses.replace(request, resume=None)
         return batch_axes(lambda request: self._read(request)[1], request)
+
+
+@pytree
+class _ThroughTrees(OwnCache):
+    """A `TreeModel` gives hidden states only for trees, so this reads a chain as a tree.
+
+    Those of the prompt stay unknown, and are zeros.
+    """
+
+    def prefill(self, request: Prefill) -> Pass:
+        result = super().prefill(request)
+        hidden = jax.eval_shape(self.extend, request.prompts[:, :1], result.cache).hidden
+        if hidden is None:
+            return result
+        shape = (*request.prompts.shape, hidden.shape[2])
+        return result._replace(hidden=jnp.zeros(shape, hidden.dtype))
+
+    def decode(
+        self, tokens: Int32[Array, " rows"], cache: Cache, done: Bool[Array, " rows"] | None = None
+    ) -> Pass:
+        logits, hidden, cache = self.extend(tokens[:, None], cache)
+        return Pass(logits[:, 0], None if hidden is None else hidden[:, 0], cache)
+
+    def extend(self, tokens: Int32[Array, "rows new"], cache: Cache) -> Pass:
+        places = jnp.indices(tokens.shape, jnp.int32)[1]
+        result = self.extend_tree(tokens, places, places[:, None] <= places[..., None], cache)
+        return result._replace(cache=self.keep_path(result.cache, places))
 
 
 def _check_logits(method: str, logits: Float[Array, "..."], batch: tuple[int, ...]) -> None:

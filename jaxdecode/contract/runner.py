@@ -103,6 +103,14 @@ class Runner(abc.ABC):
     def reorder(self, cache: Cache, parents: Int32[Array, "batch copies"]) -> Cache:
         """Gives each of a prompt's rows what its parent has read."""
 
+    def with_taps(self, layers: tuple[int, ...] | None) -> "Runner":
+        """The same, with the inputs of these layers, joined, as the `hidden` of every pass.
+
+        `prefill` then gives them for each token of the prompts. `None` is EAGLE-3's choice of
+        layers. A model that marks none gives its last hidden state.
+        """
+        raise NotImplementedError
+
     def with_rows_apart(self, request: Prefill) -> "Runner":
         """The same, with a cache whose every leaf leads with the batch, as slots need."""
         return self

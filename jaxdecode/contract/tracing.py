@@ -2,7 +2,8 @@
 
 A Python object that counted the calls would break under `lax.scan` or `jax.jit`, which trace a
 layer once. So `attention` only leaves a mark in the traced program. `run` then evaluates that
-program, and at each mark attends to the next layer and collects the new keys and values.
+program, and at each mark attends to the next layer and collects the new keys and values. The hidden
+states that `attention.tap` marks are collected in the same way.
 """
 
 from collections.abc import Callable
@@ -60,6 +61,14 @@ class Attention:
         )
         return _attention_p.bind(*leaves, tree=tree).astype(query.dtype)
 
+    def tap(self, hidden: Float[Array, "batch new width"]) -> Float[Array, "batch new width"]:
+        """Marks a layer's input for EAGLE, and returns it. See `from_decoder`."""
+        if jnp.ndim(hidden) != 3:
+            raise ValueError(
+                f"attention.tap takes an array [batch, new, width], got shape {jnp.shape(hidden)}."
+            )
+        return _tap_p.bind(hidden)
+
 
 def _check(query: Heads, key: Heads, value: Heads, window: Any, softcap: Any, bias: Any) -> None:
     if not (
@@ -99,19 +108,43 @@ _attention_p.def_abstract_eval(_result_type)
 _attention_p.def_impl(_refuse)
 batching.primitive_batchers[_attention_p] = _refuse
 
+_tap_p = Primitive("jaxdecode_tap")
+_tap_p.def_abstract_eval(lambda hidden: hidden)
+_tap_p.def_impl(_refuse)
+batching.primitive_batchers[_tap_p] = _refuse
+
 
 class Result(NamedTuple):
-    """An architecture's output, the input of its last matrix product, and what it would cache."""
+    """What one run of an architecture gives.
+
+    Attributes:
+      output: what it returned.
+      last_operand: the input of its last matrix product.
+      taps: the hidden states that it marked, in order.
+      layers: what it would cache.
+    """
 
     output: Any
     last_operand: Float[Array, "batch new width"] | None
+    taps: list[Float[Array, "batch new width"]]
     layers: Layers
 
 
+class _Collected(NamedTuple):
+    """What the marks in a part of a program left. Each tap is a stack, as a scan leaves several."""
+
+    layers: Layers
+    taps: list[Float[Array, "count batch new width"]]
+
+
 def count_calls(jaxpr: Jaxpr) -> int:
-    """How many times `attention` stands in a traced program."""
-    inner = (sub for eqn in jaxpr.eqns for sub in jaxprs_in_params(eqn.params))
-    return sum(eqn.primitive is _attention_p for eqn in jaxpr.eqns) + sum(map(count_calls, inner))
+    """How many times `attention` or its `tap` stands in a traced program."""
+    return sum(map(_count_marks, jaxpr.eqns))
+
+
+def _count_marks(eqn: Any) -> int:
+    is_mark = eqn.primitive in (_attention_p, _tap_p)
+    return is_mark + sum(map(count_calls, jaxprs_in_params(eqn.params)))
 
 
 def run(
@@ -125,12 +158,13 @@ def run(
     jaxpr, pasts = closed.jaxpr, {shape: past_of(shape) for shape in shapes}
     position = _Position(pasts, past_of(None), {shape: jnp.int32(0) for shape in shapes})
     wanted = (*jaxpr.outvars, *_last_operand(jaxpr, past_of(None).positions.size))
-    values, layers = _evaluate(
+    values, collected = _evaluate(
         jaxpr, wanted, position, [*closed.consts, *jax.tree.leaves(arguments)]
     )
     count = len(jaxpr.outvars)
     output = jax.tree.unflatten(jax.tree.structure(output_type), values[:count])
-    return Result(output, next(iter(values[count:]), None), layers)
+    taps = [tap for stack in collected.taps for tap in jnp.unstack(stack)]
+    return Result(output, next(iter(values[count:]), None), taps, collected.layers)
 
 
 def _last_operand(jaxpr: Jaxpr, tokens: int) -> list[Any]:
@@ -160,10 +194,11 @@ def _evaluate(
     wanted: tuple[Any, ...],
     position: _Position,
     operands: list[Any],
-) -> tuple[list[Any], Layers]:
-    """`jax.core.eval_jaxpr`, but for the equations that hold attention."""
+) -> tuple[list[Any], _Collected]:
+    """`jax.core.eval_jaxpr`, but for the equations that hold a mark."""
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], operands, strict=True))
     collected: dict[str, list[KeysAndValues]] = {}
+    taps: list[Array] = []
 
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, Literal) else known[atom]
@@ -171,11 +206,11 @@ def _evaluate(
     for eqn in jaxpr.eqns:
         given, primitive = [read(atom) for atom in eqn.invars], eqn.primitive
         with eqn.ctx.manager:
-            if primitive is _attention_p or any(map(count_calls, jaxprs_in_params(eqn.params))):
+            if _count_marks(eqn):
                 rule = _RULES.get(primitive.name, _refuse)
-                results, layers = rule(eqn, position, given)
-                position = position.after(layers)
-                for shape, each in layers.items():
+                results, found = rule(eqn, position, given)
+                position, taps = position.after(found.layers), taps + found.taps
+                for shape, each in found.layers.items():
                     collected.setdefault(shape, []).append(each)
             else:
                 results = primitive.bind(*given, **primitive.get_bind_params(eqn.params))
@@ -185,10 +220,10 @@ def _evaluate(
         shape: jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *layers)
         for shape, layers in collected.items()
     }
-    return [read(atom) for atom in wanted], stacked
+    return [read(atom) for atom in wanted], _Collected(stacked, taps)
 
 
-def _attend(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any], Layers]:
+def _attend(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any], _Collected]:
     query, key, value, weighting = jax.tree.unflatten(eqn.params["tree"], given)
     shape = f"{key.shape[2]} heads of {key.shape[3]} and {value.shape[3]} in {key.dtype}"
     past, layer = position.pasts.get(shape, position.uncached), position.layers.get(shape, 0)
@@ -202,10 +237,10 @@ def _attend(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any],
         return heads.reshape(*past.positions.shape, *heads.shape[2:]).swapaxes(1, 2)[:, None]
 
     output = attend(query, key, value, past, jnp.int32(layer), weighting)
-    return [output], {shape: KeysAndValues(as_layer(key), as_layer(value))}
+    return [output], _Collected({shape: KeysAndValues(as_layer(key), as_layer(value))}, taps=[])
 
 
-def _call(body: Jaxpr, position: _Position, given: list[Any]) -> tuple[list[Any], Layers]:
+def _call(body: Jaxpr, position: _Position, given: list[Any]) -> tuple[list[Any], _Collected]:
     jaxpr: Jaxpr = getattr(body, "jaxpr", body)
     constants = getattr(body, "consts", ())
     return _evaluate(jaxpr, tuple(jaxpr.outvars), position, [*constants, *given])
@@ -215,7 +250,7 @@ def _call(body: Jaxpr, position: _Position, given: list[Any]) -> tuple[list[Any]
 _jitted_call = jax.jit(_call, static_argnums=0)
 
 
-def _scan(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any], Layers]:
+def _scan(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any], _Collected]:
     params, body = eqn.params, eqn.params["jaxpr"]
     jaxpr = getattr(body, "jaxpr", body)
     # A scan's operands are constants, carries and then scanned arrays, which lose an axis inside.
@@ -228,10 +263,10 @@ def _scan(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any], L
 
     def step(carry: Any, slices: list[Any]) -> Any:
         at = position._replace(layers=carry[0])
-        results, layers = _call(body, at, [*constants, *carry[1], *slices])
-        return (at.after(layers).layers, results[:carried]), (results[carried:], layers)
+        results, found = _call(body, at, [*constants, *carry[1], *slices])
+        return (at.after(found.layers).layers, results[:carried]), (results[carried:], found)
 
-    (_, carries), (stacked, layers) = lax.scan(
+    (_, carries), (stacked, found) = lax.scan(
         step,
         (position.layers, given[len(constants) : len(constants) + carried]),
         given[len(constants) + carried :],
@@ -240,15 +275,16 @@ def _scan(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any], L
         unroll=params["unroll"],
     )
 
-    def in_order(array: Array) -> Array:
-        array = jnp.moveaxis(array[::-1] if params["reverse"] else array, 0, 1)
-        return array.reshape(len(array), -1, *array.shape[3:])
+    if params["reverse"]:
+        found = jax.tree.map(lambda array: array[::-1], found)
+    layers = jax.tree.map(lambda array: lax.collapse(array.swapaxes(0, 1), 1, 3), found.layers)
+    taps = [lax.collapse(jnp.concatenate(found.taps, axis=1), 0, 2)] if found.taps else []
+    return [*carries, *stacked], _Collected(layers, taps)
 
-    return [*carries, *stacked], jax.tree.map(in_order, layers)
 
-
-_RULES: dict[str, Callable[..., tuple[list[Any], Layers]]] = {
+_RULES: dict[str, Callable[..., tuple[list[Any], _Collected]]] = {
     _attention_p.name: _attend,
+    _tap_p.name: lambda eqn, position, given: (given, _Collected({}, taps=[given[0][None]])),
     "scan": _scan,
     "jit": lambda eqn, *rest: _jitted_call(eqn.params["jaxpr"], *rest),
     "remat2": lambda eqn, *rest: _call(eqn.params["jaxpr"], *rest),

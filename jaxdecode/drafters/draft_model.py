@@ -18,6 +18,7 @@ from jaxdecode.sampling.draw import sample
 from jaxdecode.speculative.candidates import sample_distinct
 from jaxdecode.speculative.paths import at_nodes
 from jaxdecode.speculative.verdict import count_leading
+from jaxdecode.trees.dynamic import DynamicTree
 from jaxdecode.trees.tree import Tree, check_tree, prune
 
 
@@ -48,8 +49,12 @@ class ModelDrafter:
     use_inputs: bool = static(default=True)
 
     def __post_init__(self) -> None:
-        if self.tree is not None:
-            check_tree(self.tree)
+        check_tree(self.tree)
+        if isinstance(self.tree, DynamicTree):
+            raise TypeError(
+                "A draft model samples its drafts, so its tree must be a jd.Tree. "
+                "A DynamicTree is for EAGLE and Medusa."
+            )
 
     def init(
         self, prompts: Int32[Array, "batch length"], max_new_tokens: int, inputs: Any = None
@@ -62,7 +67,7 @@ class ModelDrafter:
         runner = as_runner(self.model)
         logits = jax.eval_shape(runner.decode, state.count, state.cache).logits
         request = dataclasses.replace(request, tokens=_known(request.tokens, logits.shape[-1]))
-        if request.tree is None:
+        if not isinstance(request.tree, Tree):
             return self._chain(state, request)
         # A chain of one draft catches up with the output. The tree reads the newest token again.
         first = dataclasses.replace(request, counts=jnp.minimum(request.counts, 1), max_drafts=1)

@@ -1,13 +1,16 @@
 """What a drafter is asked, and what it answers."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from jaxtyping import Array, Float, Int32, PRNGKeyArray
 
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.reductions import Implementation
 from jaxdecode.sampling.params import SamplingParams
+from jaxdecode.trees.dynamic import DynamicTree
 from jaxdecode.trees.tree import Tree
+
+AnyTree: TypeAlias = Tree | DynamicTree
 
 
 @pytree
@@ -24,9 +27,10 @@ class DraftRequest:
       vocab_size: how many of the target's tokens are not padding.
       implementation: the back end that was asked for.
       tree: for a drafter with a `tree`, each row's own, cut down to `max_drafts` levels. `counts`
-        is then a depth.
-      hidden: with a tree, the target's last hidden state before each row's newest token. It is all
-        zeros where none is known: in a row's first step, and after a step with no tree.
+        is then a depth. A `DynamicTree` is shared.
+      hidden: with a tree, the target's last hidden state before each row's newest token. A model
+        with its own cache gives it only after a tree, so in a row's first step and after a plain
+        step it is then all zeros.
     """
 
     key: PRNGKeyArray
@@ -37,7 +41,7 @@ class DraftRequest:
     max_drafts: int = static()
     vocab_size: int = static()
     implementation: Implementation | None = static()
-    tree: Tree | None = None
+    tree: AnyTree | None = None
     hidden: Float[Array, "batch width"] | None = None
 
 
@@ -48,17 +52,22 @@ class Draft:
     Attributes:
       tokens: the drafts, padded with -1. A drafter may give fewer than were wanted.
       logits: what each was sampled from, under the request's `params`. `None` if they were chosen
-        with no randomness.
+        with no randomness, as those of a `DynamicTree` must be.
+      parents: for a `DynamicTree`, the column that each node follows, and -1 for the root and for
+        padding. Nodes come best first, each after its parent, since a narrow pass reads only the
+        first.
     """
 
     tokens: Int32[Array, "batch max_drafts"]
     logits: Float[Array, "batch max_drafts vocab"] | None = None
+    parents: Int32[Array, "batch max_drafts"] | None = None
 
 
 class Drafter(Protocol):
     """A pytree that guesses the next tokens. It learns what was accepted from the next request.
 
-    One that has a `Tree` as its attribute `tree` drafts trees, and needs a `TreeModel` as target.
+    One that has a `Tree` or a `DynamicTree` as its attribute `tree` drafts trees, and needs a
+    `TreeModel` as target.
     """
 
     def init(self, prompts: Int32[Array, "batch length"], max_new_tokens: int) -> Any:
@@ -73,7 +82,7 @@ class Drafter(Protocol):
         ...
 
 
-def tree_of(drafter: Drafter) -> Tree | None:
+def tree_of(drafter: Drafter) -> AnyTree | None:
     """The tree that a drafter fills, or `None` if it drafts chains."""
     tree = getattr(drafter, "tree", None)
-    return tree if isinstance(tree, Tree) else None
+    return tree if isinstance(tree, AnyTree) else None

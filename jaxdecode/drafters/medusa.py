@@ -1,5 +1,6 @@
 """Drafts from Medusa heads."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,9 +8,10 @@ from jax import lax
 from jaxtyping import Array, Int32
 
 from jaxdecode._core.pytrees import pytree
-from jaxdecode.drafters.interface import Draft, DraftRequest
+from jaxdecode.drafters.growing import Frontier, Guesses, best_guesses, grow
+from jaxdecode.drafters.interface import AnyTree, Draft, DraftRequest
 from jaxdecode.reductions import vary_like
-from jaxdecode.speculative.candidates import head_top_k, scatter_drafts
+from jaxdecode.speculative.candidates import scatter_drafts
 from jaxdecode.trees.tree import Tree, check_tree
 
 
@@ -22,11 +24,13 @@ class MedusaDrafter:
     Attributes:
       heads: a pytree that maps the target's last hidden state, `[batch, width]`, to logits
         `[batch, heads, vocab]`. Head `i` guesses the token `i + 1` places after the target's own.
-      tree: shared, or one for each request.
+      tree: a `DynamicTree`, or a `Tree`, shared or for each request.
+      token_ids: for heads over a short draft vocabulary, the target's id for each of their logits.
     """
 
     heads: Any
-    tree: Tree
+    tree: AnyTree
+    token_ids: Int32[Array, " draft_vocab"] | None = None
 
     def __post_init__(self) -> None:
         check_tree(self.tree)
@@ -44,16 +48,32 @@ class MedusaDrafter:
             )
         wanted = (request.counts > 0) & (hidden != 0).any(1)
 
-        def guess() -> Int32[Array, "batch nodes"]:
+        def guess() -> Draft:
             logits = self.heads(hidden)
-            best = head_top_k(
-                logits,
-                tree.width,
-                k=jnp.where(wanted, tree.width, 0),
-                vocab_size=min(request.vocab_size, logits.shape[-1]),
-                implementation=request.implementation,
-            )
-            return vary_like(scatter_drafts(best, tree), (request, self))
+            if logits.shape[1] < tree.depth:
+                raise ValueError(
+                    f"tree needs guesses from each of {tree.depth} heads, but there are "
+                    f"{logits.shape[1]}. Use a shallower tree."
+                )
+            best = best_guesses(logits[:, : tree.depth], self.token_ids, request)
+            if isinstance(tree, Tree):
+                return Draft(
+                    scatter_drafts(jnp.where(wanted[:, None, None], best.tokens, -1), tree)
+                )
 
-        nothing = vary_like(jnp.full_like(tree.depths, -1), (request, self))
-        return Draft(lax.cond(wanted.any(), guess, lambda: nothing)), None
+            def expand(_: None, frontier: Frontier) -> tuple[None, Guesses]:
+                # A head's guesses are the same whichever token came before.
+                head = jnp.full(tree.width, frontier.depth)
+                return None, Guesses(best.logprobs[:, head], best.tokens[:, head])
+
+            counts = jnp.where(wanted, request.counts, 0)
+            return grow(dataclasses.replace(request, counts=counts), expand, None, unroll=True)
+
+        def nothing() -> Draft:
+            blank = jnp.full((len(hidden), tree.num_nodes), -1, jnp.int32)
+            return Draft(blank, parents=None if isinstance(tree, Tree) else blank)
+
+        branches = (
+            lambda each=each: vary_like(each(), (request, self)) for each in (guess, nothing)
+        )
+        return lax.cond(wanted.any(), *branches), None

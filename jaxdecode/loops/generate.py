@@ -183,8 +183,15 @@ def start(
     runner: Runner, prefill: Prefill, request: Request, bitmask: Any = None
 ) -> tuple[GenerateState, GenerateInfo]:
     """`generate_init`, on checked arguments."""
+    return start_with_hidden(runner, prefill, request, bitmask)[:2]
+
+
+def start_with_hidden(
+    runner: Runner, prefill: Prefill, request: Request, bitmask: Any
+) -> tuple[GenerateState, GenerateInfo, Float[Array, "batch *length width"] | None]:
+    """`start`, and the hidden states of its pass, for a drafter."""
     prefill, history, copies = aligned(prefill), None, prefill.copies or 1
-    logits, _, cache = guided(runner, request.processors).prefill(prefill)
+    logits, hidden, cache = guided(runner, request.processors).prefill(prefill)
     if prefill.copies is not None:
         request = request.for_samples(len(prefill.prompts), copies)
     own = separate(logits, request.processors)[0]
@@ -198,7 +205,7 @@ def start(
         )
     prompts = jnp.repeat(prefill.prompts, copies, axis=0)
     output = outputs.start(prompts, request.budget, request.max_new_tokens)
-    return _draw(GenerateState(output, cache, request, history), logits, bitmask)
+    return *_draw(GenerateState(output, cache, request, history), logits, bitmask), hidden
 
 
 @jitted()
@@ -206,9 +213,16 @@ def step(
     runner: Runner, state: GenerateState, bitmask: Any = None
 ) -> tuple[GenerateState, GenerateInfo]:
     """`generate_step`, on checked arguments."""
-    runner = guided(runner, state._request.processors)
-    logits, _, cache = runner.decode(outputs.newest(state.output), state.cache, done=state.done)
-    return _draw(dataclasses.replace(state, cache=cache), logits, bitmask)
+    return step_with_hidden(runner, state, bitmask)[:2]
+
+
+def step_with_hidden(
+    runner: Runner, state: GenerateState, bitmask: Any
+) -> tuple[GenerateState, GenerateInfo, Float[Array, "batch width"] | None]:
+    """`step`, and the hidden states of its pass, for a drafter."""
+    runner, newest = guided(runner, state._request.processors), outputs.newest(state.output)
+    logits, hidden, cache = runner.decode(newest, state.cache, done=state.done)
+    return *_draw(dataclasses.replace(state, cache=cache), logits, bitmask), hidden
 
 
 @jitted()

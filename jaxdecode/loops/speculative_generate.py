@@ -2,14 +2,14 @@
 
 import dataclasses
 import inspect
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import ArrayLike, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxdecode._core.arguments import check_count, jitted
+from jaxdecode._core.arguments import as_int32, check_count, jitted
 from jaxdecode._core.prompts import Prompts
 from jaxdecode._core.pytrees import replace
 from jaxdecode.contract.door import CHAIN_METHODS, TREE_METHODS, as_runner
@@ -17,29 +17,33 @@ from jaxdecode.contract.guidance import guided
 from jaxdecode.contract.protocols import SpeculativeModel, TreeModel
 from jaxdecode.contract.runner import Prefill, Runner, read_tree
 from jaxdecode.drafters.draft_model import ModelDrafter, start_drafting
-from jaxdecode.drafters.interface import Drafter, tree_of
-from jaxdecode.loops import generate
+from jaxdecode.drafters.eagle import EagleDrafter
+from jaxdecode.drafters.interface import AnyTree, Drafter, tree_of
+from jaxdecode.loops import auto_drafts, generate
 from jaxdecode.loops import output as outputs
-from jaxdecode.loops.generate import GenerateInfo
+from jaxdecode.loops.generate import GenerateInfo, GenerateState
 from jaxdecode.loops.request import Request, aligned
 from jaxdecode.loops.speculative_step import (
     Proposal,
     Speculation,
     SpeculativeState,
     advance,
-    propose,
+    next_drafts,
 )
 from jaxdecode.loops.target_pass import Options
 from jaxdecode.processors.pipeline import as_bitmask
 from jaxdecode.processors.processor import Processors
 from jaxdecode.reductions import Implementation, vary_like
 from jaxdecode.sampling.params import SamplingParams
+from jaxdecode.speculative.auto import AutoPolicy, Evidence
 from jaxdecode.speculative.chain import Method, as_threshold
 from jaxdecode.speculative.policies import AcceptanceRate, FixedPolicy, Policy
-from jaxdecode.trees.tree import Tree, prune, tree_per_request
+from jaxdecode.trees.dynamic import DynamicTree, from_parents
+from jaxdecode.trees.tree import prune, tree_per_request
 
 DRAFTS = 4
 Target: TypeAlias = SpeculativeModel | TreeModel
+Drafts: TypeAlias = int | Literal["auto"] | Policy | None
 
 
 def speculative_generate(
@@ -50,7 +54,7 @@ def speculative_generate(
     params: SamplingParams | None = None,
     *,
     max_new_tokens: int,
-    drafts: int | Policy | None = None,
+    drafts: Drafts = None,
     method: Method = "block",
     threshold: Any = None,
     eos: Any = None,
@@ -66,11 +70,13 @@ def speculative_generate(
     Args:
       key: one key, or one per prompt.
       model: the target. See `SpeculativeModel`, or for a drafter of trees `TreeModel`.
-      drafter: a `ModelDrafter`, a `PromptLookup`, a `MedusaDrafter`, or your own `Drafter`.
+      drafter: a `ModelDrafter`, `PromptLookup`, `EagleDrafter` or `MedusaDrafter`, or your own.
       prompts: as in `generate`, and so are all the arguments that are not listed here.
       drafts: how many tokens to draft at each step, which is static, or a policy such as
         `TablePolicy` or `ThroughputPolicy`. A step with no drafts is a plain decoding step. For
         a tree it is the depth to cut it down to. By default it is 4, or the whole tree.
+        `"auto"` times a few widths of pass on this machine, once for each set of shapes, and at
+        each step takes the one that should be fastest.
       method: see `verify_chain`. For a tree, `"block"` and `"token"` both mean the exact rules of
         `verify_tree`. Static.
       threshold: see `verify_chain`.
@@ -97,7 +103,14 @@ def speculative_generate(
     )
     runner, drafter = as_models(model, drafter)
     options = as_options(drafter, drafts, method, threshold)
-    return _generate(runner, drafter, request.prefill(prompts, inputs), request, options)
+    prefill = request.prefill(prompts, inputs)
+    if options.policy is not None:
+        return _generate(runner, drafter, prefill, request, options)
+    # The loop is a program of its own, so that the one that is timed is the one that runs.
+    state = auto_drafts.with_costs(
+        runner, drafter, _start_apart(runner, drafter, prefill, request, options)
+    )
+    return auto_drafts.take_steps(runner, drafter, state, as_int32("steps", max_new_tokens)).output
 
 
 def speculative_init(
@@ -108,7 +121,7 @@ def speculative_init(
     params: SamplingParams | None = None,
     *,
     max_new_tokens: int,
-    drafts: int | Policy | None = None,
+    drafts: Drafts = None,
     method: Method = "block",
     threshold: Any = None,
     eos: Any = None,
@@ -140,7 +153,9 @@ def speculative_init(
         as_options(drafter, drafts, method, threshold),
         request.prefill(prompts, inputs),
     )
-    return start(runner, drafter, prefill, request, options, tree_of(drafter), as_bitmask(bitmask))
+    tree, bitmask = tree_of(drafter), as_bitmask(bitmask)
+    state, info = start(runner, drafter, prefill, request, options, tree, bitmask)
+    return auto_drafts.with_costs(runner, drafter, state), info
 
 
 def speculative_propose(drafter: Drafter, state: SpeculativeState) -> Proposal:
@@ -195,12 +210,14 @@ def as_models(model: Any, drafter: Any) -> tuple[Runner, Drafter]:
             "The draft model and the target have different tokenizers. "
             "Draft with a model of the same family, or with prompt lookup."
         )
+    if isinstance(drafter, EagleDrafter):
+        runner = runner.with_taps(drafter.layer.taps)
     return runner, drafter
 
 
 def as_options(
     drafter: Drafter,
-    drafts: int | Policy | None,
+    drafts: Drafts,
     method: Method,
     threshold: Any,
     always_verify: bool = False,
@@ -211,7 +228,11 @@ def as_options(
         raise ValueError("method='lossy_threshold' is for chains. A tree has 'lossy_typical'.")
     if drafts is None:
         drafts = DRAFTS if tree is None else tree.depth
-    policy = drafts if callable(drafts) else FixedPolicy(check_count("drafts", drafts, 0))
+    policy: Policy | None = None
+    if not isinstance(drafts, str):
+        policy = drafts if callable(drafts) else FixedPolicy(check_count("drafts", drafts, 0))
+    elif drafts != "auto":
+        raise ValueError(f"drafts must be a number, 'auto' or a policy, got {drafts!r}.")
     return Options(policy, as_threshold(method, threshold), method, always_verify)
 
 
@@ -222,48 +243,45 @@ def start(
     prefill: Prefill,
     request: Request,
     options: Options,
-    tree: Tree | None,
+    tree: AnyTree | None,
     bitmask: Any = None,
 ) -> tuple[SpeculativeState, GenerateInfo]:
     """`speculative_init`, on checked arguments."""
-    (batch, length), width, hidden = prefill.prompts.shape, max(options.policy.max_length, 1), None
-    if tree is not None:
-        tree = prune(tree_per_request(tree, batch), width)
-        width = max(tree.depth, 1)
+    batch, length = prefill.prompts.shape
+    limits = [each.max_length for each in _runners(runner, drafter) if each.max_length is not None]
+    if options.policy is None:
+        spare = min(limits, default=2**31) - length - request.max_new_tokens + 1
+        policy = auto_drafts.policy_for(drafter, tree, spare, rows_leave=options.always_verify)
+        options = dataclasses.replace(options, policy=policy)
+    tree, width = _cut_down(tree, options.policy, batch)
     # A row that has ended is still fed its last token, and drafts after it.
     extra = width + 1 if tree is None else tree.num_nodes
     prefill = dataclasses.replace(prefill, room=request.max_new_tokens + extra)
-    for most in (each.max_length for each in _runners(runner, drafter)):
-        if most is not None and length + prefill.room - 1 > most:
-            raise ValueError(
-                f"prompts of {length} tokens, counting padding, max_new_tokens="
-                f"{request.max_new_tokens} and {extra} places for drafts "
-                f"are too long for a model that reads at most {most} tokens. Shorten one."
-            )
-    target, first = generate.start(runner, prefill, request, bitmask)
-    if tree is not None:
-        reader = guided(runner, request.processors)
-        read = jax.eval_shape(read_tree, reader, tree.depths, tree, target.cache)
-        hidden = None if read.hidden is None else jnp.zeros_like(read.hidden)[:, 0]
+    if limits and length + prefill.room - 1 > min(limits):
+        raise ValueError(
+            f"prompts of {length} tokens, counting padding, max_new_tokens="
+            f"{request.max_new_tokens} and {extra} places for drafts "
+            f"are too long for a model that reads at most {min(limits)} tokens. Shorten one."
+        )
+    target, first, hidden = generate.start_with_hidden(runner, prefill, request, bitmask)
+    if isinstance(drafter, EagleDrafter):
+        prompts = runner.decoder_prompts(aligned(prefill))
+        drafter_state, hidden = drafter.init(prompts, prefill.room, hidden), None
+    else:
+        drafter_state = _start_drafter(drafter, aligned(prefill))
+        hidden = None if tree is None else _or_zeros(hidden, runner, target, tree.num_nodes)
     zeros = jnp.zeros((batch, width), jnp.int32)
     state = SpeculativeState(
         _target=target,
-        _drafter=_start_drafter(drafter, aligned(prefill)),
+        _drafter=drafter_state,
         _drafted=zeros,
         _accepted=zeros,
-        _rate=AcceptanceRate.initial(),
+        _rate=(Evidence if isinstance(options.policy, AutoPolicy) else AcceptanceRate).initial(),
         _options=options,
         _tree=tree,
         _hidden=hidden,
     )
     return state, GenerateInfo(first.tokens[:, None], first.logprobs[:, None], first.done)
-
-
-@jitted()
-def next_drafts(drafter: Drafter, state: SpeculativeState) -> Proposal:
-    """`speculative_propose`, on checked arguments."""
-    running = (~state.done).sum(dtype=jnp.int32)
-    return propose(drafter, state, state._options.policy(running, state._rate.value))
 
 
 @jitted()
@@ -275,7 +293,7 @@ def step(
     bitmask: Any = None,
 ) -> tuple[SpeculativeState, GenerateInfo]:
     """`speculative_step`, on checked arguments."""
-    after = advance(runner, state, proposal or next_drafts(drafter, state), bitmask)
+    after = advance(runner, drafter, state, proposal or next_drafts(drafter, state), bitmask)
     tokens, logprobs = outputs.since(
         after.output, state.output.lengths, state._drafted.shape[1] + 1
     )
@@ -292,6 +310,40 @@ def _generate(
         lambda state: step(runner, drafter, state)[0],
         vary_like(state, state),
     ).output
+
+
+@jitted()
+def _start_apart(
+    runner: Runner, drafter: Drafter, prefill: Prefill, request: Request, options: Options
+) -> SpeculativeState:
+    """A state that can be donated. Without the copies it could hold the caller's own arrays."""
+    state, _ = start(runner, drafter, prefill, request, options, tree_of(drafter))
+    return jax.tree.map(jnp.copy, state)
+
+
+def _cut_down(tree: AnyTree | None, policy: Any, batch: int) -> tuple[AnyTree | None, int]:
+    """The tree within the policy's longest draft, and that length."""
+    depth = max(policy.sizes[-1].depth if isinstance(policy, AutoPolicy) else policy.max_length, 1)
+    if tree is None:
+        return None, depth
+    if isinstance(tree, DynamicTree):
+        nodes = policy.sizes[-1].nodes if isinstance(policy, AutoPolicy) else tree.num_nodes
+        tree = replace(tree, num_nodes=max(nodes, 2), depth=min(depth, tree.depth))
+    else:
+        tree = prune(tree_per_request(tree, batch), depth)
+    return tree, max(tree.depth, 1)
+
+
+def _or_zeros(
+    hidden: Float[Array, "batch width"] | None, runner: Runner, target: GenerateState, nodes: int
+) -> Float[Array, "batch width"] | None:
+    """Zeros for a model that gives its hidden states only after a tree."""
+    if hidden is not None:
+        return hidden
+    blank = jnp.full((len(target.done), nodes), -1, jnp.int32)
+    reader, tree = guided(runner, target._request.processors), from_parents(blank, depth=1)
+    read = jax.eval_shape(read_tree, reader, blank, tree, target.cache)
+    return None if read.hidden is None else jnp.zeros_like(read.hidden)[:, 0]
 
 
 def _runners(target: Runner, drafter: Drafter) -> list[Runner]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +15,21 @@ from jaxdecode._core.keys import fold_places
 from jaxdecode._core.pytrees import pytree
 from jaxdecode.contract.guidance import guided
 from jaxdecode.contract.runner import Runner
-from jaxdecode.drafters.interface import Drafter, DraftRequest
+from jaxdecode.drafters import eagle
+from jaxdecode.drafters.interface import AnyTree, Draft, Drafter, DraftRequest
+from jaxdecode.drafters.lookup import PromptLookup, look_up
 from jaxdecode.loops import generate
 from jaxdecode.loops import output as outputs
 from jaxdecode.loops.generate import GenerateState
 from jaxdecode.loops.output import Generation
-from jaxdecode.loops.target_pass import Options, Outcome, over_chain, over_tree
+from jaxdecode.loops.target_pass import Options, Outcome, is_matched, over_chain, over_tree
 from jaxdecode.reductions import vary_like
-from jaxdecode.speculative.policies import AcceptanceRate
+from jaxdecode.speculative.auto import AutoPolicy, Evidence, Size
+from jaxdecode.speculative.paths import at_nodes
+from jaxdecode.speculative.policies import AcceptanceRate, FixedPolicy
 from jaxdecode.speculative.verdict import count_leading
-from jaxdecode.trees.tree import Tree
+from jaxdecode.trees.dynamic import DynamicTree, from_parents
+from jaxdecode.trees.tree import Tree, prune
 
 State = TypeVar("State")
 
@@ -58,9 +63,9 @@ class SpeculativeState:
     _drafter: Any
     _drafted: Int32[Array, "batch max_drafts"]
     _accepted: Int32[Array, "batch max_drafts"]
-    _rate: AcceptanceRate
+    _rate: AcceptanceRate | Evidence
     _options: Options
-    _tree: Tree | None
+    _tree: AnyTree | None
     _hidden: Float[Array, "batch width"] | None  # See `DraftRequest`.
 
     @property
@@ -90,92 +95,206 @@ class Proposal:
 
     tokens: Int32[Array, "batch positions"]
     parents: Int32[Array, "batch positions"]
+    _depths: Int32[Array, "batch positions"]
     _logits: Float[Array, "batch drafted vocab"] | None
+    _chances: Float32[Array, "batch drafted"] | None
     _drafter: Any
-    _length: Int32[Array, ""]
+    _size: Int32[Array, ""]  # An index into `_sizes`.
+
+
+class _Progress(NamedTuple):
+    """What a pass of any size changes."""
+
+    target: GenerateState
+    drafter: Any
+    accepted: Int32[Array, " batch"]
+    hidden: Float[Array, "batch width"] | None
+
+
+@jitted()
+def next_drafts(drafter: Drafter, state: SpeculativeState) -> Proposal:
+    """Asks the policy, and then the drafter."""
+    policy, rate, output = state._options.policy, state._rate, state._target.output
+    if not isinstance(policy, AutoPolicy):
+        assert policy is not None and isinstance(rate, AcceptanceRate)
+        return propose(drafter, state, policy((~state.done).sum(dtype=jnp.int32), rate.value))
+    assert isinstance(rate, Evidence)
+    chances = None
+    if type(drafter) is PromptLookup:  # It costs next to nothing, so it drafts before the choice.
+        asked = _request(state, policy.depths[-1])
+        tokens, chances = look_up(drafter, state._drafter, asked)
+        places = jnp.indices(tokens.shape, jnp.int32)[1]
+        chances = jnp.where(places < asked.counts[:, None], chances, 0)
+        size = policy.by_chances(rate, chances, output.lengths, ~state.done)
+        asked, draft, after = _request(state, policy.depths[size]), Draft(tokens), state._drafter
+        chances = jnp.where(places < asked.counts[:, None], chances, 0)
+    else:
+        size = policy.by_rate(rate, output.lengths, ~state.done)
+        asked = _request(state, policy.depths[size])
+        draft, after = drafter.propose(state._drafter, asked)
+    proposal = _as_proposal(state, asked, draft, after, size)
+    return dataclasses.replace(proposal, _chances=chances)
 
 
 def propose(drafter: Drafter, state: SpeculativeState, length: Int32[Array, ""]) -> Proposal:
-    """Asks the drafter for at most `length` drafts."""
-    output, request, tree = state._target.output, state._target._request, state._tree
-    batch, width = state._drafted.shape
-    # The target adds a token of its own, so a draft of the last token would be wasted.
-    counts = jnp.clip(jnp.minimum(length, request.budget - output.lengths - 1), 0, width)
-    counts = jnp.where(output.done, 0, counts)
-    assert request.vocab_size is not None
-    asked = DraftRequest(
-        key=_keys(state._target)[0],
-        tokens=output.tokens,
-        lengths=output.lengths,
-        counts=counts,
-        params=request.params,
-        max_drafts=width,
-        vocab_size=request.vocab_size,
-        implementation=request.implementation,
-        tree=tree,
-        hidden=state._hidden,
-    )
+    """Asks the drafter for at most `length` drafts, for the one size of pass that a policy has."""
+    asked = _request(state, length)
     draft, after = drafter.propose(state._drafter, asked)
-    if draft.tokens.shape != (wanted := (batch, width if tree is None else tree.num_nodes)):
-        raise ValueError(
-            f"The drafter must give tokens of shape {wanted}, got {draft.tokens.shape}."
-        )
-    if tree is None:
-        drafts, depths = (
-            jnp.pad(draft.tokens, ((0, 0), (1, 0))),
-            jnp.indices((batch, width + 1), jnp.int32)[1],
-        )
-        counts, parents = jnp.minimum(counts, count_leading(draft.tokens >= 0)), depths - 1
-    else:
-        drafts, depths, parents = draft.tokens, tree.depths, tree.parents
-    tokens = jnp.where((depths > 0) & (depths <= counts[:, None]), jnp.maximum(drafts, -1), -1)
-    tokens = tokens.at[:, 0].set(outputs.newest(output))
-    return Proposal(tokens, parents, draft.logits, after, length)
+    proposal = _as_proposal(state, asked, draft, after, size=(length > 0).astype(jnp.int32))
+    # Even with no drafts, a pass over a tree gives the hidden states for the next.
+    if state._options.always_verify or state._tree is not None:
+        return proposal
+    return dataclasses.replace(proposal, _size=(proposal.tokens[:, 1] >= 0).any().astype(jnp.int32))
 
 
 def advance(
-    runner: Runner, state: SpeculativeState, proposal: Proposal, bitmask: Any
+    runner: Runner, drafter: Drafter, state: SpeculativeState, proposal: Proposal, bitmask: Any
 ) -> SpeculativeState:
-    """Runs the target once, over the proposal if it is worth a wide pass."""
-    tree, options, key = state._tree, state._options, _keys(state._target)[1]
-    guided_runner = guided(runner, state._target._request.processors)
-    places = jnp.indices(state._drafted.shape, jnp.int32)[1]
+    """Runs the target once, over as much of the proposal as was chosen."""
     if bitmask is not None and bitmask.shape[:-1] != proposal.tokens.shape:
         raise ValueError(
             f"bitmask needs a row for each of the proposal's tokens, {proposal.tokens.shape}. "
             f"Got shape {bitmask.shape}."
         )
 
-    def wide(before: Outcome) -> Outcome:
-        judge = over_chain if tree is None else functools.partial(over_tree, tree=tree)
-        return judge(
-            key, guided_runner, before.target, proposal.tokens, proposal._logits, options, bitmask
-        )
+    def run(size: Size, before: _Progress) -> _Progress:
+        outcome = _pass(size, runner, before.target, state, proposal, bitmask)
+        return _progress(drafter, before, outcome)
 
-    def narrow(target: GenerateState) -> GenerateState:
-        first = None if bitmask is None else bitmask[:, :1]
-        if tree is not None:
-            return generate.step(runner, target, None if first is None else first[:, 0])[0]
-        # A chain of no drafts draws what a row with none draws in a wide pass.
-        return over_chain(
-            key, guided_runner, target, proposal.tokens[:, :1], None, options, first
-        ).target
-
-    depths = proposal.parents + 1 if tree is None else tree.depths
-    drafted = jnp.where(proposal.tokens >= 0, depths, 0).max(1)
-    # Even with no drafts, a pass over a tree gives the hidden states for the next.
-    is_wide = proposal._length > 0 if options.always_verify or tree is not None else drafted.any()
-    unknown = jax.tree.map(jnp.zeros_like, state._hidden)
-    after = _when(is_wide, wide, Outcome(state._target, jnp.zeros_like(drafted), unknown))
+    policy, drafted = state._options.policy, _depth_drafted(proposal)
+    after = _Progress(state._target, proposal._drafter, jnp.zeros_like(drafted), state._hidden)
+    is_unconditional = state._options.always_verify or state._tree is not None
+    if isinstance(policy, FixedPolicy) and is_unconditional:  # A branch makes a GPU wait.
+        after = run(_sizes(state)[policy.max_length > 0], after)
+    else:
+        for index, size in enumerate(_sizes(state)):
+            after = _when(proposal._size == index, functools.partial(run, size), after)
+    places, rate = jnp.indices(state._drafted.shape, jnp.int32)[1], state._rate
     return dataclasses.replace(
         state,
-        _target=_when(~is_wide, narrow, after.target),
-        _drafter=proposal._drafter,
+        _target=after.target,
+        _drafter=after.drafter,
         _drafted=state._drafted + (places < drafted[:, None]).astype(jnp.int32),
         _accepted=state._accepted + (places < after.accepted[:, None]).astype(jnp.int32),
-        _rate=state._rate.after(drafted, after.accepted),
+        _rate=rate.after(drafted, after.accepted, proposal._chances)
+        if isinstance(rate, Evidence)
+        else rate.after(drafted, after.accepted),
         _hidden=after.hidden,
     )
+
+
+def _sizes(state: SpeculativeState) -> tuple[Size, ...]:
+    """The passes that are compiled. The first is a plain step."""
+    if isinstance(state._options.policy, AutoPolicy):
+        return state._options.policy.sizes
+    tree, depth = state._tree, state._drafted.shape[1]
+    return Size(1, 0), Size(depth + 1, depth) if tree is None else Size(tree.num_nodes, tree.depth)
+
+
+def _request(state: SpeculativeState, length: Int32[Array, ""]) -> DraftRequest:
+    output, request, width = state._target.output, state._target._request, state._drafted.shape[1]
+    # The target adds a token of its own, so a draft of the last token would be wasted.
+    counts = jnp.clip(jnp.minimum(length, request.budget - output.lengths - 1), 0, width)
+    assert request.vocab_size is not None
+    return DraftRequest(
+        key=_keys(state._target)[0],
+        tokens=output.tokens,
+        lengths=output.lengths,
+        counts=jnp.where(output.done, 0, counts),
+        params=request.params,
+        max_drafts=width,
+        vocab_size=request.vocab_size,
+        implementation=request.implementation,
+        tree=state._tree,
+        hidden=state._hidden,
+    )
+
+
+def _as_proposal(
+    state: SpeculativeState, asked: DraftRequest, draft: Draft, after: Any, size: Int32[Array, ""]
+) -> Proposal:
+    """Checks a draft, and blanks what was not asked for."""
+    tree, counts, (batch, width) = state._tree, asked.counts, state._drafted.shape
+    if draft.tokens.shape != (wanted := (batch, width if tree is None else tree.num_nodes)):
+        raise ValueError(
+            f"The drafter must give tokens of shape {wanted}, got {draft.tokens.shape}."
+        )
+    tokens = draft.tokens if tree is not None else jnp.pad(draft.tokens, ((0, 0), (1, 0)))
+    columns = jnp.indices(tokens.shape, jnp.int32)[1]
+    if tree is None:
+        counts = jnp.minimum(counts, count_leading(draft.tokens >= 0))
+        depths, parents = columns, columns - 1
+    elif isinstance(tree, Tree):
+        depths, parents = tree.depths, tree.parents
+    elif draft.parents is None or draft.parents.shape != wanted or draft.logits is not None:
+        raise ValueError(
+            f"The drafter of a DynamicTree must give parents of shape {wanted}, and no logits."
+        )
+    else:
+        parents = jnp.where(draft.parents < columns, draft.parents, -1)
+        depths = from_parents(parents, tree.depth).depths
+    nodes = jnp.array([each.nodes for each in _sizes(state)], jnp.int32)[size]
+    is_wanted = (depths > 0) & (depths <= counts[:, None]) & (columns < nodes)
+    tokens = jnp.where(is_wanted, jnp.maximum(tokens, -1), -1)
+    return Proposal(
+        tokens=tokens.at[:, 0].set(outputs.newest(state._target.output)),
+        parents=parents,
+        _depths=depths,
+        _logits=draft.logits,
+        _chances=None,
+        _drafter=after,
+        _size=size,
+    )
+
+
+def _depth_drafted(proposal: Proposal) -> Int32[Array, " batch"]:
+    return jnp.where(proposal.tokens >= 0, proposal._depths, 0).max(1)
+
+
+def _pass(
+    size: Size,
+    runner: Runner,
+    target: GenerateState,
+    state: SpeculativeState,
+    proposal: Proposal,
+    bitmask: Any,
+) -> Outcome:
+    """The target's pass over the proposal's first tokens."""
+    tree, options, logits = state._tree, state._options, proposal._logits
+    bitmask = None if bitmask is None else bitmask[:, : size.nodes]
+    if not size.depth and (tree is not None or is_matched(logits, options)):
+        first = None if bitmask is None else bitmask[:, 0]
+        after, _, hidden = generate.step_with_hidden(runner, target, first)
+        accepted = jnp.zeros_like(after.output.lengths)
+        return Outcome(after, accepted, hidden=None if hidden is None else hidden[:, None])
+    key, fed = _keys(target)[1], proposal.tokens[:, : size.nodes]
+    runner = guided(runner, target._request.processors)
+    if tree is None:
+        # A chain of no drafts draws what a row with none draws in a wide pass.
+        logits = logits[:, : size.depth] if logits is not None and size.depth else None
+        return over_chain(key, runner, target, fed, logits, options, bitmask)
+    if isinstance(tree, DynamicTree):
+        tree = from_parents(proposal.parents[:, : size.nodes], size.depth)
+    elif size.depth < tree.depth:
+        tree = prune(tree, size.depth)
+    logits = None if logits is None else logits[:, : size.nodes]
+    return over_tree(key, runner, target, fed, logits, options, bitmask, tree)
+
+
+def _progress(drafter: Drafter, before: _Progress, outcome: Outcome) -> _Progress:
+    """Hands the hidden states of a pass to a drafter that reads them."""
+    (target, accepted, hidden), drafter_state = outcome, before.drafter
+    old_lengths = before.target.output.lengths
+    kept = target.output.lengths - old_lengths
+    last = jax.tree.map(jnp.zeros_like, before.hidden)
+    if hidden is not None and last is not None:
+        last = at_nodes(hidden, kept - 1, 0)
+    if hidden is not None and isinstance(drafter, eagle.EagleDrafter):
+        # The target has read the token that was newest, and all but the last of those after it.
+        read, _ = outputs.since(target.output, old_lengths - 1, hidden.shape[1])
+        read = jnp.where(jnp.indices(read.shape, jnp.int32)[1] < kept[:, None], read, -1)
+        drafter_state = eagle.observe(drafter, drafter_state, read, hidden)
+    return _Progress(target, drafter_state, accepted, last)
 
 
 def _keys(state: GenerateState) -> tuple[PRNGKeyArray, ...]:

@@ -17,6 +17,7 @@ from jaxdecode.drafters.interface import Drafter
 from jaxdecode.loops.speculative_generate import Target, as_models, speculative_init
 from jaxdecode.loops.speculative_step import SpeculativeState, advance, propose
 from jaxdecode.sampling.params import SamplingParams
+from jaxdecode.speculative.policies import ThroughputPolicy
 
 _STEPS, _RUNS = 4, 3
 
@@ -46,9 +47,11 @@ def measure_step_costs(
         drafts=max_drafts,
         inputs=inputs,
     )
-    state = dataclasses.replace(
-        state, _options=dataclasses.replace(state._options, always_verify=True)
+    # A policy's step can be plain or wide, and here a wide one is wide even if it has no drafts.
+    options = dataclasses.replace(
+        state._options, policy=ThroughputPolicy(np.ones(max_drafts + 1)), always_verify=True
     )
+    state = dataclasses.replace(state, _options=options)
     runner, drafter = as_models(model, drafter)
     program = jax.jit(_take_steps).lower(runner, drafter, state, to_device(np.int32(0))).compile()
 
@@ -67,6 +70,6 @@ def _take_steps(
     runner: Runner, drafter: Drafter, state: SpeculativeState, length: Int32[Array, ""]
 ) -> SpeculativeState:
     def step(_: int, state: SpeculativeState) -> SpeculativeState:
-        return advance(runner, state, propose(drafter, state, length), None)
+        return advance(runner, drafter, state, propose(drafter, state, length), None)
 
     return lax.fori_loop(0, _STEPS, step, state)

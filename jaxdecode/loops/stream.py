@@ -24,7 +24,7 @@ from jaxdecode.contract.door import as_runner
 from jaxdecode.contract.protocols import Model
 from jaxdecode.contract.runner import Prefill, Runner
 from jaxdecode.drafters.interface import Drafter, tree_of
-from jaxdecode.loops import generate, speculative_generate
+from jaxdecode.loops import auto_drafts, generate, speculative_generate
 from jaxdecode.loops import output as outputs
 from jaxdecode.loops.output import Generation
 from jaxdecode.loops.request import Request
@@ -34,7 +34,6 @@ from jaxdecode.processors.processor import Processors
 from jaxdecode.reductions import Implementation
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.speculative.chain import Method
-from jaxdecode.speculative.policies import Policy
 
 _SECONDS_PER_CALL = 0.03  # Two frames of a screen, so the text still seems to flow.
 _MOST_STEPS = 32
@@ -85,7 +84,7 @@ def stream(
     implementation: Implementation | None = None,
     inputs: Any = None,
     drafter: Drafter | None = None,
-    drafts: int | Policy | None = None,
+    drafts: speculative_generate.Drafts = None,
     method: Method = "block",
     threshold: Any = None,
     matcher: Matcher | None = None,
@@ -162,6 +161,7 @@ class _Run:
         start = compile_if_it_fits(_start, self._runner, self._drafter, **first)
         self._state, packed = start(self._runner, self._drafter, **first)
         if self._matcher and self._drafter:
+            self._state = auto_drafts.with_costs(self._runner, self._drafter, self._state)
             self._propose = compile_if_it_fits(_propose, self._drafter, self._state)
         info = self._received(packed)
         self._advance = compile_if_it_fits(
@@ -172,7 +172,14 @@ class _Run:
             **self._next,
             most_steps=self._most_steps,
         )
+        if self._drafter and not self._matcher:
+            self._state = auto_drafts.with_costs(
+                self._runner, self._drafter, self._state, run=self._take_steps
+            )
         return info
+
+    def _take_steps(self, runner: Runner, drafter: Drafter, state: Any, steps: Array) -> Any:
+        return self._advance(runner, drafter, state, **self._next | {"steps": steps})[0]
 
     def advance(self) -> StreamInfo:
         """Takes the next steps, and waits for them."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32, PRNGKeyArray
 
+from jaxdecode._core.keys import fold_places
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode._core.stopping import is_eos
 from jaxdecode.contract.guidance import separate
@@ -13,8 +14,10 @@ from jaxdecode.contract.runner import Runner, read_tree
 from jaxdecode.loops import output as outputs
 from jaxdecode.loops.generate import GenerateState
 from jaxdecode.processors.pipeline import Pipeline, stop_tokens
+from jaxdecode.sampling.draw import sample
 from jaxdecode.sampling.ranking import logprobs
-from jaxdecode.speculative.chain import Method, verify_chain
+from jaxdecode.speculative.auto import AutoPolicy
+from jaxdecode.speculative.chain import Method, verify_chain, verify_ids
 from jaxdecode.speculative.paths import at_nodes
 from jaxdecode.speculative.policies import Policy
 from jaxdecode.speculative.scores import Scores
@@ -27,20 +30,35 @@ Logits = Float[Array, "batch positions vocab"]
 
 @pytree
 class Options:
-    """How many tokens to draft, how to judge them, and whether to do so even if none were found."""
+    """How many tokens to draft, and how to judge them.
 
-    policy: Policy
+    Attributes:
+      policy: `None` stands for `"auto"` until the loop starts, and the sizes that fit are known.
+      threshold: `None` unless the method is lossy.
+      method: as in `verify_chain`.
+      always_verify: runs the wide pass even if no drafts were found, as slots do.
+    """
+
+    policy: Policy | AutoPolicy | None
     threshold: Float32[Array, "..."] | None
     method: Method = static()
     always_verify: bool = static()
 
 
 class Outcome(NamedTuple):
-    """What a pass of the target leaves."""
+    """What a pass of the target leaves. `hidden` is at each token that its cache has kept."""
 
     target: GenerateState
     accepted: Int32[Array, " batch"]
-    hidden: Float[Array, "batch width"] | None
+    hidden: Float[Array, "batch kept width"] | None
+
+
+def is_matched(draft_logits: Logits | None, options: Options) -> bool:
+    """Whether drafts are matched against what `generate` would draw, with its very keys.
+
+    For drafts that were not sampled, no exact rule accepts more.
+    """
+    return draft_logits is None and options.threshold is None
 
 
 def over_chain(
@@ -60,17 +78,16 @@ def over_chain(
         logits, _, cache = runner.decode(fed[:, 0], state.cache)
         logits = logits[:, None]
     raw, processed = _process(state, logits, drafts, None, bitmask)
-    verdict = verify_chain(
-        keys,
-        drafts,
-        draft_logits,
-        processed,
-        request.params,
-        method=options.method,
-        threshold=options.threshold,
-        **request.vocab_options._asdict(),
-        **_limits(state)._asdict(),
-    )
+    vocab, limits = request.vocab_options._asdict(), _limits(state)._asdict()
+    if drafts.size and is_matched(draft_logits, options):
+        places = state.output.lengths[:, None] + jnp.indices(fed.shape, jnp.int32)[1]
+        sampled = sample(fold_places(request.keys, places), processed, request.params, **vocab)
+        verdict = verify_ids(drafts, sampled, **limits)
+    else:
+        rule = {"method": options.method, "threshold": options.threshold}
+        verdict = verify_chain(
+            keys, drafts, draft_logits, processed, request.params, **rule, **vocab, **limits
+        )
     cache = runner.drop(cache, fed.shape[1] - verdict.length)
     return _emit(
         state, verdict, processed if request.filtered_logprobs else raw, cache, hidden=None
@@ -100,7 +117,7 @@ def over_tree(
         keys, fed, draft, target, tree, options.threshold, _limits(state), request.vocab_options
     )
     along = at_nodes(processed if request.filtered_logprobs else raw, verdict.nodes, 0)
-    hidden = None if hidden is None else at_nodes(hidden, verdict.node, 0)
+    hidden = None if hidden is None else at_nodes(hidden, verdict.nodes, 0)
     return _emit(state, verdict, along, runner.keep_path(cache, verdict.nodes), hidden)
 
 
@@ -131,7 +148,7 @@ def _emit(
     verdict: Verdict,
     logits: Logits,
     cache: Cache,
-    hidden: Float[Array, "batch width"] | None,
+    hidden: Float[Array, "batch kept width"] | None,
 ) -> Outcome:
     """Adds a verdict's tokens, up to any stop sequence, and counts the drafts among them."""
     request, history, tokens = state._request, state._history, verdict.tokens

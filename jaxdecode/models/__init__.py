@@ -18,6 +18,7 @@ except (ImportError, AttributeError) as error:
 
 try:
     from jaxdecode.models.architectures.medusa import MedusaHeads
+    from jaxdecode.models.io.eagle_files import load_eagle
     from jaxdecode.models.io.medusa_files import load_medusa
     from jaxdecode.models.io.tokenizer_files import load_tokenizer
     from jaxdecode.models.loading import load_model, random_model
@@ -30,6 +31,7 @@ except ModuleNotFoundError as error:
 __all__ = [
     "MedusaHeads",
     "Tokenizer",
+    "load_eagle",
     "load_medusa",
     "load_model",
     "load_tokenizer",

@@ -85,6 +85,11 @@ class LanguageModel(nnx.Module, DecoderModel):
         return _output(self._architecture).weight
 
     @property
+    def embedding_matrix(self) -> Float[Array, "vocab width"]:
+        """Each token's embedding."""
+        return self._architecture.embedding.weight
+
+    @property
     def _architecture(self) -> Architecture:
         return reveal_constants(self.decoder.weights)
 

@@ -15,7 +15,8 @@ from jaxdecode._core.pytrees import replace
 from jaxdecode.beam.params import BeamParams
 from jaxdecode.contract.protocols import Model
 from jaxdecode.drafters.interface import Drafter, tree_of
-from jaxdecode.loops.speculative_generate import as_drafter, as_options
+from jaxdecode.loops import auto_drafts
+from jaxdecode.loops.speculative_generate import Drafts, as_drafter, as_options
 from jaxdecode.loops.speculative_step import Proposal
 from jaxdecode.processors.pipeline import as_bitmask
 from jaxdecode.processors.processor import Processors
@@ -26,7 +27,6 @@ from jaxdecode.slots.loop import Loop
 from jaxdecode.slots.programs import Slots
 from jaxdecode.slots.settings import Settings
 from jaxdecode.speculative.chain import Method
-from jaxdecode.speculative.policies import Policy
 from jaxdecode.trees.tree import Tree
 
 _NARROWEST = 32  # Prompts are read at this width times a power of two.
@@ -43,7 +43,7 @@ def slots_init(
     processors: Processors = (),
     num_beams: int | None = None,
     drafter: Drafter | None = None,
-    drafts: int | Policy | None = None,
+    drafts: Drafts = None,
     method: Method = "block",
     threshold: Any = None,
     filtered_logprobs: bool = False,
@@ -91,6 +91,10 @@ def slots_init(
         params, eos, processors, tree, inputs, has_beams=num_beams is not None
     )
     slots = programs.init(runner, drafter, defaults, loop, check_count("num_slots", num_slots, 1))
+    if drafter is not None:
+        runner, drafter = loop.with_rows_apart(runner, drafter, defaults.inputs)
+        state = auto_drafts.with_costs(runner, drafter, slots._table.state)
+        slots = replace(slots, _table=replace(slots._table, state=state))
     # `jit` can hand back the caller's own arrays, or one array twice, and both would be donated.
     return jax.tree.map(jnp.copy, slots)
 

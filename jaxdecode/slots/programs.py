@@ -15,8 +15,7 @@ from jaxdecode._core.pytrees import pytree
 from jaxdecode.contract.runner import Runner
 from jaxdecode.drafters.interface import Drafter
 from jaxdecode.loops.output import FinishReason
-from jaxdecode.loops.speculative_generate import next_drafts
-from jaxdecode.loops.speculative_step import Proposal
+from jaxdecode.loops.speculative_step import Proposal, next_drafts
 from jaxdecode.sampling.batch import key_per_row
 from jaxdecode.slots.loop import Loop
 from jaxdecode.slots.settings import Settings

@@ -13,6 +13,7 @@ from jaxdecode._core.prompts import as_inputs
 from jaxdecode._core.pytrees import replace
 from jaxdecode._core.stopping import as_budget, as_eos
 from jaxdecode.beam.params import BeamParams
+from jaxdecode.drafters.interface import AnyTree
 from jaxdecode.processors.processor import Processors, in_order
 from jaxdecode.sampling.params import BASIC, SamplingParams, params_or_default
 from jaxdecode.trees.tree import Tree, check_tree, with_batch_axis
@@ -25,7 +26,7 @@ class Settings(NamedTuple):
     eos: Any
     budget: Any
     processors: tuple[Any, ...]
-    tree: Tree | None
+    tree: AnyTree | None
     inputs: Any
 
     @classmethod
@@ -34,7 +35,7 @@ class Settings(NamedTuple):
         params: Any,
         eos: Any,
         processors: Processors,
-        tree: Tree | None,
+        tree: AnyTree | None,
         inputs: Any,
         has_beams: bool,
     ) -> "Settings":
@@ -47,7 +48,7 @@ class Settings(NamedTuple):
                 _over(params_or_default(params), SamplingParams(**dict[str, Any](BASIC))),
                 None,
             )
-        tree = None if tree is None else with_batch_axis(tree)
+        tree = with_batch_axis(tree) if isinstance(tree, Tree) else tree
         given = cls(params, as_eos(eos), as_budget(budget), in_order(processors), tree, inputs)
         return jax.tree.map_with_path(lambda path, leaf: _fit(path, leaf, None, count=1), given)
 
@@ -108,9 +109,11 @@ class Settings(NamedTuple):
             free.remove(place)
         return tuple(chosen)
 
-    def _tree(self, tree: Tree) -> Tree:
-        if self.tree is None:
-            raise ValueError("tree needs slots whose drafter has a tree.")
+    def _tree(self, tree: AnyTree) -> Tree:
+        if not (isinstance(self.tree, Tree) and isinstance(tree, Tree)):
+            raise ValueError(
+                "tree needs slots whose drafter has a tree, and both must be a jd.Tree."
+            )
         both = Tree.stack([jax.tree.map(lambda leaf: leaf.squeeze(0), self.tree), tree])
         if not _alike(both, self.tree):
             raise ValueError(

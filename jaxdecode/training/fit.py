@@ -1,117 +1,155 @@
-"""Fitting heads to examples, and measuring them."""
+"""The loss, the loop of updates and the accuracies that both trainers use."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Float, Float32, Int32
 
-from jaxdecode.models.architectures.medusa import MedusaHeads
-from jaxdecode.speculative.candidates import head_top_k
-from jaxdecode.training.examples import Examples
+from jaxdecode.training.job import Job, bar
+
+Parameters = TypeVar("Parameters")
 
 RANKS = 32
-_BATCH = 256
-_LEARNING_RATE, _WEIGHT_DECAY, _DROPOUT = 1e-3, 0.1, 0.1
 # The softmax is over the commonest labels and a sample of the rest, which is many times cheaper.
-_COMMON, _SAMPLED = 2048, 1024
+_COMMON, _SAMPLED = 1536, 512
+_SECONDS_BETWEEN_CHECKPOINTS = 30.0
 
 
-class _Changes(NamedTuple):
-    """What is trained. At zero, every head repeats the model's own prediction."""
+class Labels(NamedTuple):
+    """The target's likeliest tokens and their probabilities, which are all 0 for no example."""
 
-    weights: Float32[Array, "heads layers width width"]
-    biases: Float32[Array, "heads layers width"]
-    mixes: Float32[Array, "heads width width"]
-
-    def heads(self, scales: Float32[Array, " width"], output: Array) -> MedusaHeads:
-        """Inputs are scaled to size 1 and outputs back, so one learning rate suits any model."""
-        size = jnp.median(scales)
-        weights = self.weights * (size / scales)[None, None, None]
-        mixes = (
-            jnp.eye(len(scales), dtype=jnp.float32)[None] + self.mixes * (size / scales)[None, None]
-        )
-        return MedusaHeads(weights, self.biases * size, output, mixes)
+    tokens: Int32[Array, "*examples labels"]
+    weights: Float32[Array, "*examples labels"]
 
 
-def count_steps(examples: Examples, epochs: int) -> int:
-    """How many updates `fit` makes."""
-    return epochs * -(-len(examples.labels) // _BATCH)
+class Rivals(NamedTuple):
+    """The tokens of one step's softmax besides the labels, and how many each stands for."""
+
+    tokens: Int32[Array, " rivals"]
+    log_counts: Float32[Array, " rivals"]
+    places: Int32[Array, " vocab"]  # Where in `tokens` each token is, or past its end.
+
+    @classmethod
+    def draw(cls, rng: np.random.Generator, ranking: Int32[np.ndarray, " vocab"]) -> "Rivals":
+        """The commonest tokens, and a fresh sample of the others."""
+        common, rare = np.split(ranking, [_COMMON])
+        sampled = rng.choice(rare, min(_SAMPLED, len(rare)), replace=False)
+        tokens = np.concatenate([common, sampled])
+        counts = np.r_[
+            np.ones(len(common)), np.full(len(sampled), len(rare) / max(len(sampled), 1))
+        ]
+        places = np.full(len(ranking), len(tokens), np.int32)
+        places[tokens] = np.arange(len(tokens))
+        return cls(*jax.device_put((tokens, np.log(counts, dtype=np.float32), places)))
+
+
+def cross_entropy(
+    features: Float32[Array, "*examples width"],
+    output_matrix: Float[Array, "vocab width"],
+    labels: Labels,
+    rivals: Rivals,
+) -> Float32[Array, ""]:
+    """Summed over the examples, with a sampled softmax (Jean et al., 2015)."""
+    features, (tokens, weights) = jax.tree.map(
+        lambda x: x.reshape(-1, x.shape[-1]), (features, labels)
+    )
+    right = jnp.einsum("ni,nki->nk", features, output_matrix[tokens].astype(jnp.float32))
+    wrong = features @ output_matrix[rivals.tokens].astype(jnp.float32).T
+    # A label counts once, as itself, and not again as a rival.
+    rows = jnp.indices(tokens.shape, jnp.int32)[0]
+    log_counts = jnp.broadcast_to(rivals.log_counts, wrong.shape)
+    log_counts = log_counts.at[rows, rivals.places[tokens]].set(-jnp.inf, mode="drop")
+    total = jax.nn.logsumexp(jnp.concatenate([right, wrong + log_counts], axis=1), 1, keepdims=True)
+    return (weights * (total - right)).sum()
 
 
 def fit(
-    seed: int,
-    examples: Examples,
-    output: Float32[Array, "vocab width"],
-    layers: int,
+    job: Job,
+    parameters: Parameters,
+    loss: Callable[[Parameters, Any, Any, Rivals], Float32[Array, ""]],
+    *,
+    frozen: Any,
+    batch_of: Callable[[np.random.Generator, np.ndarray], Any],
+    examples: int,
+    batch_size: int,
     epochs: int,
-    report: Callable[[float], Any],
-) -> MedusaHeads:
-    """Trains heads that share the frozen matrix `output`, and reports each step's loss."""
-    (count, width), heads = examples.hidden.shape, examples.labels.shape[1]
-    rng, steps = np.random.default_rng(seed), count_steps(examples, epochs)
-    by_count = np.argsort(-np.bincount(examples.labels[:, 0], minlength=len(output)), kind="stable")
-    common, rare = np.split(by_count.astype(np.int32), [_COMMON])
-    sampled = min(_SAMPLED, len(rare))
-    stands_for = np.r_[np.ones(len(common)), np.full(sampled, len(rare) / max(sampled, 1))]
-    scales = jnp.asarray(
-        np.sqrt(np.einsum("ni,ni->i", examples.hidden, examples.hidden) / count) + 1e-6
+    learning_rate: float,
+    weight_decay: float,
+    settings: Any,
+) -> Parameters:
+    """Runs AdamW, from the last checkpoint if there is one.
+
+    Args:
+      job: the run.
+      parameters: where to start.
+      loss: `(parameters, frozen, batch, rivals) -> the mean loss`.
+      frozen: arrays that are not trained.
+      batch_of: makes a batch of the examples with these numbers.
+      examples: how many there are.
+      batch_size: how many each step takes.
+      epochs: passes over them.
+      learning_rate: the peak of a cosine schedule.
+      weight_decay: AdamW's.
+      settings: whatever else tells this run's checkpoints from another's.
+    """
+    steps = epochs * -(-examples // batch_size)
+    schedule = optax.warmup_cosine_decay_schedule(0, learning_rate, steps // 20, steps)
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.98, weight_decay=weight_decay)
     )
-    schedule = optax.warmup_cosine_decay_schedule(0, _LEARNING_RATE, steps // 20, steps)
-    optimizer = optax.adamw(schedule, weight_decay=_WEIGHT_DECAY)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def update(changes: _Changes, state: Any, output: Array, *batch: Array) -> tuple[Any, ...]:
-        def loss(changes: _Changes) -> Array:
-            return _loss(changes.heads(scales, output), *batch)
-
-        value, gradient = jax.value_and_grad(loss)(changes)
+    def update(parameters: Any, state: Any, *given: Any) -> tuple[Any, Any, Array]:
+        value, gradient = jax.value_and_grad(loss)(parameters, *given)
         with jax.numpy_dtype_promotion("standard"):  # optax mixes its step count with floats.
-            updates, state = optimizer.update(gradient, state, changes)
-        return optax.apply_updates(changes, updates), state, value
+            updates, state = optimizer.update(gradient, state, parameters)
+        return optax.apply_updates(parameters, updates), state, value
 
-    shapes = (heads, layers, width, width), (heads, layers, width), (heads, width, width)
-    changes = _Changes(*(jnp.zeros(shape, jnp.float32) for shape in shapes))
-    state = optimizer.init(changes)
-    order = np.concatenate([rng.permutation(count) for _ in range(epochs)])
-    for rows in np.resize(order, (steps, _BATCH)):
-        kept = rng.random((_BATCH, width), np.float32) >= _DROPOUT
-        hidden = examples.hidden[rows] * kept / np.float32(1 - _DROPOUT)
-        rivals = (
-            np.r_[common, rng.choice(rare, sampled, replace=False)],
-            np.log(stands_for, dtype="f4"),
-        )
-        changes, state, loss = update(
-            changes, state, output, hidden, examples.labels[rows], *rivals
-        )
-        report(float(loss))
-    return changes.heads(scales, output)
+    first, state = 0, jax.jit(optimizer.init)(parameters)
+    saved = job.checkpoints.given(settings, steps, learning_rate, weight_decay)
+    if arrays := saved.load("fit"):
+        structure = jax.tree.structure((parameters, state))
+        first, (parameters, state) = int(arrays[0]), jax.tree.unflatten(structure, arrays[1:])
+    parameters, state = jax.device_put((parameters, state))
+    rng, last_save = np.random.default_rng(job.seed), time.monotonic()
+    order = np.concatenate([rng.permutation(examples) for _ in range(epochs)])
+    batches = np.resize(order, (steps, batch_size))
+    with bar("Training", steps, "step", job.progress, initial=first) as shown:
+        for step in range(first, steps):
+            rng = np.random.default_rng([*job.seed, step])  # So that a resumed run draws the same.
+            given = (
+                frozen,
+                jax.device_put(batch_of(rng, batches[step])),
+                Rivals.draw(rng, job.ranking),
+            )
+            parameters, state, value = update(parameters, state, *given)
+            if not math.isfinite(value := float(jax.device_get(value))):
+                raise ValueError(
+                    f"The loss is {value} at step {step}. Check that the model's hidden states and "
+                    "logits are finite on these tokens."
+                )
+            if step + 1 == steps or time.monotonic() - last_save > _SECONDS_BETWEEN_CHECKPOINTS:
+                saved.save("fit", (np.int32(step + 1), parameters, state))
+                last_save = time.monotonic()
+            shown.set_postfix(loss=f"{value:.2f}", refresh=False)
+            shown.update()
+    return parameters
 
 
-def measure(heads: MedusaHeads, examples: Examples) -> Float32[np.ndarray, "heads ranks"]:
-    """How often each head's guess of each rank is right."""
-    guess = jax.jit(lambda heads, hidden: head_top_k(heads(hidden), RANKS))
-    count = len(examples.labels)
-    padded = np.resize(examples.hidden, (-(-count // _BATCH), _BATCH, examples.hidden.shape[1]))
-    guesses = np.concatenate([guess(heads, hidden) for hidden in padded])[:count]
-    known = examples.labels[..., None] >= 0
-    return (known & (guesses == examples.labels[..., None])).sum(0) / np.maximum(known.sum(0), 1)
-
-
-def _loss(
-    heads: MedusaHeads,
-    hidden: Float32[Array, "batch width"],
-    labels: Int32[Array, "batch heads"],
-    rivals: Int32[Array, " rivals"],
-    log_counts: Float32[Array, " rivals"],
-) -> Float32[Array, ""]:
-    """Cross-entropy, where each rival token stands for so many."""
-    features, output = heads._features(hidden), heads.projection[...]
-    right = jnp.einsum("bhi,bhi->bh", features, output[labels])
-    wrong = jnp.einsum("bhi,vi->bhv", features, output[rivals]) + log_counts[None, None]
-    wrong = jnp.where(labels[..., None] == rivals[None, None], jnp.finfo(jnp.float32).min, wrong)
-    return (jnp.logaddexp(right, jax.nn.logsumexp(wrong, 2)) - right).mean(where=labels >= 0)
+def accuracies(
+    batches: Iterable[tuple[Int32[Array, "... depths ranks"], Int32[np.ndarray, "... depths"]]],
+) -> Float[np.ndarray, "depths ranks"]:
+    """How often the guess of each rank is right, given guesses and the right tokens or -1."""
+    hits, counts = 0, 0
+    for guesses, right in jax.device_get(list(batches)):
+        right = right.reshape(-1, right.shape[-1], 1)
+        hits += ((right >= 0) & (guesses.reshape(*right.shape[:2], -1) == right)).sum(0)
+        counts += (right >= 0).sum(0)
+    return hits / np.maximum(counts, 1)

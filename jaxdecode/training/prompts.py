@@ -28,7 +28,31 @@ Write a conversation between two friends about {}.
 What should I know about {} before I spend money on it?
 How is {} different from its alternatives?
 Write a JavaScript function for an app about {}.
-What would happen if we had no {}?""".splitlines()
+What would happen if we had no {}?
+What is meant by {}?
+Who are some people known for {}, and what did they do?
+Is it true that {} can be dangerous?
+I am worried about {}. Please help.
+Something went wrong with {} today. What should I do?
+Give a short summary of {}.
+Recommend some books, places or tools for {}.
+Which is more important, {} or {other}?
+Compare {} with {other}.
+Is there a link between {} and {other}?
+Come up with a few ideas for a project on {}.
+Act as a guide, and welcome visitors to an exhibition on {}.
+Write a letter of complaint that mentions {}.
+Write a thank-you message to someone who taught me about {}.
+Rewrite this more formally: honestly I think {} is way better than {other}.
+Improve this sentence: We was talking about {} and {other} since many years.
+How would you say "I am interested in {}" in German?
+A course on {} costs ${a} a day and lasts {b} days. What is the total?
+Of {a} students, {b} chose {}. What percentage is that?
+Write a database query for a table of records on {}.
+Write a small Java or C++ function to do with {}.
+Say something amusing about {}.
+Plan a two-day trip for a lover of {}.
+When and where did {} begin?""".splitlines()
 
 _TOPICS = """\
 gardening, electric cars, the Roman Empire, machine learning, baking bread, chess, volcanoes,
@@ -44,11 +68,21 @@ robots, the law, cycling, mental health, maps, fashion, dinosaurs, small busines
 probability, hospitals, mythology, computer networks, swimming, city planning, antibiotics,
 birthday parties, the printing press, deserts, customer service, genetics, sailing, museums,
 electricity, volunteering, spreadsheets, world trade, school exams, home repairs, social media,
-calculus, whales, moving house, elections, smartphones, cooking rice, Japan, teamwork"""
+calculus, whales, moving house, elections, smartphones, cooking rice, Japan, teamwork,
+radio, nuclear physics, opera, Greek drama, novels, Paris, India, Brazil, Canada, London, the Nile,
+steam engines, gravity, light, magnets, metals, plastics, bacteria, trees, birds, horses, insects,
+cheese, chocolate, soup, bicycles, tennis, yoga, weddings, renting a flat, saving money, loans,
+job hunting, leadership, stress, first aid, dentists, passwords, printers, operating systems,
+file formats, regular expressions, linked lists, fractions, algebra, logic, grammar, alphabets,
+the Vikings, the Middle Ages, the Second World War, human rights, religion, magic tricks, comics"""
 
 
 def questions(seed: int) -> list[str]:
     """Every task on every topic, shuffled."""
     topics = [topic.strip() for topic in _TOPICS.split(",")]
-    texts = [task.format(topic) for task, topic in itertools.product(_TASKS, topics)]
-    return [texts[i] for i in np.random.default_rng(seed).permutation(len(texts))]
+    rng = np.random.default_rng(seed)
+    texts = [
+        task.format(topic, other=rng.choice(topics), a=rng.integers(20, 200), b=rng.integers(2, 20))
+        for task, topic in itertools.product(_TASKS, topics)
+    ]
+    return [texts[i] for i in rng.permutation(len(texts))]

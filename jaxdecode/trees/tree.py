@@ -152,7 +152,7 @@ class Tree:
         )
 
 
-def check_tree(tree: Tree) -> None:
+def check_tree(tree: object) -> None:
     """Refuses what is mistaken for a tree: its choices, or the path of its file."""
     if isinstance(tree, list | tuple | str | os.PathLike):
         raise TypeError(f"tree must come from jd.Tree.from_choices, got {type(tree).__name__}.")
@@ -161,6 +161,8 @@ def check_tree(tree: Tree) -> None:
 def with_batch_axis(tree: Tree) -> Tree:
     """A shared tree as a stack of one."""
     check_tree(tree)
+    if not isinstance(tree, Tree):
+        raise TypeError(f"tree must be a jd.Tree here, got {type(tree).__name__}.")
     return tree if tree.parents.ndim > 1 else jax.tree.map(lambda leaf: leaf[None], tree)
 
 

@@ -87,7 +87,7 @@ class GPT2:
     ) -> Hidden:
         x = self.embedding.embed(tokens) + self.positions.embed(positions)
         for block in self.blocks:
-            x = block(x, attention)
+            x = block(attention.tap(x), attention)
         return self.norm(x)
 
 

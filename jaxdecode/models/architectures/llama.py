@@ -15,11 +15,18 @@ from jaxdecode.models.io.checkpoint import Weights
 from jaxdecode.models.io.config import ACTIVATIONS, Config
 
 
-class _Rotation(NamedTuple):
+class Rotation(NamedTuple):
     """Rotary position embedding (Su et al., 2021), at the new tokens' positions."""
 
     cos: Float32[Array, "batch new 1 half"]
     sin: Float32[Array, "batch new 1 half"]
+
+    @classmethod
+    def at(cls, positions: Int32[Array, "batch new"], frequencies: tuple[float, ...]) -> "Rotation":
+        """Each pair of a head's numbers turns at its own frequency."""
+        per_position = np.array(frequencies, np.float32).reshape(1, 1, 1, -1)
+        angles = positions[:, :, None, None].astype(jnp.float32) * per_position
+        return cls(jnp.cos(angles), jnp.sin(angles))
 
     def __call__(self, x: Heads) -> Heads:
         a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
@@ -76,7 +83,7 @@ class _Block:
         )
 
     @jitted()  # So that it is traced once for all layers.
-    def __call__(self, x: Hidden, rotate: _Rotation, attention: Attention) -> Hidden:
+    def __call__(self, x: Hidden, rotate: Rotation, attention: Attention) -> Hidden:
         heads = split_heads(self.qkv(self.attention_norm(x)), self.head_size)
         groups = (heads.shape[2] - self.heads) // 2
         query, key, value = jnp.split(heads, [self.heads, self.heads + groups], axis=2)
@@ -104,7 +111,7 @@ class Llama:
         depth, tied = config.size("num_hidden_layers"), config.get("tie_word_embeddings", False)
         return cls(
             max_length=config.size("max_position_embeddings", 2048),
-            frequencies=_rotary_frequencies(config),
+            frequencies=rotary_frequencies(config),
             blocks=tuple(_Block.load(config, weights, f"layers.{i}") for i in range(depth)),
             embedding=Dense(weights("embed_tokens.weight", vocab, width)),
             norm=_norm(config, weights, "norm"),
@@ -117,12 +124,9 @@ class Llama:
         positions: Int32[Array, "batch new"],
         attention: Attention,
     ) -> Hidden:
-        x = self.embedding.embed(tokens)
-        frequencies = np.array(self.frequencies, np.float32).reshape(1, 1, 1, -1)
-        angles = positions[:, :, None, None].astype(jnp.float32) * frequencies
-        rotate = _Rotation(jnp.cos(angles), jnp.sin(angles))
+        x, rotate = self.embedding.embed(tokens), Rotation.at(positions, self.frequencies)
         for block in self.blocks:
-            x = block(x, rotate, attention)
+            x = block(attention.tap(x), rotate, attention)
         return self.norm(x)
 
 
@@ -143,7 +147,8 @@ def _refuse_sliding_windows(config: Config) -> None:
         Config({"layer_types": kind}).choice("layer_types", "full_attention")
 
 
-def _rotary_frequencies(config: Config) -> tuple[float, ...]:
+def rotary_frequencies(config: Config) -> tuple[float, ...]:
+    """One for each pair of a head's numbers."""
     # Transformers 5 gathers under one name what earlier versions spread over three.
     given = config.get("rope_scaling") or config.get("rope_parameters", {})
     rope = Config({**config.values, "rope_type": given.get("type"), **given})

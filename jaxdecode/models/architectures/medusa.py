@@ -5,6 +5,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxdecode.models.architectures.layers import linear
+
 
 class MedusaHeads(nnx.Module):
     """Each head is residual blocks `x + SiLU(Wx + b)`, and then a projection to the vocabulary.
@@ -51,8 +53,9 @@ class MedusaHeads(nnx.Module):
 
     def __call__(self, hidden: Float[Array, "batch width"]) -> Float[Array, "batch heads vocab"]:
         """Each head's logits."""
-        formula = "bhi,vi->bhv" if self.projection.ndim == 2 else "bhi,hvi->bhv"
-        return jnp.einsum(formula, self._features(hidden), self.projection[...])
+        if self.projection.ndim == 2:
+            return linear(self._features(hidden), self.projection[...])
+        return jnp.einsum("bhi,hvi->bhv", self._features(hidden), self.projection[...])
 
     def _features(self, hidden: Float[Array, "batch width"]) -> Float[Array, "batch heads width"]:
         heads, layers, width = self.biases.shape

@@ -203,7 +203,7 @@ class T5:
     ) -> Hidden:
         x, bias = self.embedding.embed(tokens), self.decoder.bias(two_sided=False)
         for block, encoded in zip(self.decoder.blocks, context.layers, strict=True):
-            x = block.decode(x, attention, bias, encoded, context.lengths)
+            x = block.decode(attention.tap(x), attention, bias, encoded, context.lengths)
         return self.decoder.norm(x) * self.scale
 
 

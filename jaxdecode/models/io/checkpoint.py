@@ -82,7 +82,7 @@ class Checkpoint:
         return any(np.array_equal(self._read(name), self._read(other)) for other in embeddings)
 
     def _read(self, name: str) -> np.ndarray:
-        return self._tensors()[name].read()
+        return self._tensors()[name].read_weights(name)
 
     def _tensors(self) -> dict[str, Stored]:
         if not self._index:

@@ -18,7 +18,11 @@ _STORAGES = {
     "HalfStorage": jnp.float16,
     "BFloat16Storage": jnp.bfloat16,
     "DoubleStorage": jnp.float64,
+    "LongStorage": jnp.int64,
+    "IntStorage": jnp.int32,
+    "BoolStorage": jnp.bool,
 }
+_DTYPES = ("F32", "F16", "BF16", "F64", "I64", "I32", "BOOL")
 # What a damaged archive or pickle can raise.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, EOFError, LookupError)
 
@@ -29,6 +33,14 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
 
+    def read_weights(self, name: str) -> np.ndarray:
+        """Refuses integers, which are quantised weights that mean nothing without their scales."""
+        if not jnp.issubdtype((tensor := self.read()).dtype, jnp.floating):
+            raise ValueError(
+                f"The tensor {name} is stored as {tensor.dtype}, which is not supported."
+            )
+        return tensor
+
 
 def open_safetensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     """A file's tensors and its metadata."""
@@ -38,7 +50,7 @@ def open_safetensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
         raise ValueError(f"{path} is cut off or is not a safetensors file: {error}.") from error
 
     def read(name: str) -> np.ndarray:
-        if (dtype := file.get_slice(name).get_dtype()) not in ("F32", "F16", "BF16", "F64"):
+        if (dtype := file.get_slice(name).get_dtype()) not in _DTYPES:
             raise ValueError(f"The tensor {name} is stored as {dtype}, which is not supported.")
         # Pages that were read count as the process's memory for as long as the file stays mapped.
         with safetensors.safe_open(path, framework="numpy") as briefly:

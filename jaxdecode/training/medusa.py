@@ -1,0 +1,174 @@
+"""Training Medusa heads (Cai et al., 2024)."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Float32, Int32, PRNGKeyArray
+
+from jaxdecode._core.arguments import check_count
+from jaxdecode._core.prompts import Prompts
+from jaxdecode.drafters.medusa import MedusaDrafter
+from jaxdecode.models.architectures.medusa import MedusaHeads
+from jaxdecode.models.io.drafter_files import Target
+from jaxdecode.models.io.medusa_files import save_medusa
+from jaxdecode.speculative.candidates import head_top_k
+from jaxdecode.training import fit
+from jaxdecode.training.fit import Labels, Rivals
+from jaxdecode.training.job import DRAFT_VOCAB, TOKENS, Job, Trained
+from jaxdecode.training.passages import Passages
+from jaxdecode.trees.choices import MAX_NODES
+from jaxdecode.trees.tree import Tree
+
+_BATCH, _LEARNING_RATE, _WEIGHT_DECAY, _DROPOUT = 256, 1e-3, 0.1, 0.1
+
+
+def train_medusa(
+    key: PRNGKeyArray,
+    model: Any,
+    *,
+    prompts: Prompts | None = None,
+    texts: Sequence[Sequence[int]] | None = None,
+    eos: Any = None,
+    tokens: int = TOKENS,
+    epochs: int = 3,
+    heads: int = 4,
+    layers: int = 1,
+    nodes: int = 16,
+    draft_vocab: int = DRAFT_VOCAB,
+    output_matrix: ArrayLike | None = None,
+    checkpoints: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Trained:
+    """Trains Medusa heads on a frozen model, and fits a `Tree` to their accuracies.
+
+    Args:
+      key: as in `train_eagle`, and so are all the arguments that are not listed here.
+      texts: the heads learn the texts' own next tokens, and not the model's predictions.
+      heads: each looks one token further ahead.
+      layers: residual blocks in each head.
+    """
+    target = Target.of(model, output_matrix=output_matrix)
+    for name, count in {"epochs": epochs, "heads": heads, "layers": layers}.items():
+        check_count(name, count, 1)
+    check_count("nodes", nodes, 2, MAX_NODES)
+    check_count("draft_vocab", draft_vocab, 1)
+    data = {"prompts": prompts, "texts": texts, "eos": eos, "tokens": tokens}
+    job = Job.start(
+        key, model, target, taps=(-1,), **data, checkpoints=checkpoints, progress=progress
+    )  # type: ignore[arg-type]
+    if texts is not None:
+        parts = {name: vars(job)[name].labelled_by_text() for name in ("training", "held_out")}
+        job = dataclasses.replace(job, **parts)  # type: ignore[arg-type]
+    changes, scales = _fit(job, target.output_matrix, heads, layers, epochs)
+    token_ids = None if draft_vocab >= target.vocab_size else jnp.asarray(job.ranking[:draft_vocab])
+    projection = target.output_matrix if token_ids is None else target.output_matrix[token_ids]
+    trained = jax.tree.map(
+        lambda leaf: leaf.astype(projection.dtype), changes.heads(scales, projection)
+    )
+    held_out = _Examples.of(job.held_out, heads)
+    accuracies = fit.accuracies(
+        (_guess(trained, token_ids, hidden), labels.tokens[..., 0])
+        for hidden, labels in map(held_out.take, held_out.in_batches())
+    )
+    tree = Tree.from_accuracies(accuracies, nodes)
+    return Trained(
+        drafter=MedusaDrafter(trained, tree, token_ids),
+        accuracies=accuracies,
+        held_out=len(held_out.places),
+        _save=lambda path: save_medusa(path, trained, tree, accuracies, target, token_ids),
+    )
+
+
+class _Examples(NamedTuple):
+    """The model itself gives the next token, so the first head guesses the one after that."""
+
+    passages: Passages
+    places: Int32[np.ndarray, "examples 2"]  # A passage, and a token of its answer.
+    heads: int
+
+    @classmethod
+    def of(cls, passages: Passages, heads: int) -> "_Examples":
+        return cls(passages, np.argwhere(passages.labels[:, 1:, 0] >= 0), heads)
+
+    def in_batches(self) -> list[np.ndarray]:
+        numbers = np.arange(len(self.places))
+        return list(
+            np.pad(numbers, (0, -len(numbers) % _BATCH), constant_values=-1).reshape(-1, _BATCH)
+        )
+
+    def take(self, numbers: np.ndarray) -> tuple[Float32[np.ndarray, "batch width"], Labels]:
+        """These examples. -1 gives one with no labels."""
+        passages, (rows, places) = self.passages, self.places[numbers].T
+        ahead = places[:, None] + np.arange(1, self.heads + 1)
+        exists = ((ahead < passages.labels.shape[1]) & (numbers[:, None] >= 0))[..., None]
+        at = rows[:, None], np.minimum(ahead, passages.labels.shape[1] - 1)
+        labels = Labels(np.where(exists, passages.labels[at], -1), exists * passages.weights[at])  # type: ignore[arg-type]
+        return passages.hidden[rows, passages.prompt_length + places].astype(np.float32), labels
+
+
+class _Changes(NamedTuple):
+    """What is trained. At zero, every head repeats the model's own prediction."""
+
+    weights: Float32[Array, "heads layers width width"]
+    biases: Float32[Array, "heads layers width"]
+    mixes: Float32[Array, "heads width width"]
+
+    def heads(self, scales: Float32[Array, " width"], output: Array) -> MedusaHeads:
+        """Inputs are scaled to size 1 and outputs back, so one learning rate suits any model."""
+        size = jnp.median(scales)
+        weights = self.weights * (size / scales)[None, None, None]
+        identity = jnp.eye(len(scales), dtype=jnp.float32)[None]
+        mixes = identity + self.mixes * (size / scales)[None, None]
+        return MedusaHeads(weights, self.biases * size, output, mixes)
+
+
+def _fit(
+    job: Job, output: Float[Array, "vocab width"], heads: int, layers: int, epochs: int
+) -> tuple[_Changes, Float32[Array, " width"]]:
+    examples, width = _Examples.of(job.training, heads), output.shape[1]
+    some = examples.take(np.linspace(0, len(examples.places) - 1, 4096, dtype=int))[0]
+    if some.shape[1] != width:
+        raise ValueError(
+            f"output_matrix must have shape [vocab, {some.shape[1]}], got {output.shape}."
+        )
+    scales = jnp.asarray(np.sqrt(np.square(some).mean(0)) + 1e-6)
+
+    def batch_of(rng: np.random.Generator, numbers: np.ndarray) -> tuple[np.ndarray, Labels]:
+        hidden, labels = examples.take(numbers)
+        kept = rng.random(hidden.shape, np.float32) >= _DROPOUT
+        return hidden * kept / np.float32(1 - _DROPOUT), labels
+
+    shapes = (heads, layers, width, width), (heads, layers, width), (heads, width, width)
+    changes = fit.fit(
+        job,
+        _Changes(*(jnp.zeros(shape, jnp.float32) for shape in shapes)),
+        _loss,
+        frozen=(scales, output),
+        batch_of=batch_of,
+        examples=len(examples.places),
+        batch_size=_BATCH,
+        epochs=epochs,
+        learning_rate=_LEARNING_RATE,
+        weight_decay=_WEIGHT_DECAY,
+        settings=("medusa", heads, layers),
+    )
+    return changes, scales
+
+
+def _loss(changes: _Changes, frozen: Any, batch: Any, rivals: Rivals) -> Float32[Array, ""]:
+    (scales, output), (hidden, labels) = frozen, batch
+    features = changes.heads(scales, output)._features(hidden)
+    return fit.cross_entropy(features, output, labels, rivals) / labels.weights.sum()
+
+
+@jax.jit
+def _guess(
+    heads: MedusaHeads, token_ids: Int32[Array, " draft_vocab"] | None, hidden: Array
+) -> Int32[Array, "batch heads ranks"]:
+    best = head_top_k(heads(hidden), fit.RANKS)
+    return best if token_ids is None else jnp.where(best >= 0, token_ids[best], -1)
