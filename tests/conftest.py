@@ -107,6 +107,20 @@ def pretend_gpu(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.fixture
+def pretend_costs(monkeypatch):
+    """`drafts="auto"` takes each size of pass to cost this much more than the last."""
+
+    def pretend(extra):
+        def measure(runner, drafter, state, run):
+            return 1 + extra * np.arange(len(state._options.policy.sizes), dtype=np.float32)
+
+        monkeypatch.setattr("jaxdecode.loops.auto_drafts._measure", measure)
+        monkeypatch.setattr("jaxdecode.loops.auto_drafts._measured", {})
+
+    return pretend
+
+
 @pytest.fixture(params=[0, 2**32 - 1])
 def stuck_bits(request, monkeypatch):
     """Makes every random word the smallest, and then the largest."""

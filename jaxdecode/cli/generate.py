@@ -99,9 +99,10 @@ def _check(answers: list[Answer], matcher: GrammarMatcher | None) -> None:
 def _drafts(options: argparse.Namespace) -> Drafts:
     """By default `"auto"`, unless a seed's tokens would then depend on the clock.
 
-    Only sampled drafts do that. All others are matched against the tokens of plain decoding.
+    Only sampled drafts do that. All others are matched against the tokens of plain decoding. A
+    tree file says how much to draft, so it is used whole.
     """
-    if options.drafts is not None:
+    if options.drafts is not None or options.medusa_tree:
         return options.drafts
     return DRAFTS if options.draft_model and options.temperature > 0 else "auto"
 

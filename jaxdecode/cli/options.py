@@ -75,9 +75,7 @@ def _add_generate(generate: argparse.ArgumentParser) -> None:
     add("--num-beams", type=_within(int, 1, 1024), metavar="K", help="search, and do not sample")
 
     add = generate.add_argument_group("speculation").add_argument
-    about = (
-        "drafts in each pass, or a tree's depth (default: auto, but 4 for a sampling draft model)"
-    )
+    about = "drafts a pass, or a tree's depth (default: auto, or 4 if a draft model samples)"
     add("--drafts", type=_drafts, metavar="N|auto", help=about)
     add("--medusa-tree", type=Path, metavar="FILE", help="JSON choices (default: a dynamic tree)")
 

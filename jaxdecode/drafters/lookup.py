@@ -36,8 +36,8 @@ class PromptLookup:
 
     Example:
       >>> model = jd.from_step(lambda _, token, place, cache: (100 * jnp.eye(9)[token + 1], cache))
-      >>> drafter = jd.PromptLookup(corpus=[[0, 1, 2, 3, 4, 5]])
-      >>> output = jd.speculative_generate(jax.random.key(0), model, drafter, [[0]], max_new_tokens=6)
+      >>> key, drafter = jax.random.key(0), jd.PromptLookup(corpus=[[0, 1, 2, 3, 4, 5]])
+      >>> output = jd.speculative_generate(key, model, drafter, [[0]], max_new_tokens=6)
       >>> print(output.tokens, output.target_calls)
       [[1 2 3 4 5 6]] [1]
     """
@@ -98,7 +98,7 @@ def look_up(
 def _longest_matches(
     text: Int32[Array, " size"], end: Int32[Array, ""], most: int, drafts: int
 ) -> tuple[Int32[Array, ""], Int32[Array, "voters drafts"]]:
-    """The longest match of the tokens before `end`, and what followed it each time, latest first."""
+    """The longest match of the text up to `end`, and what followed each time, latest first."""
     places = jnp.arange(len(text), dtype=jnp.int32)
     matches, lengths = (places < end - 1) & (jnp.roll(text, -1) >= 0), jnp.zeros_like(places)
     for back in range(most):
@@ -131,7 +131,7 @@ def _most_frequent(
 
 
 def _as_corpus(corpus: Any) -> Int32[Array, " size"]:
-    """One run of tokens, with -1 between its texts so that no match crosses from one to the next."""
+    """One run of tokens, with -1 between its texts so that no match spans two."""
     if isinstance(corpus, list | tuple) and all(np.ndim(text) == 1 for text in corpus):
         if is_on_host(corpus):
             return as_int32("corpus", [token for text in corpus for token in (*text, -1)], -1)

@@ -70,7 +70,7 @@ def take_steps(
 def with_costs(
     runner: Runner, drafter: Drafter, state: SpeculativeState, run: Run = take_steps
 ) -> SpeculativeState:
-    """The state with measured costs, if its policy is `"auto"`. `run` takes steps, as the loop will.
+    """The state with measured costs, if its policy is `"auto"`. `run` is the loop's program.
 
     Each set of shapes is measured once in a process, on a copy of the state.
     """

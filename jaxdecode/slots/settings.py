@@ -112,7 +112,7 @@ class Settings(NamedTuple):
     def _tree(self, tree: AnyTree) -> Tree:
         if not (isinstance(self.tree, Tree) and isinstance(tree, Tree)):
             raise ValueError(
-                "tree needs slots whose drafter has a tree, and both must be a jd.Tree."
+                "tree needs slots whose drafter has a tree, and neither may be dynamic."
             )
         both = Tree.stack([jax.tree.map(lambda leaf: leaf.squeeze(0), self.tree), tree])
         if not _alike(both, self.tree):

@@ -82,10 +82,10 @@ def train_eagle(
     for name, count in {"epochs": epochs, "unroll": unroll, "draft_vocab": draft_vocab}.items():
         check_count(name, count, 1)
     tree = DynamicTree(check_count("nodes", nodes, 2, MAX_NODES))
-    data = {"prompts": prompts, "texts": texts, "eos": eos, "tokens": tokens}
+    data: dict[str, Any] = {"prompts": prompts, "texts": texts, "eos": eos, "tokens": tokens}
     job = Job.start(
         key, model, target, taps=None, **data, checkpoints=checkpoints, progress=progress
-    )  # type: ignore[arg-type]
+    )
     token_ids = np.sort(job.ranking[:draft_vocab])
     config = _config(target, len(token_ids))
     frozen, length = _Frozen.of(job.training, target), job.training.labels.shape[1]
@@ -153,16 +153,9 @@ class _Frozen(NamedTuple):
         places = np.argwhere(passages.labels[..., 0] >= 0)
         rows, columns = places[:: len(places) // 16384 + 1].T
         hidden = passages.hidden[rows, passages.prompt_length + columns].astype(np.float32)
-        tokens, width = (
-            jax.device_put(passages.labels[rows, columns, 0]),
-            target.output_matrix.shape[1],
-        )
-        embedded, output = (
-            np.asarray(
-                jax.device_get(jax.jit(jnp.take, static_argnums=2)(m, tokens, 0)), np.float32
-            )
-            for m in (target.embedding, target.output_matrix)
-        )
+        tokens, width = passages.labels[rows, columns, 0], target.output_matrix.shape[1]
+        embedded = jax.device_get(target.embedding[tokens]).astype(np.float32)
+        output = jax.device_get(target.output_matrix[tokens]).astype(np.float32)
         embedded = embedded / np.sqrt(np.square(embedded).mean(1, keepdims=True) + 1e-6)
         taps = np.split(hidden, 1 if hidden.shape[1] % width else hidden.shape[1] // width, axis=1)
         # A softmax ignores what all rows of the head share, so those are centred.

@@ -57,10 +57,10 @@ def train_medusa(
         check_count(name, count, 1)
     check_count("nodes", nodes, 2, MAX_NODES)
     check_count("draft_vocab", draft_vocab, 1)
-    data = {"prompts": prompts, "texts": texts, "eos": eos, "tokens": tokens}
+    data: dict[str, Any] = {"prompts": prompts, "texts": texts, "eos": eos, "tokens": tokens}
     job = Job.start(
         key, model, target, taps=(-1,), **data, checkpoints=checkpoints, progress=progress
-    )  # type: ignore[arg-type]
+    )
     if texts is not None:
         parts = {name: vars(job)[name].labelled_by_text() for name in ("training", "held_out")}
         job = dataclasses.replace(job, **parts)  # type: ignore[arg-type]

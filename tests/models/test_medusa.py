@@ -147,3 +147,16 @@ def test_published_layouts(model, tmp_path, prefix, has_biases, block, projectio
     save_file(tensors, tmp_path / "model.safetensors")
     heads = jd.models.load_medusa(tmp_path, model).heads
     np.testing.assert_allclose(heads(HIDDEN)[0], expected, atol=1e-4)
+
+
+def test_a_short_vocabulary_keeps_those_tokens_logits_and_ids(model):
+    whole = jd.models.load_medusa(PUBLISHED, model).heads(HIDDEN)
+    for draft_vocab, ids in [(3, [0, 1, 2]), ([30, 7], [30, 7])]:
+        drafter = jd.models.load_medusa(PUBLISHED, model, draft_vocab=draft_vocab, tree=2)
+        np.testing.assert_allclose(drafter.heads(HIDDEN), whole[..., np.array(ids)], atol=1e-5)
+        assert drafter.token_ids.tolist() == ids
+    state, _ = jd.speculative_init(jax.random.key(0), model, drafter, [[1]], max_new_tokens=4)
+    assert jd.speculative_propose(drafter, state).tokens[0, 1].item() in ids
+    for draft_vocab in (0, [], [1, 1], [40]):
+        with pytest.raises(ValueError, match="draft_vocab must be"):
+            jd.models.load_medusa(PUBLISHED, model, draft_vocab=draft_vocab)

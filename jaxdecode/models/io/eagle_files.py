@@ -47,7 +47,7 @@ def load_eagle(
         checkpoint: `config.json`, and `model.safetensors` or `pytorch_model.bin`. No code in a
         PyTorch file is ever run.
       model: the target. The layer takes its dtype.
-      tree: a `DynamicTree`, a `Tree`, or a number of nodes for a `DynamicTree`. By default it is 16.
+      tree: a `DynamicTree`, a `Tree`, or a `DynamicTree`'s number of nodes. By default it is 16.
       embedding: the target's `[vocab, width]`, unless it comes from `load_model`.
       revision: a branch, tag or commit on the Hub.
       subfolder: where in the repository or folder the files lie.

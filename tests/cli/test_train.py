@@ -30,6 +30,19 @@ def test_trained_heads_give_the_same_text_in_fewer_passes(run, tmp_path):
     assert plain["tokens"] == medusa["tokens"] and medusa["target_calls"] < plain["target_calls"]
 
 
+def test_a_trained_eagle_gives_the_same_text_in_fewer_passes(run, tmp_path, pretend_costs):
+    status, out, err = run("train-eagle", "--out=eagle", "--tokens=2000", "--epochs=8")
+    assert status == 0 and "depth 4: top-1" in out and "Training: 100%" in err
+    assert not list(tmp_path.glob("jaxdecode-training-*"))
+    pretend_costs(0.02)
+    flags = ["generate", "Explain w1", "--max-new-tokens", "30", "--json"]
+    plain, (_, out, err) = json.loads(run(*flags)[1]), run(*flags, "--eagle=eagle")
+    assert json.loads(out)["tokens"] == plain["tokens"]
+    per_pass = plain["target_calls"] / json.loads(out)["target_calls"]
+    assert per_pass > 1.1 and f"{per_pass:.2f} tokens/pass" in err
+    assert "would replace" in run("train-medusa", "--out=eagle")[2]
+
+
 @pytest.mark.heavy
 def test_each_head_learns_its_own_distance_in_a_text(run, tmp_path):
     (tmp_path / "téxt").write_text("w0 w1 w2\r\n\r\nw3 w4 " * 400, "utf-8-sig")
@@ -51,6 +64,10 @@ def test_each_head_learns_its_own_distance_in_a_text(run, tmp_path):
         (["train-medusa", "--out", "heads", "--text", "absent"], "absent"),
         (["train-medusa", "--out", "heads", "--text", "empty"], "no text"),
         (["generate", "w1", "--medusa", "empty"], "cut off"),
+        (["train-eagle", "--out", "config.json"], "which train-eagle did not write"),
+        (["generate", "w1", "--eagle", "empty"], "cut off"),
+        (["generate", "w1", "--drafts", "3"], "--drafts needs"),
+        (["generate", "w1", "--prompt-lookup", "--drafts", "-1"], "must be auto, or from 0"),
         (["generate", "w1", "--medusa-tree", "empty"], "needs --medusa"),
     ],
 )

@@ -1,0 +1,161 @@
+import time
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxdecode as jd
+from jaxdecode.loops import auto_drafts
+from tests import decoders, eagles, toys
+from tests.decoders import GREEDY, KEY, PROMPTS, VOCAB, WIDTH
+
+
+def count(weights, token, position, cache):
+    return 100 * jax.nn.one_hot((token + 1) % 9, 9), cache
+
+
+COUNTER = jd.from_step(count)
+
+
+class Guesser(NamedTuple):
+    """It is wrong until the output has so many tokens, and then right."""
+
+    right_from: jax.Array
+
+    def init(self, prompts, max_new_tokens):
+        return None
+
+    def propose(self, state, request):
+        newest = jnp.take_along_axis(request.tokens, request.lengths[:, None] - 1, axis=1)
+        error = (request.lengths[:, None] < self.right_from).astype(jnp.int32)
+        return jd.Draft((newest + 1 + error + jnp.arange(request.max_drafts)[None]) % 9), None
+
+
+def cost(output, extra):
+    """What the pretended costs add up to, given that passes draft 0, 1, 3 or 7 tokens."""
+    return output.target_calls.max() + extra * int(output.drafted[0, np.array([0, 1, 3])].sum())
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+def test_a_wrong_drafter_costs_little_and_a_right_one_is_used(pretend_costs, batch):
+    def run(right_from):
+        output = jd.speculative_generate(
+            KEY,
+            COUNTER,
+            Guesser(jnp.int32(right_from)),
+            [[0]] * batch,
+            max_new_tokens=600,
+            drafts="auto",
+        )
+        assert output.tokens[-1].tolist() == [(1 + i) % 9 for i in range(600)]
+        return output
+
+    for extra in (0.05, 0.3, 2.0):
+        pretend_costs(extra)
+        assert float(cost(run(right_from=600), extra).item()) < 1.03 * 599
+    pretend_costs(0.3)
+    assert run(right_from=0).target_calls[0] < 85
+    assert run(right_from=30 // batch).target_calls[0] < 300
+
+
+def test_lookup_takes_a_wide_pass_only_on_a_long_match(pretend_costs):
+    pretend_costs(0.3)
+    output = jd.speculative_generate(
+        KEY, COUNTER, jd.PromptLookup(), [[0]], max_new_tokens=60, drafts="auto"
+    )
+    assert output.tokens[0].tolist() == [(1 + i) % 9 for i in range(60)]
+    assert output.accepted[0, 14] and (output.drafted == output.accepted).all()
+    assert output.drafted[0, 14] < output.drafted[0, 0] < output.target_calls[0] - 8
+
+
+class Slow(NamedTuple):
+    """A model that takes 10 ms for each token that it reads."""
+
+    def prefill(self, prompts, max_new_tokens):
+        return COUNTER.prefill(prompts, max_new_tokens)
+
+    def decode(self, tokens, cache):
+        return COUNTER.decode(self._wait(tokens), cache)
+
+    def extend(self, tokens, cache):
+        return COUNTER.extend(self._wait(tokens), cache)
+
+    def drop(self, cache, counts):
+        return COUNTER.drop(cache, counts)
+
+    def _wait(self, tokens):
+        def wait(tokens):
+            time.sleep(0.01 * tokens.size)
+            return tokens
+
+        return jax.pure_callback(wait, jax.ShapeDtypeStruct(tokens.shape, tokens.dtype), tokens)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_costs_are_measured_once_and_are_those_of_narrower_passes(monkeypatch, wrap):
+    monkeypatch.setattr(auto_drafts, "_measured", {})
+    monkeypatch.setattr("tests.guard.is_interpreting", True)  # The callback runs on the host.
+
+    def start(prompts):
+        return jd.speculative_init(
+            KEY, Slow(), Guesser(jnp.int32(0)), prompts, max_new_tokens=9, drafts="auto"
+        )
+
+    state, _ = wrap(start)(jnp.array([[0]]))
+    np.testing.assert_allclose(state._options.policy.costs, [1, 2, 4, 8], rtol=0.4)
+    assert state.output.tokens.tolist() == [[1] + [-1] * 8]
+    monkeypatch.setattr(auto_drafts, "_measure", None)
+    wrap(start)(jnp.array([[5]]))
+
+
+@pytest.mark.parametrize("name", ["eagle", "medusa", "fixed tree", "lookup"])
+def test_every_size_gives_the_tokens_of_generate_in_slots(tmp_path, pretend_costs, name):
+    weights, params = decoders.weights(), jd.SamplingParams(temperature=0.7)
+    model = jd.from_decoder(eagles.tapped, weights, head=decoders.head)
+    eagles.write(tmp_path, *eagles.checkpoint(WIDTH, 3 * WIDTH, VOCAB, range(VOCAB)))
+    heads, fixed = toys.random_heads(WIDTH, VOCAB), jd.Tree.from_choices([[0], [1], [2], [0, 0]])
+    keys = jax.random.split(jax.random.key(1))
+    expected = jd.generate(keys, model, PROMPTS, params, max_new_tokens=30).tokens
+    drafter = {
+        "eagle": jd.models.load_eagle(tmp_path, model, tree=4, embedding=weights["tokens"]),
+        "medusa": jd.MedusaDrafter(heads, jd.DynamicTree(6, depth=2)),
+        "fixed tree": jd.MedusaDrafter(heads, fixed),
+        "lookup": jd.PromptLookup(corpus=expected),
+    }[name]
+    pretend_costs(0.0)
+    sizes = {"num_slots": 2, "max_prompt_length": 6, "max_new_tokens": 30}
+    slots = jd.slots_init(model, params, drafter=drafter, drafts="auto", **sizes)
+    slots, _ = jd.slots_admit(keys, model, slots, [0, 1], PROMPTS, drafter=drafter)
+    count, step = len(slots._table.state._options.policy.sizes), 0
+    while not slots.finished.all():
+        state = auto_drafts._with_policy(slots._table.state, forced=jnp.int32(step % count))
+        slots = type(slots)(
+            **vars(slots) | {"_table": type(slots._table)(state, slots._table.shares)}
+        )
+        slots, step = jd.slots_step(model, slots, drafter=drafter)[0], step + 1
+    output = slots._table.state.output
+    np.testing.assert_array_equal(output.tokens, expected)
+    assert output.accepted.any() and (output.drafted[:, 1] < output.drafted[:, 0]).all()
+
+
+def test_a_stream_measures_its_own_program_and_keeps_to_the_models_room():
+    weights = decoders.weights()
+    model = jd.from_decoder(decoders.scanned, weights, head=decoders.head, max_length=18)
+    after = decoders.next_logits(decoders.full_pass(weights))
+    options = {"max_new_tokens": 12, "drafts": "auto", "drafter": jd.ModelDrafter(model)}
+    tokens = np.hstack([i.tokens for i in jd.stream(KEY, model, PROMPTS[:1], GREEDY, **options)])
+    assert tokens[tokens >= 0].tolist() == decoders.greedy(after, PROMPTS[0], 12)
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(ValueError, match="drafts must be a number, 'auto' or a policy"):
+        jd.speculative_generate(
+            KEY, COUNTER, Guesser(jnp.int32(0)), [[0]], max_new_tokens=2, drafts="fast"
+        )
+    with pytest.raises(TypeError, match="DynamicTree is for EAGLE and Medusa"):
+        jd.ModelDrafter(COUNTER, jd.DynamicTree(4))
+    for sizes, name in [((1,), "num_nodes"), ((4, 4), "depth"), ((4, 2, 0), "width")]:
+        with pytest.raises(ValueError, match=f"{name} must be"):
+            jd.DynamicTree(*sizes)
