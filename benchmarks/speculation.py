@@ -1,97 +1,134 @@
 """Times speculation beside plain decoding on real models: `python -m benchmarks.speculation`.
 
-It also checks that greedy output is the same, prompt by prompt and as one batch.
+`jaxdecode train-eagle` and `train-medusa` make the files for `--eagle` and `--medusa`.
 """
 
 import argparse
+import dataclasses
+import functools
+import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 import jaxdecode as jd
-from benchmarks import report
+from benchmarks import prompts, report
 
-_TARGET, _DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-_NEW_TOKENS = 64
-_PROMPTS = {
-    "chat": [
-        "Explain how a rainbow forms.",
-        "Give me three tips for a job interview.",
-        "Write a Python function that checks whether a number is prime.",
-        "What were the main causes of the French Revolution?",
-    ],
-    "edit": [
-        "Fix the spelling in this text and repeat it in full: The comittee met on Tuesday to "
-        "discuss the new libary. Most members agreed that the old bilding is too small, and that "
-        "the town should start to raise money for a larger one before the end of next year.",
-        "Rename the variable n to count in this code:\n\ndef total(items):\n    n = 0\n"
-        "    for item in items:\n        if item.is_valid():\n            n += item.price\n"
-        "    print('The total is', n)\n    return n",
-        "Rewrite this text, changing Anna to Maria: Anna walks to the harbour every morning. She "
-        "buys fresh fish from the first boat that comes in, and carries it up the hill to her "
-        "restaurant, where Anna and her brother cook lunch for forty people.",
-        "Repeat this list, but replace apples with pears: two kilos of apples, a loaf of brown "
-        "bread, six eggs, a litre of milk, a bag of rice, three tins of tomatoes, a jar of honey, "
-        "and a small piece of hard cheese.",
-    ],
-}
+_SMALL, _LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
-def pad(prompts: list[list[int]]) -> np.ndarray:
-    """Prompts at one width, so that they share a program."""
-    width = max(map(len, prompts))
-    return np.array([ids + [-1] * (width - len(ids)) for ids in prompts])
+class _Case(NamedTuple):
+    name: str
+    drafter: Any
+    drafts: Any = None
 
 
-def decode(
-    batches: list[np.ndarray], new_tokens: int, eos: Any, loop: Any, *models: Any
-) -> tuple[np.ndarray, int, float]:
-    """The greedy tokens, the target's passes and the seconds, less the prompts' own."""
+class _Run(NamedTuple):
+    tokens: np.ndarray
+    passes: int
+    seconds: float
 
-    def timed(prompts: np.ndarray, budget: int) -> tuple[Any, float]:
-        given = jax.random.key(0), *models, prompts, jd.SamplingParams(temperature=0)
+
+def _compare(
+    model: Any, cases: list[_Case], texts: list[str], batch: int, new_tokens: int
+) -> Iterator[list[str]]:
+    """Runs plain decoding and every case on each batch in turn, so that they share any drift."""
+    tokenizer = jd.models.load_tokenizer(_SMALL)
+    encoded = [tokenizer.encode_chat(text) for text in texts]
+    width = max(map(len, encoded))  # One width, so that all share a program.
+    batches = np.reshape([ids + [-1] * (width - len(ids)) for ids in encoded], (-1, batch, width))
+
+    def timed(case: _Case | None, ids: np.ndarray, budget: int) -> _Run:
+        loop: Any = jd.generate
+        if case is not None:
+            loop = functools.partial(
+                jd.speculative_generate, drafter=case.drafter, drafts=case.drafts
+            )
+        given = {"model": model, "prompts": ids, "params": jd.SamplingParams(temperature=0)}
+        given |= {"max_new_tokens": new_tokens, "eos": tokenizer.eos, "budget": budget}
         started = time.perf_counter()
-        output = loop(*given, max_new_tokens=new_tokens, eos=eos, budget=budget)
-        return jax.block_until_ready(output), time.perf_counter() - started
+        output = jax.device_get(loop(jax.random.key(0), **given))
+        return _Run(output.tokens, int(output.target_calls.sum()), time.perf_counter() - started)
 
-    timed(batches[0], 1)  # Compiles.
-    outputs, seconds = zip(*(timed(batch, new_tokens) for batch in batches), strict=True)
-    return (
-        np.concatenate([output.tokens for output in outputs]),
-        sum(int(output.target_calls.sum()) for output in outputs),
-        sum(seconds) - len(batches) * timed(batches[0], 1)[1],
+    loops = [None, *cases]
+    for case in loops:  # Compiles, and lets "auto" measure its costs.
+        timed(case, batches[0], budget=1)
+    # The same is taken off every loop, so a drafter's own reading of the prompt counts against it.
+    prompts_seconds = len(batches) * min(
+        timed(None, batches[0], budget=1).seconds for _ in range(2)
     )
+    runs = zip(*([timed(case, ids, new_tokens) for case in loops] for ids in batches), strict=True)
+    plain, *others = (
+        _Run(np.concatenate(tokens), sum(passes), sum(seconds) - prompts_seconds)
+        for tokens, passes, seconds in (zip(*each, strict=True) for each in runs)
+    )
+    for case, run in zip(cases, others, strict=True):
+        count = (run.tokens >= 0).sum() - len(texts)  # Each first token is from the prompt's pass.
+        speed_up = (count / run.seconds) / (plain.passes / plain.seconds)
+        same = f"{(run.tokens == plain.tokens).all(1).sum()} of {len(texts)}"
+        row = [case.name, str(batch), f"{count / run.passes:.2f}", f"{speed_up:.2f}x", same]
+        print(*row, sep=" | ", flush=True)
+        yield row
+
+
+def _small_target(options: argparse.Namespace) -> Iterator[list[str]]:
+    model = jd.models.load_model(_SMALL)
+    auto, fixed = [_Case('Lookup, `"auto"`', jd.PromptLookup(), "auto")], []
+    if options.eagle:
+        eagle = jd.models.load_eagle(options.eagle, model)
+        auto.append(_Case('EAGLE-3, `"auto"`', eagle, "auto"))
+        # The same layer with its vocabulary shuffled costs the same, and is next to never right.
+        layer = dataclasses.replace(eagle.layer, token_ids=eagle.layer.token_ids[::-1])
+        auto.append(
+            _Case('A wrong EAGLE-3, `"auto"`', dataclasses.replace(eagle, layer=layer), "auto")
+        )
+        for nodes in (4, 16):
+            sized = dataclasses.replace(eagle, tree=jd.DynamicTree(nodes))
+            fixed.append(_Case(f"EAGLE-3, {nodes} dynamic nodes", sized))
+    if options.medusa:
+        load = functools.partial(jd.models.load_medusa, options.medusa, model)
+        auto.append(_Case('Medusa, `"auto"`', load(tree=jd.DynamicTree(16)), "auto"))
+        for nodes in (4, 16):
+            fixed.append(_Case(f"Medusa, {nodes} dynamic nodes", load(tree=jd.DynamicTree(nodes))))
+        fixed.append(_Case("Medusa, 16 fixed nodes", load(tree=16)))
+
+    def chosen(cases: list[_Case]) -> list[_Case]:
+        return [case for case in cases if re.search(options.only, case.name)]
+
+    for cases, texts, batch in [
+        (chosen(fixed + auto), prompts.CHAT[: options.prompts], 1),
+        (chosen(auto), prompts.CHAT[:8], 8),
+        (chosen([auto[0]._replace(name='Lookup, `"auto"`, on edits')]), prompts.EDIT, 1),
+    ]:
+        yield from _compare(model, cases, texts, batch, options.new_tokens) if cases else ()
+
+
+def _large_target(options: argparse.Namespace) -> Iterator[list[str]]:
+    if re.search(options.only, name := 'The 135M model for the 1.7B, `"auto"`'):
+        case = _Case(name, jd.ModelDrafter(jd.models.load_model(_SMALL)), "auto")
+        model = jd.models.load_model(_LARGE)
+        yield from _compare(model, [case], prompts.CHAT[:4], 1, options.new_tokens // 2)
 
 
 def main() -> None:
-    """Runs each prompt alone, and then the four of a kind as one batch."""
+    """Prints each row as it is measured, and then the table."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speculation", description=__doc__)
-    parser.add_argument("--write", type=Path, help="a Markdown page to put the table in")
+    add = parser.add_argument
+    add("--eagle", type=Path, help="a layer for SmolLM2-135M-Instruct")
+    add("--medusa", type=Path, help="heads for it")
+    add("--only", default="", help="a pattern that names must match")
+    add("--prompts", type=int, default=16, help="chat prompts at batch 1 (default: %(default)s)")
+    add("--new-tokens", type=int, default=96, help="halved for the 1.7B (default: %(default)s)")
+    add("--write", type=Path, help="a Markdown page to put the table in")
     options = parser.parse_args()
-    model, tokenizer = jd.models.load_model(_TARGET), jd.models.load_tokenizer(_TARGET)
-    drafters = {
-        "135M model": jd.ModelDrafter(jd.models.load_model(_DRAFT)),
-        "Prompt lookup": jd.PromptLookup(),
-    }
-
-    rows = []
-    for kind, texts in _PROMPTS.items():
-        prompts = pad([tokenizer.encode_chat(text) for text in texts])
-        for batches in (list(prompts[:, None]), [prompts]):
-            job = batches, _NEW_TOKENS, tokenizer.eos
-            expected, plain_calls, plain_seconds = decode(*job, jd.generate, model)
-            for name, drafter in drafters.items():
-                tokens, calls, seconds = decode(*job, jd.speculative_generate, model, drafter)
-                np.testing.assert_array_equal(tokens, expected)
-                gains = f"{plain_calls / calls:.2f}", f"{plain_seconds / seconds:.2f}x"
-                rows.append([f"{name}, {kind}", str(len(batches[0])), *gains])
-    caption = f"{_TARGET.partition('/')[2]} in float32, greedy, 4 drafts. {report.hardware()}."
-    table = report.table(
-        caption, ["Drafter, prompts", "Batch", "Tokens per pass", "Speed-up"], rows
-    )
+    rows = [*_small_target(options), *_large_target(options)]
+    caption = f"SmolLM2-135M-Instruct unless stated, float32, greedy. {report.hardware()}."
+    header = ["Drafter", "Batch", "Tokens per pass", "Speed-up", "Same answer"]
+    table = report.table(caption, header, rows)
     report.publish(table, f"speculation on {jax.default_backend()}", options.write)
 
 

@@ -56,7 +56,8 @@ def per_pass(run: Callable[[int], Any]) -> float:
     return (best(lambda: run(MANY)) - best(lambda: run(FEW))) / (MANY - FEW)
 
 
-def _params() -> jd.SamplingParams:
+def sampling() -> jd.SamplingParams:
+    """The settings of every draw."""
     return jd.SamplingParams(temperature=TEMPERATURE, top_p=TOP_P)
 
 
@@ -65,7 +66,7 @@ def _pass(model: Any, batch: int, room: int, length: int = PROMPT) -> Case:
 
     def run(budget: int) -> Any:
         key = jax.random.key(0)
-        return jd.generate(key, model, prompts, _params(), max_new_tokens=room, budget=budget)
+        return jd.generate(key, model, prompts, sampling(), max_new_tokens=room, budget=budget)
 
     jax.block_until_ready(run(2))
     return Case(lambda: per_pass(run), batch * (length + (FEW + MANY) / 2))
@@ -78,23 +79,6 @@ def _beams(model: Any, batch: int, beams: int) -> Case:
 
     jax.block_until_ready(run(2))
     return Case(lambda: per_pass(run), batch * (PROMPT + beams * (FEW + MANY) / 2))
-
-
-def _medusa(model: Any, batch: int, nodes: int) -> Case:
-    """Random heads are never right, so each step gives one token."""
-    weights = 0.02 * jax.random.normal(jax.random.key(1), (4, 1, 2048, 2048), jnp.bfloat16)
-    heads = jd.models.MedusaHeads(weights, weights[:, :, 0], model.output_matrix, weights[:, 0])
-    accuracies = np.outer(0.7 ** np.arange(4), 0.5 / np.arange(1, 11) ** 1.5)
-    drafter = jd.MedusaDrafter(heads, jd.Tree.from_accuracies(accuracies, nodes))
-
-    def run(budget: int) -> Any:
-        key, prompts = jax.random.key(0), prompts_of(batch)
-        return jd.speculative_generate(
-            key, model, drafter, prompts, _params(), max_new_tokens=128, budget=budget
-        )
-
-    passes = int(run(MANY).target_calls.max() - run(FEW).target_calls.max())
-    return Case(lambda: per_pass(run) * (MANY - FEW) / passes)
 
 
 def _prompt(model: Any, length: int) -> Case:
@@ -111,7 +95,7 @@ def _stepping(model: Any) -> Case:
 
     def run(budget: int) -> None:
         key, prompts = jax.random.key(0), prompts_of(1)
-        state, info = jd.generate_init(key, model, prompts, _params(), max_new_tokens=128)
+        state, info = jd.generate_init(key, model, prompts, sampling(), max_new_tokens=128)
         for _ in range(budget):
             state, info = step(model, state)
             np.asarray(info.tokens)
@@ -122,7 +106,7 @@ def _stepping(model: Any) -> Case:
 
 def _stream(model: Any) -> Case:
     def seconds() -> float:
-        infos = jd.stream(jax.random.key(0), model, prompts_of(1), _params(), max_new_tokens=256)
+        infos = jd.stream(jax.random.key(0), model, prompts_of(1), sampling(), max_new_tokens=256)
         next(infos)
         started = time.perf_counter()
         return 1 / sum(info.tokens.size for info in infos) * (time.perf_counter() - started)
@@ -134,7 +118,7 @@ def _stream(model: Any) -> Case:
 def _slots(model: Any, steps: int | None) -> Case:
     """Steps 64 running slots, or with `steps=None` admits to one of them."""
     key, prompts, sizes = jax.random.key(0), prompts_of(64), {"max_prompt_length": 1024}
-    slots = jd.slots_init(model, _params(), num_slots=64, max_new_tokens=1024, **sizes)  # type: ignore[arg-type]
+    slots = jd.slots_init(model, sampling(), num_slots=64, max_new_tokens=1024, **sizes)  # type: ignore[arg-type]
 
     def fill() -> None:
         nonlocal slots
@@ -165,8 +149,6 @@ CASES: dict[str, Callable[[Any], Case]] = {
         _pass, batch=64, room=128, length=2048
     ),
     "A step of 4 beams, batch 16": functools.partial(_beams, batch=16, beams=4),
-    "A Medusa step, 16 nodes": functools.partial(_medusa, batch=1, nodes=16),
-    "A Medusa step, 64 nodes": functools.partial(_medusa, batch=1, nodes=64),
     "A prompt of 2,048 tokens": functools.partial(_prompt, length=2048),
     "A prompt of 8,192 tokens": functools.partial(_prompt, length=8192),
     "`generate_step`, reading each token": _stepping,

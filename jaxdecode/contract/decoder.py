@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,16 @@ from jaxdecode.contract.kv_cache import Filled, KVCache
 from jaxdecode.contract.runner import Pass, Prefill, Runner
 
 
+class _Taps(NamedTuple):
+    """The arguments of `with_taps`."""
+
+    layers: tuple[int, ...] | None
+    then_last: bool
+
+
 @pytree
 class Decoder(Runner):
-    """The arguments of `from_decoder`, as a `Runner`. `with_taps` sets the last two fields."""
+    """The arguments of `from_decoder`, as a `Runner`."""
 
     weights: Any
     apply: Callable[..., Array] = static()
@@ -29,8 +36,7 @@ class Decoder(Runner):
     encode: Callable[[Any, Array, Any], tuple[Array, Any]] | None = static(default=None)
     max_length: int | None = static(default=None)
     vocabulary: str | None = static(default=None)
-    is_tapped: bool = static(default=False)
-    tapped_layers: tuple[int, ...] | None = static(default=None)
+    taps: _Taps | None = static(default=None)
 
     def prefill(self, request: Prefill) -> Pass:
         """See `Runner`."""
@@ -42,7 +48,7 @@ class Decoder(Runner):
                 f"are too long for this model, which reads at most {self.max_length} tokens. "
                 "Shorten one."
             )
-        if self.is_tapped and request.resume is not None:  # The cache has no earlier turn's taps.
+        if self.taps and request.resume is not None:  # The cache has no earlier turn's taps.
             request = dataclasses.replace(request, resume=None, width=None)
         tokens, context = self._encode(request)
         _check_arity(self.apply, has_context=context is not None)
@@ -68,7 +74,7 @@ class Decoder(Runner):
 
         logits = self._logits(jax.tree.map(at_last, result.output))[:, 0]
         hidden = self._hidden(result)
-        if hidden is not None and not self.is_tapped:
+        if hidden is not None and not self.taps:
             hidden = at_last(hidden)[:, 0]
         cache = KVCache(filled, None, None, context)
         if request.copies is not None:
@@ -122,9 +128,9 @@ class Decoder(Runner):
         """See `Runner`."""
         return cache.reorder(parents)
 
-    def with_taps(self, layers: tuple[int, ...] | None) -> Runner:
+    def with_taps(self, layers: tuple[int, ...] | None, then_last: bool = False) -> Runner:
         """See `Runner`."""
-        return dataclasses.replace(self, is_tapped=True, tapped_layers=layers)
+        return dataclasses.replace(self, taps=_Taps(layers, then_last))
 
     def _encode(self, request: Prefill) -> tuple[Int32[Array, "batch length"], Any]:
         if self.encode is None:
@@ -201,18 +207,18 @@ class Decoder(Runner):
     def _hidden(self, result: tracing.Result) -> Float[Array, "rows new width"] | None:
         """The taps, or the last hidden state, which with no head is what was last multiplied."""
         last = result.last_operand if self.head is None else result.output
-        if not self.is_tapped or last is None:
+        if not self.taps or last is None:
             return last
-        depth, layers = len(result.taps), self.tapped_layers
+        depth, layers = len(result.taps), self.taps.layers
         if layers is None:
             layers = (min(2, depth), depth // 2, max(depth - 3, 0)) if depth else (0,)
-        if max(layers) > depth:
+        if max(layers, default=0) > depth:
             raise ValueError(
                 f"The drafter reads the input of layer {max(layers)}, and the model marks only "
                 f"{depth} layers with attention.tap. Use a drafter that was trained for this model."
             )
-        states = [*result.taps, last]
-        return jnp.concatenate([states[layer].astype(last.dtype) for layer in layers], axis=2)
+        states = [[*result.taps, last][layer].astype(last.dtype) for layer in layers]
+        return jnp.concatenate([*states, last] if self.taps.then_last else states, axis=2)
 
 
 def _check_arity(apply: Callable[..., Array], has_context: bool) -> None:

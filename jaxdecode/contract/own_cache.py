@@ -106,7 +106,7 @@ class OwnCache(Runner):
         """See `Runner`."""
         return cache.take(jnp.indices(parents.shape, jnp.int32)[0] * parents.shape[1] + parents)
 
-    def with_taps(self, layers: tuple[int, ...] | None) -> Runner:
+    def with_taps(self, layers: tuple[int, ...] | None, then_last: bool = False) -> Runner:
         """See `Runner`."""
         return _ThroughTrees(**vars(self))
 

@@ -103,11 +103,12 @@ class Runner(abc.ABC):
     def reorder(self, cache: Cache, parents: Int32[Array, "batch copies"]) -> Cache:
         """Gives each of a prompt's rows what its parent has read."""
 
-    def with_taps(self, layers: tuple[int, ...] | None) -> "Runner":
+    def with_taps(self, layers: tuple[int, ...] | None, then_last: bool = False) -> "Runner":
         """The same, with the inputs of these layers, joined, as the `hidden` of every pass.
 
         `prefill` then gives them for each token of the prompts. `None` is EAGLE-3's choice of
-        layers. A model that marks none gives its last hidden state.
+        layers. A model that marks none gives its last hidden state. With `then_last`, that is
+        always how `hidden` ends.
         """
         raise NotImplementedError
 

@@ -158,7 +158,10 @@ def advance(
         )
 
     def run(size: Size, before: _Progress) -> _Progress:
-        outcome = _pass(size, runner, before.target, state, proposal, bitmask)
+        # Else XLA lifts what depends on the tokens alone out of each branch, and always runs it.
+        tokens, _ = lax.optimization_barrier((proposal.tokens, before.target.output.lengths))
+        fed = dataclasses.replace(proposal, tokens=tokens)
+        outcome = _pass(size, runner, before.target, state, fed, bitmask)
         return _progress(drafter, before, outcome)
 
     policy, drafted = state._options.policy, _depth_drafted(proposal)

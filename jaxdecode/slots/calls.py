@@ -91,7 +91,7 @@ def slots_init(
         params, eos, processors, tree, inputs, has_beams=num_beams is not None
     )
     slots = programs.init(runner, drafter, defaults, loop, check_count("num_slots", num_slots, 1))
-    if drafter is not None:
+    if options is not None and options.policy is None:
         runner, drafter = loop.with_rows_apart(runner, drafter, defaults.inputs)
         state = auto_drafts.with_costs(runner, drafter, slots._table.state)
         slots = replace(slots, _table=replace(slots._table, state=state))

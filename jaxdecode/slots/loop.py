@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Int32, PRNGKeyArray
 
+from jaxdecode._core.arguments import to_device
 from jaxdecode._core.pytrees import pytree, replace, static
 from jaxdecode.contract.door import as_runner
 from jaxdecode.contract.runner import Prefill, Resume, Runner
@@ -48,7 +50,7 @@ class Loop:
 
     def with_rows_apart(self, runner: Runner | None, drafter: Any, inputs: Any) -> tuple[Any, Any]:
         """The same models, with caches that a slot's rows can be taken out of."""
-        prefill = self.prefill(jnp.zeros((1, self.max_prompt_length), jnp.int32), inputs)
+        prefill = self.prefill(to_device(np.zeros((1, self.max_prompt_length), np.int32)), inputs)
         if isinstance(drafter, ModelDrafter):
             model = as_runner(drafter.model).with_rows_apart(draft_prefill(drafter, prefill))
             drafter = replace(drafter, model=model)

@@ -1,16 +1,16 @@
 """Training an EAGLE-3 layer (Li et al., 2025).
 
 Deeper in a draft the layer reads its own output, so training unrolls it in the same way, which the
-paper calls training-time test. The rest is there to learn much from little text. The head is the
-model's own, frozen, behind a trained square matrix, and the inputs are whitened. Both are folded
-into the weights, so the result is a plain EAGLE-3 layer.
+paper calls training-time test. The rest is there to learn much from little text: the layer starts
+as a linear fit, it also learns to predict the model's last hidden state as the first EAGLE did,
+and its head is the model's own behind a trained square matrix, which is folded in at the end.
 """
 
 import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +21,13 @@ from jaxdecode._core.arguments import check_count
 from jaxdecode._core.prompts import Prompts
 from jaxdecode.drafters.eagle import EagleDrafter
 from jaxdecode.models.architectures.eagle import Eagle
-from jaxdecode.models.architectures.layers import Dense, Norm
-from jaxdecode.models.architectures.llama import rotary_frequencies
+from jaxdecode.models.architectures.layers import Dense
 from jaxdecode.models.io.config import Config
 from jaxdecode.models.io.drafter_files import Target
 from jaxdecode.models.io.eagle_files import save_eagle
 from jaxdecode.speculative.candidates import head_top_k
 from jaxdecode.training import fit
+from jaxdecode.training.eagle_start import Start
 from jaxdecode.training.fit import Labels, Rivals
 from jaxdecode.training.job import DRAFT_VOCAB, TOKENS, Job, Trained
 from jaxdecode.training.passages import Passages
@@ -38,7 +38,7 @@ _PASSAGES, _LEARNING_RATE, _WEIGHT_DECAY = 4, 1e-3, 0.3
 _HEAD_SIZE, _MEASURED_DEPTH = 64, 4
 # Each unrolled step goes on from this share of the drafts before it, as few drafts get that far.
 _GOING_ON = 0.5
-_DAMPING = 0.3  # Whitening adds this share of the mean variance to each, lest it magnify noise.
+_HIDDEN_WEIGHT = 2.0  # Of the squared error of the last hidden state, beside the cross-entropy.
 
 
 def train_eagle(
@@ -88,12 +88,13 @@ def train_eagle(
     )
     token_ids = np.sort(job.ranking[:draft_vocab])
     config = _config(target, len(token_ids))
-    frozen, length = _Frozen.of(job.training, target), job.training.labels.shape[1]
-    parameters = fit.fit(
+    start = Start.fit(np.random.default_rng(job.seed), job.training, target, Config(config))
+    length = job.training.labels.shape[1]
+    changes = fit.fit(
         job,
-        _initial(np.random.default_rng(job.seed), Config(config), frozen),
-        functools.partial(_loss, config=Config(config), unroll=unroll),
-        frozen=frozen,
+        start.no_changes(),
+        functools.partial(_loss, unroll=unroll),
+        frozen=(start, target.output_matrix),
         batch_of=lambda rng, rows: (job.training.take(rows), rng.permutation(length).astype("i4")),
         examples=len(job.training.tokens),
         batch_size=_PASSAGES,
@@ -102,16 +103,8 @@ def train_eagle(
         weight_decay=_WEIGHT_DECAY,
         settings=("eagle", unroll),
     )
-
-    @jax.jit
-    def folded(parameters: dict[str, Array], frozen: _Frozen, token_ids: Array) -> Eagle:
-        layer = _layer(parameters, frozen, Config(config))
-        head = frozen.output_matrix[token_ids].astype(jnp.float32) @ layer.head.weight
-        layer = dataclasses.replace(layer, embedding=None, head=Dense(head), token_ids=None)  # type: ignore[arg-type]
-        return jax.tree.map(lambda weight: weight.astype(frozen.embedding.dtype), layer)
-
     ids = jax.device_put(token_ids)
-    layer = folded(parameters, frozen, ids)
+    layer = _finished(start, changes, target.output_matrix[ids])
     layer = dataclasses.replace(layer, embedding=Dense(target.embedding), token_ids=ids)
     held_out = (job.held_out.take([row]) for row in range(len(job.held_out.tokens)))
     return Trained(
@@ -133,117 +126,31 @@ def _config(target: Target, draft_vocab: int) -> dict[str, Any]:
         "num_attention_heads": -(-width // size),
         "head_dim": size,
         "rms_norm_eps": 1e-6,
+        "norm_before_residual": True,
         "rope_theta": 100_000.0,
         "vocab_size": target.vocab_size,
         "draft_vocab_size": draft_vocab,
     }
 
 
-class _Frozen(NamedTuple):
-    """The model's matrices, and those that whiten each tap, the normed embedding and the head."""
-
-    embedding: Float[Array, "vocab width"]
-    output_matrix: Float[Array, "vocab output_width"]
-    for_taps: Float32[Array, "taps tap_width tap_width"]
-    for_embedding: Float32[Array, "width width"]
-    for_output: Float32[Array, "output_width output_width"]
-
-    @classmethod
-    def of(cls, passages: Passages, target: Target) -> "_Frozen":
-        places = np.argwhere(passages.labels[..., 0] >= 0)
-        rows, columns = places[:: len(places) // 16384 + 1].T
-        hidden = passages.hidden[rows, passages.prompt_length + columns].astype(np.float32)
-        tokens, width = passages.labels[rows, columns, 0], target.output_matrix.shape[1]
-        embedded = jax.device_get(target.embedding[tokens]).astype(np.float32)
-        output = jax.device_get(target.output_matrix[tokens]).astype(np.float32)
-        embedded = embedded / np.sqrt(np.square(embedded).mean(1, keepdims=True) + 1e-6)
-        taps = np.split(hidden, 1 if hidden.shape[1] % width else hidden.shape[1] // width, axis=1)
-        # A softmax ignores what all rows of the head share, so those are centred.
-        matrices = (
-            np.stack([*map(_whitening, taps)]),
-            _whitening(embedded),
-            _whitening(output - output.mean(0)),
-        )
-        return cls(target.embedding, target.output_matrix, *jax.device_put(matrices))
-
-
-def _whitening(samples: Float32[np.ndarray, "samples width"]) -> Float32[np.ndarray, "width width"]:
-    """A matrix `m` such that `m @ sample` has nearly uncorrelated numbers of about size 1."""
-    if not np.isfinite(samples).all():
-        raise ValueError("The model's hidden states or matrices are not finite on these tokens.")
-    scales = np.sqrt(np.square(samples).mean(0))
-    scales = np.maximum(scales, 0.1 * scales.mean() + 1e-12)
-    moments = (samples / scales).T @ (samples / scales) / len(samples)
-    variances, directions = np.linalg.eigh(moments.astype(np.float64))
-    matrix = directions * (variances + _DAMPING) ** -0.5 @ directions.T
-    return (matrix / scales).astype(np.float32)
-
-
-def _initial(rng: np.random.Generator, config: Config, frozen: _Frozen) -> dict[str, Any]:
-    """A token reaches the layer's output only through attention, so each starts by seeing itself.
-
-    Keys equal queries, which gives a pair its highest score with itself, and values are embeddings.
-    """
-    width, inner = config.size("hidden_size"), config.size("intermediate_size")
-    heads = config.size("num_attention_heads") * config.size("head_dim")
-
-    def normal(outputs: int, inputs: int, scale: float = 1.0) -> np.ndarray:
-        return rng.normal(0, scale * inputs**-0.5, (outputs, inputs))
-
-    query, value = normal(heads, 2 * width), np.pad(np.eye(heads, width), ((0, 0), (0, width)))
-    parameters = {
-        "fc": normal(width, int(np.prod(frozen.for_taps.shape[:2])), scale=0.5),
-        "query": query,
-        "key_and_value": np.concatenate([query, value]),
-        "output": np.eye(width, heads),
-        "gate_and_up": normal(2 * inner, width),
-        "down": np.zeros((width, inner)),
-        "mix": np.zeros((frozen.output_matrix.shape[1], width)),
-    }
-    return {name: jax.device_put(each.astype(np.float32)) for name, each in parameters.items()}
-
-
-def _layer(parameters: dict[str, Array], frozen: _Frozen, config: Config) -> Eagle:
-    """The layer, whose head still lacks the model's output matrix."""
-    width = config.size("hidden_size")
-    norm = Norm(config.number("rms_norm_eps"), jnp.ones(width, jnp.float32))
-
-    def on_inputs(weight: Array) -> Dense:
-        return Dense(jnp.hstack([weight[:, :width] @ frozen.for_embedding, weight[:, width:]]))
-
-    by_tap = parameters["fc"].reshape(width, len(frozen.for_taps), -1)
-    return Eagle(
-        embedding=Dense(frozen.embedding),
-        fc=Dense(jnp.einsum("oti,tij->otj", by_tap, frozen.for_taps).reshape(width, -1)),
-        embedding_norm=norm,
-        feature_norm=norm,
-        query=on_inputs(parameters["query"]),
-        key_and_value=on_inputs(parameters["key_and_value"]),
-        output=Dense(parameters["output"]),
-        mlp_norm=norm,
-        gate_and_up=Dense(parameters["gate_and_up"]),
-        down=Dense(parameters["down"]),
-        norm=norm,
-        # Logits are sums over the width, and this keeps a step's change to them the same size.
-        head=Dense(frozen.for_output.T @ parameters["mix"] * (4 * width**-0.5)),
-        token_ids=jnp.zeros(0, jnp.int32),
-        frequencies=rotary_frequencies(config),
-    )
-
-
 def unrolled(
     layer: Eagle, passages: Any, roots: Int32[Array, " length"], counts: Sequence[int]
-) -> Iterator[tuple[Float[Array, "batch count _"], Labels]]:
-    """The layer's logits at each depth of a draft, and their labels.
+) -> Iterator[tuple[Float[Array, "batch count width"], Int32[Array, " count"]]]:
+    """The layer's outputs at each depth of a draft, and the places of their labels.
 
     A draft starts at each of `roots`, which are places in the answers, and is fed the passage's own
     tokens. It sees the pairs up to its root, and its own steps. `counts` says how many of the
     drafts go on to each depth.
     """
     tokens, start, batch = passages.tokens, passages.prompt_length, len(passages.tokens)
-    features = layer.features(passages.hidden[:, :-1])
+    features = layer.features(passages.hidden[:, :-1, : layer.fc.weight.shape[1]])
     positions = jnp.indices(features.shape[:2], jnp.int32)[1]
-    keys, values = layer.keys_and_values(layer.inputs(tokens[:, 1:], features), positions)
+
+    def keys_and_values(inputs: Array, positions: Array) -> list[Array]:
+        sharing = 2 * len(layer.query.weight) // len(layer.key_and_value.weight)
+        return [jnp.repeat(x, sharing, axis=2) for x in layer.keys_and_values(inputs, positions)]
+
+    keys, values = keys_and_values(layer.inputs(tokens[:, 1:], features), positions)
     pairs = roots + start - 1
     sees = (positions[:, None] <= pairs[None, :, None]) & (tokens[:, None, :-1] >= 0)
     features, own = features[:, pairs], []
@@ -252,7 +159,7 @@ def unrolled(
         inputs = layer.inputs(tokens.at[:, at + 1].get(mode="clip"), features)
         query = layer.queries(inputs, jnp.tile(at, (batch, 1))) * layer.scale
         if depth:
-            own.append(layer.keys_and_values(inputs, jnp.tile(at, (batch, 1))))
+            own.append(keys_and_values(inputs, jnp.tile(at, (batch, 1))))
         scores = jnp.einsum("bqhd,bkhd->bqhk", query, keys)
         scores = jnp.where(sees[:, :count, None], scores, -1e4)
         among_own = [(query * key[:, :count]).sum(3, keepdims=True) for key, _ in own]
@@ -260,27 +167,46 @@ def unrolled(
         attended = jnp.einsum("bqhk,bkhd->bqhd", weights[..., len(own) :], values)
         for i, (_, value) in enumerate(own):
             attended += weights[..., i, None] * value[:, :count]
-        features, places = layer.outputs(features, attended), roots[:count] + depth
-        labels = passages.labels.at[:, places].get(mode="fill", fill_value=-1)
-        yield (
-            layer.logits(features),
-            Labels(labels, passages.weights.at[:, places].get(mode="fill", fill_value=0)),
-        )
+        features = layer.outputs(features, attended)
+        yield features, roots[:count] + depth
 
 
 def _loss(
-    parameters: dict[str, Array],
-    frozen: _Frozen,
-    batch: tuple[Passages, Int32[Array, " length"]],
+    changes: dict[str, Array],
+    frozen: tuple[Start, Float[Array, "vocab output_width"]],
+    batch: tuple[Any, Int32[Array, " length"]],
     rivals: Rivals,
-    config: Config,
     unroll: int,
 ) -> Float32[Array, ""]:
-    passages, roots = batch
+    (start, output_matrix), (passages, roots) = frozen, batch
     counts = [max(int(len(roots) * _GOING_ON**depth), 1) for depth in range(unroll)]
-    steps = unrolled(_layer(parameters, frozen, config), passages, roots, counts)
-    outputs, labels = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *steps)
-    return fit.cross_entropy(outputs, frozen.output_matrix, labels, rivals) / labels.weights.sum()
+    layer = start.changed(changes)
+    outputs, places = zip(*unrolled(layer, passages, roots, counts), strict=True)
+    normed, at = layer.norm(jnp.concatenate(outputs, axis=1)), jnp.concatenate(places)
+    labels = _labels_at(passages, at)
+    tokens_loss = fit.cross_entropy(layer.head(normed), output_matrix, labels, rivals)
+    hidden = passages.hidden[:, passages.prompt_length :, -output_matrix.shape[1] :]
+    wanted = hidden.at[:, at].get(mode="clip").astype(jnp.float32) @ start.for_hidden.T
+    hidden_loss = (jnp.square(normed - wanted).mean(2) * labels.weights.sum(2)).sum()
+    return (tokens_loss + _HIDDEN_WEIGHT * hidden_loss) / jnp.maximum(labels.weights.sum(), 1)
+
+
+def _labels_at(passages: Any, places: Int32[Array, "*places"]) -> Labels:
+    return Labels(
+        tokens=passages.labels.at[:, places].get(mode="fill", fill_value=-1),
+        weights=passages.weights.at[:, places].get(mode="fill", fill_value=0),
+    )
+
+
+@jax.jit
+def _finished(
+    start: Start, changes: dict[str, Array], output_rows: Float[Array, "draft_vocab output_width"]
+) -> Eagle:
+    """The weights in the model's dtype, with a head that gives logits, and no embedding."""
+    layer = start.changed(changes)
+    head = Dense(output_rows.astype(jnp.float32) @ layer.head.weight)
+    layer = dataclasses.replace(layer, embedding=None, head=head, token_ids=None)  # type: ignore[arg-type]
+    return jax.tree.map(lambda weight: weight.astype(start.layer.embedding.weight.dtype), layer)
 
 
 @jax.jit
@@ -288,6 +214,7 @@ def _guess(layer: Eagle, passages: Passages) -> tuple[Array, Array]:
     """The layer's best tokens at each depth after each token, and the model's best."""
     roots = jnp.arange(passages.labels.shape[1], dtype=jnp.int32)
     steps = unrolled(layer, passages, roots, [len(roots)] * _MEASURED_DEPTH)
-    logits, labels = jax.tree.map(lambda *parts: jnp.stack(parts, axis=2)[0], *steps)
-    best = head_top_k(logits, fit.RANKS)
-    return jnp.where(best >= 0, layer.token_ids[best], -1), labels.tokens[..., 0]
+    outputs, places = zip(*steps, strict=True)
+    best = head_top_k(layer.logits(jnp.stack(outputs, axis=2)[0]), fit.RANKS)
+    right = _labels_at(passages, jnp.stack(places, axis=1)).tokens[0, ..., 0]
+    return jnp.where(best >= 0, layer.token_ids[best], -1), right

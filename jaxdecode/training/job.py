@@ -83,7 +83,7 @@ class Job:
     ) -> "Job":
         """Has the model answer the prompts or read the texts, unless the checkpoints hold that."""
         key, tokens = as_keys(key, ()), check_count("tokens", tokens, 1)
-        runner = as_runner(model, *TREE_METHODS).with_taps(taps)
+        runner = as_runner(model, *TREE_METHODS).with_taps(taps, then_last=True)
         seed = jax.device_get(jax.random.key_data(key)).tolist()
         eos = np.ravel([] if eos is None else jax.device_get(eos)).tolist()
         if (prompts is None) == (texts is None):

@@ -58,9 +58,7 @@ def train_medusa(
     check_count("nodes", nodes, 2, MAX_NODES)
     check_count("draft_vocab", draft_vocab, 1)
     data: dict[str, Any] = {"prompts": prompts, "texts": texts, "eos": eos, "tokens": tokens}
-    job = Job.start(
-        key, model, target, taps=(-1,), **data, checkpoints=checkpoints, progress=progress
-    )
+    job = Job.start(key, model, target, taps=(), **data, checkpoints=checkpoints, progress=progress)
     if texts is not None:
         parts = {name: vars(job)[name].labelled_by_text() for name in ("training", "held_out")}
         job = dataclasses.replace(job, **parts)  # type: ignore[arg-type]

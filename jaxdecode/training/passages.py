@@ -30,7 +30,7 @@ class Passages(NamedTuple):
 
     Attributes:
       tokens: prompts padded on the left, and answers on the right, with -1.
-      hidden: the model's hidden states at each token.
+      hidden: the model's taps at each token, if any are wanted, and then its last hidden state.
       labels: the likeliest tokens to follow each token of an answer, or -1 past its end.
       weights: their probabilities, which sum to 1, or to 0 past the end.
     """

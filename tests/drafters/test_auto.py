@@ -35,7 +35,7 @@ class Guesser(NamedTuple):
 
 def cost(output, extra):
     """What the pretended costs add up to, given that passes draft 0, 1, 3 or 7 tokens."""
-    return output.target_calls.max() + extra * int(output.drafted[0, np.array([0, 1, 3])].sum())
+    return int(output.target_calls.max()) + extra * np.asarray(output.drafted)[0, [0, 1, 3]].sum()
 
 
 @pytest.mark.parametrize("batch", [1, 8])
@@ -54,7 +54,7 @@ def test_a_wrong_drafter_costs_little_and_a_right_one_is_used(pretend_costs, bat
 
     for extra in (0.05, 0.3, 2.0):
         pretend_costs(extra)
-        assert float(cost(run(right_from=600), extra).item()) < 1.03 * 599
+        assert cost(run(right_from=600), extra) < 1.03 * 599
     pretend_costs(0.3)
     assert run(right_from=0).target_calls[0] < 85
     assert run(right_from=30 // batch).target_calls[0] < 300

@@ -88,11 +88,11 @@ def test_training_unrolls_to_numpys_logits(tmp_path):
     passages = Passages(np.array([[-1, -1, *text]]), hidden[None], labels, np.ones((1, 7, 1)))
     roots = jnp.array([3, 0, 4, 1])
     run = jax.jit(lambda layer, passages: list(unrolled(layer, passages, roots, [4, 3, 2])))
-    for depth, (found, labels) in enumerate(run(drafter.layer, passages)):
+    for depth, (outputs, places) in enumerate(run(drafter.layer, passages)):
         for i, root in enumerate(roots.tolist()[: 4 - depth]):
             expected = logits(text[: 3 + root], text[3 + root :][:depth])
-            np.testing.assert_allclose(found[0, i], expected, atol=1e-4)
-            assert labels.tokens[0, i, 0] == root + depth
+            np.testing.assert_allclose(drafter.layer.logits(outputs)[0, i], expected, atol=1e-4)
+            assert places[i] == root + depth
 
 
 @pytest.mark.parametrize("config", [toys.TINY_LLAMA, toys.TINY_T5], ids=["llama", "t5"])
@@ -138,7 +138,7 @@ def test_plain_steps_and_resumed_slots_keep_its_cache_right(tmp_path):
     text = []
     for turn, resume in [([3, 9, 4], False), ([6, 2], True)]:
         slots, info = jd.slots_admit(KEY, MODEL, slots, 1, turn, drafter=drafter, resume=resume)
-        expected, new = decoders.greedy(after, text + turn, 9), [int(info.tokens)]
+        expected, new = decoders.greedy(after, text + turn, 9), info.tokens.tolist()
         while not slots.finished[1]:
             drafts = jd.slots_propose(slots, drafter=drafter).tokens[1, 1:4].tolist()
             if slots.finished[0] and len(new) < 8:

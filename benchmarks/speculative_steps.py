@@ -1,0 +1,139 @@
+"""Times whole speculative steps against a plain pass: `python -m benchmarks.speculative_steps`.
+
+It is for a GPU. The models are random Llamas in bfloat16, and so are the drafters, which are
+therefore never right.
+"""
+
+import argparse
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxdecode as jd
+from benchmarks import report
+from benchmarks.whole_loop import CONFIG, FEW, MANY, per_pass, prompts_of, sampling
+from jaxdecode.models.architectures.eagle import Eagle
+from jaxdecode.models.architectures.layers import Dense, Norm
+
+_DRAFT_VOCAB = 32_000
+_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+_CONFIGS = {"1B": CONFIG, "8B": CONFIG | _8B | {"tie_word_embeddings": False}}
+
+
+def _random(*shape: int) -> jax.Array:
+    return jax.random.normal(jax.random.key(sum(shape)), shape, jnp.bfloat16) * shape[-1] ** -0.5
+
+
+def _medusa(model: Any, config: Any, nodes: int, is_dynamic: bool = False) -> Any:
+    width, ids = config["hidden_size"], jnp.arange(_DRAFT_VOCAB)
+    weights = _random(4, 1, width, width)
+    heads = jd.models.MedusaHeads(
+        weights, weights[:, :, 0], model.output_matrix[ids], weights[:, 0]
+    )
+    accuracies = np.outer(0.7 ** np.arange(4), 0.5 / np.arange(1, 11) ** 1.5)
+    tree = jd.DynamicTree(nodes, 4) if is_dynamic else jd.Tree.from_accuracies(accuracies, nodes)
+    return jd.MedusaDrafter(heads, tree, ids)
+
+
+def _eagle(model: Any, config: Any, nodes: int) -> Any:
+    """A layer of the target's own sizes, as published ones have."""
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    size, norm = width // config["num_attention_heads"], Norm(1e-6, jnp.ones(width, jnp.bfloat16))
+    layer = Eagle(
+        embedding=Dense(model.embedding_matrix),
+        fc=Dense(_random(width, 3 * width)),
+        embedding_norm=norm,
+        feature_norm=norm,
+        query=Dense(_random(width, 2 * width)),
+        key_and_value=Dense(_random(2 * config["num_key_value_heads"] * size, 2 * width)),
+        output=Dense(_random(width, width)),
+        mlp_norm=norm,
+        gate_and_up=Dense(_random(2 * inner, width)),
+        down=Dense(_random(width, inner)),
+        norm=norm,
+        head=Dense(_random(_DRAFT_VOCAB, width)),
+        token_ids=jnp.arange(_DRAFT_VOCAB),
+        frequencies=tuple(10_000 ** -np.linspace(0, 1, size // 2, endpoint=False)),
+    )
+    return jd.EagleDrafter(layer, jd.DynamicTree(nodes))
+
+
+class _Case(NamedTuple):
+    model: str
+    name: str
+    drafter: Callable[[Any, Any], Any] | None
+    batch: int = 1
+    drafts: Any = None
+
+
+_PLAIN = "A plain pass"
+_CASES = [
+    _Case("1B", _PLAIN, None),
+    _Case("1B", "Medusa, 16 nodes", functools.partial(_medusa, nodes=16)),
+    _Case("1B", "Medusa, 64 nodes", functools.partial(_medusa, nodes=64)),
+    _Case("1B", "Medusa, 16 dynamic nodes", functools.partial(_medusa, nodes=16, is_dynamic=True)),
+    _Case("1B", "EAGLE-3, 16 nodes, depth 4", functools.partial(_eagle, nodes=16)),
+    _Case("1B", 'The same with `"auto"`', functools.partial(_eagle, nodes=16), drafts="auto"),
+    _Case("1B", _PLAIN, None, batch=16),
+    _Case("1B", "Medusa, 16 nodes", functools.partial(_medusa, nodes=16), batch=16),
+    _Case("8B", _PLAIN, None),
+    _Case("8B", "Medusa, 64 nodes", functools.partial(_medusa, nodes=64)),
+    _Case("8B", "EAGLE-3, 32 nodes, depth 5", functools.partial(_eagle, nodes=32)),
+]
+
+
+def _compiled(case: _Case, model: Any) -> Callable[[], float]:
+    """A function that gives the seconds of one step."""
+    loop: Any = functools.partial(jd.generate, model=model)
+    if case.drafter is not None:
+        drafter = case.drafter(model, _CONFIGS[case.model])
+        loop = functools.partial(
+            jd.speculative_generate, model=model, drafter=drafter, drafts=case.drafts
+        )
+
+    def run(budget: int) -> Any:
+        given = {"prompts": prompts_of(case.batch), "params": sampling(), "budget": budget}
+        return loop(jax.random.key(0), **given, max_new_tokens=128)
+
+    def seconds() -> float:
+        passes = int(run(MANY).target_calls.max() - run(FEW).target_calls.max())
+        return per_pass(run) * (MANY - FEW) / passes
+
+    if case.drafts is None:  # "auto" times its steps as it starts, for which the GPU must be quiet.
+        jax.block_until_ready(run(2))
+    return seconds
+
+
+def main() -> None:
+    """Compiles the cases side by side, and then times each."""
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.speculative_steps", description=__doc__
+    )
+    parser.add_argument("--write", type=Path, help="a Markdown page to put the table in")
+    options = parser.parse_args()
+    models = {
+        name: jd.models.random_model(
+            jax.random.key(0), config | {"model_type": "llama"}, dtype=jnp.bfloat16
+        )
+        for name, config in _CONFIGS.items()
+    }
+    with ThreadPoolExecutor(8) as pool:
+        timers = list(pool.map(lambda case: _compiled(case, models[case.model]), _CASES))
+    rows, plain = [], 1.0
+    for case, timer in zip(_CASES, timers, strict=True):
+        seconds = timer()
+        plain = seconds if case.drafter is None else plain
+        label = f"{case.model}, batch {case.batch}: {case.name}"
+        rows.append([label, f"{seconds * 1e6:,.0f}", f"{seconds / plain:.2f}x"])
+    table = report.table(f"{report.hardware()}.", ["Step", "µs", "Of a plain pass"], rows)
+    report.publish(table, "speculative steps on gpu", options.write)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,166 @@
+"""Where an EAGLE-3 layer's training starts: the best linear drafter, found by least squares.
+
+From random weights, descent would spend most of a short run on getting this far. The feature
+starts as the model's last hidden state, whitened. The output starts as the best linear guess at the
+next one, from the feature and the next token. A token reaches the output only through attention,
+so keys start equal to queries, which makes each pair attend to itself.
+"""
+
+import dataclasses
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float32
+
+from jaxdecode.models.architectures.eagle import Eagle
+from jaxdecode.models.architectures.layers import Dense, Norm
+from jaxdecode.models.architectures.llama import rotary_frequencies
+from jaxdecode.models.io.config import Config
+from jaxdecode.models.io.drafter_files import Target
+from jaxdecode.training.passages import Passages
+
+Matrix: TypeAlias = Float32[np.ndarray, "rows columns"]
+
+TRAINED = ("fc", "query", "key_and_value", "output", "gate_and_up", "down", "head")
+_MOST_SAMPLES = 65_536
+# Added to each variance, as a share of the mean one, so that neither fit magnifies noise.
+_RIDGE, _DAMPING = 0.03, 0.3
+_SHARPNESS = 1.5  # Of queries and keys. It gives a pair nearly all of its own attention.
+
+
+class Start(NamedTuple):
+    """A layer whose head gives a last hidden state, and matrices that whiten what it reads.
+
+    Training finds changes to the layer in whitened terms, where one learning rate suits all.
+
+    Attributes:
+      layer: the linear drafter.
+      for_taps: whitens each tap.
+      for_embedding: whitens the normed embedding.
+      for_output: whitens the rows of the model's output matrix.
+      for_hidden: turns a last hidden state into what the layer's normed output should be.
+    """
+
+    layer: Eagle
+    for_taps: Float32[Array, "taps tap_width tap_width"]
+    for_embedding: Float32[Array, "width width"]
+    for_output: Float32[Array, "output_width output_width"]
+    for_hidden: Float32[Array, "width output_width"]
+
+    @classmethod
+    def fit(
+        cls, rng: np.random.Generator, passages: Passages, target: Target, config: Config
+    ) -> "Start":
+        """From passages whose hidden states are the taps, if any, and then the last one."""
+        places = np.argwhere(passages.labels[..., 0] >= 0)
+        rows, places = places[:: len(places) // _MOST_SAMPLES + 1].T
+        columns, last = passages.prompt_length + places, target.output_matrix.shape[1]
+        if passages.hidden.shape[2] < last:
+            raise ValueError(
+                f"output_matrix must be [vocab, the width of the last hidden state], got "
+                f"{target.output_matrix.shape}."
+            )
+        before = passages.hidden[rows, columns - 1].astype(np.float32)
+        taps = before[:, : before.shape[1] - last or None]
+        following = passages.hidden[rows, columns, -last:].astype(np.float32)
+        embedded = _normed(_rows(target.embedding, passages.tokens[rows, columns]))
+        outputs = _rows(target.output_matrix, passages.labels[rows, places, 0])
+        if not all(np.isfinite(each).all() for each in (before, following, embedded, outputs)):
+            raise ValueError(
+                "The model's hidden states or matrices are not finite on these tokens."
+            )
+
+        width, inner = config.size("hidden_size"), config.size("intermediate_size")
+        basis = np.eye(width, last, dtype=np.float32) @ _whitening(following)
+        fc = _least_squares(taps, before[:, -last:] @ basis.T)
+        inputs = np.hstack([embedded, _normed(taps @ fc.T)])
+        linear = _least_squares(inputs, following @ basis.T)
+        size = np.sqrt(np.square(inputs @ linear.T).mean()) + 1e-12
+        # The residual stream adds the normed feature, so the values take it away again.
+        value = linear / size - np.eye(width, 2 * width, k=width)
+
+        heads = config.size("num_attention_heads") * config.size("head_dim")
+        for_embedding = _whitening(embedded)
+        query = rng.normal(0, _SHARPNESS * (2 * width) ** -0.5, (heads, 2 * width))
+        query[:, :width] = query[:, :width] @ for_embedding
+        weights = {
+            "fc": fc,
+            "query": query,
+            "key_and_value": np.vstack([query, np.eye(heads, width) @ value]),
+            "output": np.eye(width, heads),
+            "gate_and_up": rng.normal(0, width**-0.5, (2 * inner, width)),
+            "down": np.zeros((width, inner)),
+            "head": np.linalg.pinv(basis) * size,
+        }
+        norm = Norm(config.number("rms_norm_eps"), _on_device(np.ones(width)))
+        layer = Eagle(
+            embedding=Dense(target.embedding),
+            **dict.fromkeys(["embedding_norm", "feature_norm", "mlp_norm", "norm"], norm),  # type: ignore[arg-type]
+            **{name: Dense(_on_device(weight)) for name, weight in weights.items()},  # type: ignore[arg-type]
+            token_ids=jnp.zeros(0, jnp.int32),
+            frequencies=rotary_frequencies(config),
+            norm_before_residual=config.get("norm_before_residual"),
+        )
+        each_tap = np.split(taps, 1 if taps.shape[1] % last else taps.shape[1] // last, axis=1)
+        return cls(
+            layer=layer,
+            for_taps=_on_device(np.stack([_whitening(tap) for tap in each_tap])),
+            for_embedding=_on_device(for_embedding),
+            # A softmax ignores what all rows share, so they are centred.
+            for_output=_on_device(_whitening(outputs - outputs.mean(0))),
+            for_hidden=_on_device(basis / size),
+        )
+
+    def no_changes(self) -> dict[str, Array]:
+        """What training starts from, and what weight decay pulls back to."""
+        return {name: jnp.zeros_like(getattr(self.layer, name).weight) for name in TRAINED}
+
+    def changed(self, changes: dict[str, Array]) -> Eagle:
+        """The layer after these changes."""
+        width, changes = len(self.for_embedding), dict(changes)
+        by_tap = changes["fc"].reshape(width, len(self.for_taps), -1)
+        changes["fc"] = jnp.einsum("oti,tij->otj", by_tap, self.for_taps).reshape(width, -1)
+        for name in ("query", "key_and_value"):
+            on_embedding, on_feature = jnp.split(changes[name], 2, axis=1)
+            changes[name] = jnp.hstack([on_embedding @ self.for_embedding, on_feature])
+        # A logit is a sum over the width, whose change should not grow with it.
+        changes["head"] = self.for_output.T @ changes["head"] * (2 * width**-0.5)
+        weights = {n: Dense(getattr(self.layer, n).weight + each) for n, each in changes.items()}
+        return dataclasses.replace(self.layer, **weights)  # type: ignore[arg-type]
+
+
+def _on_device(matrix: np.ndarray) -> Array:
+    return jax.device_put(matrix.astype(np.float32))
+
+
+def _rows(matrix: Array, tokens: np.ndarray) -> Matrix:
+    return jax.device_get(matrix[tokens]).astype(np.float32)
+
+
+def _normed(samples: Matrix) -> Matrix:
+    return samples / np.sqrt(np.square(samples).mean(1, keepdims=True) + 1e-6)
+
+
+def _moments(samples: Matrix) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's size, and the second moments of the columns at size 1."""
+    moments = (samples.T @ samples).astype(np.float64) / len(samples)
+    sizes = np.sqrt(np.diag(moments))
+    sizes = np.maximum(sizes, 0.01 * sizes.mean() + 1e-12)
+    return sizes, moments / np.outer(sizes, sizes)
+
+
+def _whitening(samples: Matrix) -> Matrix:
+    """A matrix `m` such that `m @ sample` has nearly uncorrelated numbers of about size 1."""
+    sizes, moments = _moments(samples)
+    variances, directions = np.linalg.eigh(moments)
+    return (directions * (variances + _DAMPING) ** -0.5 @ directions.T / sizes).astype(np.float32)
+
+
+def _least_squares(inputs: Matrix, outputs: Matrix) -> Matrix:
+    """The matrix `m` for which `m @ input` is nearest to each output, with a ridge penalty."""
+    sizes, moments = _moments(inputs)
+    products = inputs.T @ outputs / len(inputs) / sizes[:, None]
+    solved = np.linalg.solve(moments + _RIDGE * np.eye(len(moments)), products)
+    return (solved.T / sizes).astype(np.float32)
