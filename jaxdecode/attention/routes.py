@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir
 from jaxtyping import Array, Int32
 
@@ -45,7 +45,9 @@ def attend(
         if implementation == "mosaic":
             return on_gpu(**operands)
         leaves, tree = jax.tree.flatten((vary_like(operands["query"], operands), operands))
-        return _by_platform_p.bind(*leaves, tree=tree, on_gpu=on_gpu)
+        # Traced here, since JAX must see cuDNN's call before lowering, to tell it the devices.
+        traced = jax.make_jaxpr(_on_leaves(on_gpu, tree))(*leaves)
+        return _by_platform_p.bind(*leaves, tree=tree, on_gpu=traced)
 
     def with_derivative(operands: dict[str, Any]) -> Heads:
         return _in_xla(**operands, differentiable=True)
@@ -83,11 +85,11 @@ def _on_leaves(route: Callable[..., Heads], tree: Any) -> Callable[..., Heads]:
     return lambda *leaves: route(**jax.tree.unflatten(tree, leaves)[1])
 
 
-def _lower(context: Any, *leaves: Any, tree: Any, on_gpu: Callable[..., Heads]) -> Any:
+def _lower(context: Any, *leaves: Any, tree: Any, on_gpu: Any) -> Any:
     module = context.module_context
     is_gpu = tuple(module.platforms) == ("cuda",) and not module.lowering_parameters.for_export
-    route = _on_leaves(on_gpu if is_gpu else _in_xla, tree)
-    return mlir.lower_fun(route, multiple_results=False)(context, *leaves)
+    route = jaxpr_as_fun(on_gpu) if is_gpu else _on_leaves(_in_xla, tree)
+    return mlir.lower_fun(route, multiple_results=is_gpu)(context, *leaves)
 
 
 # As `lax.platform_dependent`, but it also keeps cuDNN and the kernel out of `jax.export`, whose

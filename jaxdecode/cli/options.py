@@ -95,7 +95,7 @@ def _add_train(train: argparse.ArgumentParser, drafter: str) -> None:
     add("--out", type=Path, required=True, metavar="PATH", help="the file to write")
     add("--text", type=Path, metavar="FILE", help="train on this, and not on the model's answers")
     add_number("--tokens", 150_000, 256, 10**8, "tokens to train on")
-    add_number("--epochs", 3 if drafter == "medusa" else 4, 1, 1000, "passes over the tokens")
+    add_number("--epochs", 3, 1, 1000, "passes over the tokens")
     add_number("--draft-vocab", 8192, 1, 2**31 - 1, "how many of the commonest tokens to draft")
     add_number("--seed", 0, 0, 2**32 - 1, "for the prompts and the training")
     if drafter == "medusa":

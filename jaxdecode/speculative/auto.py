@@ -59,9 +59,11 @@ class Evidence(NamedTuple):
     ) -> "Evidence":
         """Adds a step. Drafts after a rejected one are not judged."""
         judged = jnp.minimum(accepted + 1, drafted) if chances is None else chances
+        # At full weight, one bad step of a large batch would stop drafting for hundreds of steps.
+        weight = jnp.maximum((drafted > 0).sum(dtype=jnp.float32), 1) ** -0.5
         return Evidence(
-            accepted=_DECAY * self.accepted + accepted.sum(dtype=jnp.float32),
-            judged=_DECAY * self.judged + judged.sum(dtype=jnp.float32),
+            accepted=_DECAY * self.accepted + weight * accepted.sum(dtype=jnp.float32),
+            judged=_DECAY * self.judged + weight * judged.sum(dtype=jnp.float32),
             pause=jnp.where(drafted.any(), 0, self.pause + 1),
         )
 

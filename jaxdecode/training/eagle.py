@@ -34,7 +34,7 @@ from jaxdecode.training.passages import Passages
 from jaxdecode.trees.choices import MAX_NODES
 from jaxdecode.trees.dynamic import DynamicTree
 
-_PASSAGES, _LEARNING_RATE, _WEIGHT_DECAY = 4, 1e-3, 0.3
+_PASSAGES, _LEARNING_RATE, _WEIGHT_DECAY = 4, 6e-4, 0.3
 _HEAD_SIZE, _MEASURED_DEPTH = 64, 4
 # Each unrolled step goes on from this share of the drafts before it, as few drafts get that far.
 _GOING_ON = 0.5
@@ -49,7 +49,7 @@ def train_eagle(
     texts: Sequence[Sequence[int]] | None = None,
     eos: Any = None,
     tokens: int = TOKENS,
-    epochs: int = 4,
+    epochs: int = 3,
     unroll: int = 7,
     nodes: int = 16,
     draft_vocab: int = DRAFT_VOCAB,

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.custom_partitioning import custom_partitioning
 
 import jaxdecode as jd
-from jaxdecode.attention import Past, Segment, Weighting, attend, attend_to_all
+from jaxdecode.attention import Past, Segment, Weighting, attend, attend_to_all, routes
 from tests import toys
 from tests.backends import HAS_KERNELS, ON_HOPPER
 
@@ -169,6 +170,16 @@ def test_the_kernel_lowers_under_shard_map(pretend_gpu):
     )
     traced = jax.jit(each).trace(np.stack([query, query]))
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_a_route_that_partitions_itself_as_cudnn_does_lowers(pretend_gpu, monkeypatch):
+    doubled = custom_partitioning(lambda query: 2 * query)
+    doubled.def_partition(partition=None, sharding_rule="b n h d -> b n h d")
+    monkeypatch.setattr(routes, "_gpu_route", lambda *_: lambda query, **_: doubled(query))
+    jax.clear_caches()
+    operands, _ = make(jnp.bfloat16, **CASES["prompt"])
+    lowered = attend.trace(*operands).lower(lowering_platforms=("cuda",))
+    assert "multiply" in lowered.as_text() and "dot_general" not in lowered.as_text()
 
 
 def test_an_encoder_sees_all_of_its_row_and_no_padding():

@@ -71,7 +71,7 @@ def test_lookup_takes_a_wide_pass_only_on_a_long_match(pretend_costs):
 
 
 class Slow(NamedTuple):
-    """A model that takes 10 ms for each token that it reads."""
+    """A model that takes 30 ms for each token that it reads."""
 
     def prefill(self, prompts, max_new_tokens):
         return COUNTER.prefill(prompts, max_new_tokens)
@@ -87,7 +87,7 @@ class Slow(NamedTuple):
 
     def _wait(self, tokens):
         def wait(tokens):
-            time.sleep(0.01 * tokens.size)
+            time.sleep(0.03 * tokens.size)
             return tokens
 
         return jax.pure_callback(wait, jax.ShapeDtypeStruct(tokens.shape, tokens.dtype), tokens)
