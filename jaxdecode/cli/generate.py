@@ -53,7 +53,7 @@ def run(options: argparse.Namespace) -> None:
         progress = methods.search(model, job, matcher, options)
     else:
         progress = methods.sample(
-            model, drafter, drafter and _drafts(options), job, matcher, options
+            model, drafter, _drafts(options) if drafter else None, job, matcher, options
         )
     printer.update(next(progress))
     started, first = time.perf_counter(), _count(printer.answers)

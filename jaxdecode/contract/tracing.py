@@ -240,6 +240,10 @@ def _attend(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any],
     return [output], _Collected({shape: KeysAndValues(as_layer(key), as_layer(value))}, taps=[])
 
 
+def _tap(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any], _Collected]:
+    return given, _Collected(layers={}, taps=[given[0][None]])
+
+
 def _call(body: Jaxpr, position: _Position, given: list[Any]) -> tuple[list[Any], _Collected]:
     jaxpr: Jaxpr = getattr(body, "jaxpr", body)
     constants = getattr(body, "consts", ())
@@ -284,7 +288,7 @@ def _scan(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any], _
 
 _RULES: dict[str, Callable[..., tuple[list[Any], _Collected]]] = {
     _attention_p.name: _attend,
-    _tap_p.name: lambda eqn, position, given: (given, _Collected({}, taps=[given[0][None]])),
+    _tap_p.name: _tap,
     "scan": _scan,
     "jit": lambda eqn, *rest: _jitted_call(eqn.params["jaxpr"], *rest),
     "remat2": lambda eqn, *rest: _call(eqn.params["jaxpr"], *rest),

@@ -84,7 +84,7 @@ def over_chain(
         sampled = sample(fold_places(request.keys, places), processed, request.params, **vocab)
         verdict = verify_ids(drafts, sampled, **limits)
     else:
-        rule = {"method": options.method, "threshold": options.threshold}
+        rule: dict[str, Any] = {"method": options.method, "threshold": options.threshold}
         verdict = verify_chain(
             keys, drafts, draft_logits, processed, request.params, **rule, **vocab, **limits
         )

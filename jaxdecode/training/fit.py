@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 
 from jaxdecode.training.job import Job, bar
 
@@ -144,7 +144,7 @@ def fit(
 
 
 def accuracies(
-    batches: Iterable[tuple[Int32[Array, "... depths ranks"], Int32[np.ndarray, "... depths"]]],
+    batches: Iterable[tuple[Int32[Array, "... depths ranks"], Int32[ArrayLike, "... depths"]]],
 ) -> Float[np.ndarray, "depths ranks"]:
     """How often the guess of each rank is right, given guesses and the right tokens or -1."""
     hits, counts = 0, 0
