@@ -69,7 +69,6 @@ class _Case(NamedTuple):
     name: str
     drafter: Callable[[Any, Any], Any] | None
     batch: int = 1
-    drafts: Any = None
 
 
 _PLAIN = "A plain pass"
@@ -79,7 +78,6 @@ _CASES = [
     _Case("1B", "Medusa, 64 nodes", functools.partial(_medusa, nodes=64)),
     _Case("1B", "Medusa, 16 dynamic nodes", functools.partial(_medusa, nodes=16, is_dynamic=True)),
     _Case("1B", "EAGLE-3, 16 nodes, depth 4", functools.partial(_eagle, nodes=16)),
-    _Case("1B", 'The same with `"auto"`', functools.partial(_eagle, nodes=16), drafts="auto"),
     _Case("1B", _PLAIN, None, batch=16),
     _Case("1B", "Medusa, 16 nodes", functools.partial(_medusa, nodes=16), batch=16),
     _Case("8B", _PLAIN, None),
@@ -90,23 +88,25 @@ _CASES = [
 
 def _compiled(case: _Case, model: Any) -> Callable[[], float]:
     """A function that gives the seconds of one step."""
-    loop: Any = functools.partial(jd.generate, model=model)
-    if case.drafter is not None:
-        drafter = case.drafter(model, _CONFIGS[case.model])
-        loop = functools.partial(
-            jd.speculative_generate, model=model, drafter=drafter, drafts=case.drafts
-        )
+
+    def loop(model: Any, drafter: Any, prompts: Any, params: Any, budget: Any) -> Any:
+        given: dict[str, Any] = {"prompts": prompts, "params": params, "budget": budget}
+        given |= {"key": jax.random.key(0), "model": model, "max_new_tokens": 128}
+        if drafter is None:
+            return jd.generate(**given)
+        return jd.speculative_generate(drafter=drafter, **given)
+
+    drafter = case.drafter and case.drafter(model, _CONFIGS[case.model])
+    fixed = model, drafter, jnp.asarray(prompts_of(case.batch)), sampling()
+    program = jax.jit(loop).lower(*fixed, np.int32(1)).compile()
 
     def run(budget: int) -> Any:
-        given = {"prompts": prompts_of(case.batch), "params": sampling(), "budget": budget}
-        return loop(jax.random.key(0), **given, max_new_tokens=128)
+        return program(*fixed, np.int32(budget))
 
     def seconds() -> float:
         passes = int(run(MANY).target_calls.max() - run(FEW).target_calls.max())
         return per_pass(run) * (MANY - FEW) / passes
 
-    if case.drafts is None:  # "auto" times its steps as it starts, for which the GPU must be quiet.
-        jax.block_until_ready(run(2))
     return seconds
 
 
@@ -131,6 +131,7 @@ def main() -> None:
         plain = seconds if case.drafter is None else plain
         label = f"{case.model}, batch {case.batch}: {case.name}"
         rows.append([label, f"{seconds * 1e6:,.0f}", f"{seconds / plain:.2f}x"])
+        print(*rows[-1], sep=" | ", flush=True)
     table = report.table(f"{report.hardware()}.", ["Step", "µs", "Of a plain pass"], rows)
     report.publish(table, "speculative steps on gpu", options.write)
 

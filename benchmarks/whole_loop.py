@@ -174,16 +174,23 @@ def main() -> None:
     started = time.perf_counter()
     _pass(model, batch=1, room=128)
     compiling = time.perf_counter() - started
+    print(f"Compiling `generate` took {compiling:.0f} s.", flush=True)
     names = [name for name in CASES if re.search(options.only, name)]
     with ThreadPoolExecutor(8) as pool:
-        cases = dict(zip(names, pool.map(lambda name: CASES[name](model), names), strict=True))
+        started_cases = {name: pool.submit(CASES[name], model) for name in names}
+    # cuDNN can fail to set itself up while other threads use the GPU. Such a case runs again alone.
+    cases = {
+        name: CASES[name](model) if future.exception() else future.result()
+        for name, future in started_cases.items()
+    }
 
     def row(name: str, case: Case) -> list[str]:
         seconds, remark = case.seconds(), case.remark
         if case.cached_tokens is not None:
             read = weight_bytes + case.cached_tokens * _CACHED_BYTES
             remark = f"{read / seconds / options.bandwidth / 1e12:.0%} of the bandwidth"
-        return [name, f"{seconds * 1e6:,.0f}", remark]
+        print(*(cells := [name, f"{seconds * 1e6:,.0f}", remark]), sep=" | ", flush=True)
+        return cells
 
     rows = [row(name, case) for name, case in cases.items()]
     caption = f"{report.hardware()}. Compiling `generate` took {compiling:.0f} s."

@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.mosaic.primitives import Ref, is_interpreted
 
-__all__ = ["MOST_NEW_TOKENS", "SIZES", "Cached", "New", "attend", "is_interpreted"]
+__all__ = ["MOST_NEW_TOKENS", "SIZES", "Cached", "New", "attend"]
 
 SIZES = (64, 128, 256)
 MOST_NEW_TOKENS = 128
