@@ -6,12 +6,13 @@ and `transformers`.
 
 import argparse
 import functools
+import multiprocessing
 import os
 import re
 import time
 import timeit
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -159,6 +160,38 @@ CASES: dict[str, Callable[[Any], Case]] = {
 }
 
 
+_PEERS = {"Transformers: a pass, batch 1": 1, "Transformers: a pass, batch 64": 64}
+
+
+@functools.cache
+def _prepared(name: str) -> tuple[Case, float]:
+    """A case, compiled once in this process, and the seconds that that took."""
+    if name in _PEERS:
+        from benchmarks import transformers_peer
+
+        prompts = prompts_of(_PEERS[name])
+        run = transformers_peer.compiled_generate(CONFIG, prompts, TEMPERATURE, TOP_P, MANY)
+        tokens = len(prompts) * (PROMPT + (FEW + MANY) / 2)
+        return Case(functools.partial(per_pass, run), tokens, transformers_peer.VERSIONS), 0.0
+    model = jax.block_until_ready(_model())
+    started = time.perf_counter()
+    return CASES[name](model), time.perf_counter() - started
+
+
+def _model() -> Any:
+    config = CONFIG | {"model_type": "llama"}
+    return jd.models.random_model(jax.random.key(0), config, dtype=jnp.bfloat16)
+
+
+def _compile(name: str) -> float:
+    return _prepared(name)[1]
+
+
+def _measure(name: str) -> tuple[float, float | None, str]:
+    case, _ = _prepared(name)
+    return case.seconds(), case.cached_tokens, case.remark
+
+
 def main() -> None:
     """Compiles one case alone, to time that, and the rest side by side. Then it times each."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.whole_loop", description=__doc__)
@@ -168,42 +201,26 @@ def main() -> None:
     add("--transformers", action="store_true", help="time its passes too")
     add("--write", type=Path, help="a Markdown page to put the table in")
     options = parser.parse_args()
-    config = CONFIG | {"model_type": "llama"}
-    model = jd.models.random_model(jax.random.key(0), config, dtype=jnp.bfloat16)
-    weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(jax.block_until_ready(model)))
-    started = time.perf_counter()
-    _pass(model, batch=1, room=128)
-    compiling = time.perf_counter() - started
-    print(f"Compiling `generate` took {compiling:.0f} s.", flush=True)
     names = [name for name in CASES if re.search(options.only, name)]
-    with ThreadPoolExecutor(8) as pool:
-        started_cases = {name: pool.submit(CASES[name], model) for name in names}
-    # cuDNN can fail to set itself up while other threads use the GPU. Such a case runs again alone.
-    cases = {
-        name: CASES[name](model) if future.exception() else future.result()
-        for name, future in started_cases.items()
-    }
-
-    def row(name: str, case: Case) -> list[str]:
-        seconds, remark = case.seconds(), case.remark
-        if case.cached_tokens is not None:
-            read = weight_bytes + case.cached_tokens * _CACHED_BYTES
-            remark = f"{read / seconds / options.bandwidth / 1e12:.0%} of the bandwidth"
-        print(*(cells := [name, f"{seconds * 1e6:,.0f}", remark]), sep=" | ", flush=True)
-        return cells
-
-    rows = [row(name, case) for name, case in cases.items()]
-    caption = f"{report.hardware()}. Compiling `generate` took {compiling:.0f} s."
-    if options.transformers:
-        from benchmarks import transformers_peer
-
-        caption += f" {transformers_peer.VERSIONS}."
-        for batch in (1, 64):
-            run = transformers_peer.compiled_generate(
-                CONFIG, prompts_of(batch), TEMPERATURE, TOP_P, MANY
-            )
-            case = Case(functools.partial(per_pass, run), batch * (PROMPT + (FEW + MANY) / 2))
-            rows.append(row(f"Transformers: a pass, batch {batch}", case))
+    names += _PEERS if options.transformers else []
+    # A process for each, since XLA can crash if one thread runs cuDNN while another compiles.
+    spawn = multiprocessing.get_context("spawn")
+    workers = {name: ProcessPoolExecutor(1, spawn) for name in names}
+    compiling = workers[names[0]].submit(_compile, names[0]).result()
+    caption = f"{report.hardware()}. Compiling the first row took {compiling:.0f} s."
+    print(caption, flush=True)
+    wait([worker.submit(_compile, name) for name, worker in workers.items()])
+    weights = jax.tree.leaves(jax.eval_shape(_model))
+    weight_bytes, rows = sum(leaf.size * leaf.dtype.itemsize for leaf in weights), []
+    for name, worker in workers.items():
+        with worker:
+            seconds, cached_tokens, remark = worker.submit(_measure, name).result()
+        remarks = [remark] if remark else []
+        if cached_tokens is not None:
+            share = (weight_bytes + cached_tokens * _CACHED_BYTES) / seconds / options.bandwidth
+            remarks.insert(0, f"{share / 1e12:.0%} of the bandwidth")
+        rows.append([name, f"{seconds * 1e6:,.0f}", ". ".join(remarks)])
+        print(*rows[-1], sep=" | ", flush=True)
     report.publish(report.table(caption, ["What", "µs", ""], rows), "loops on gpu", options.write)
 
 
