@@ -6,6 +6,7 @@
 import argparse
 import dataclasses
 import functools
+import json
 import re
 import time
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import safetensors
 
 import jaxdecode as jd
 from benchmarks import prompts, report
@@ -89,12 +91,13 @@ def _small_target(options: argparse.Namespace) -> Iterator[list[str]]:
         for nodes in (4, 16):
             sized = dataclasses.replace(eagle, tree=jd.DynamicTree(nodes))
             fixed.append(_Case(f"EAGLE-3, {nodes} dynamic nodes", sized))
+        rates = json.loads(safetensors.safe_open(options.eagle, "numpy").metadata()["accuracies"])
+        fitted = dataclasses.replace(eagle, tree=jd.Tree.from_accuracies(rates, 16))
+        fixed.append(_Case("EAGLE-3, 16 fixed nodes", fitted))
     if options.medusa:
         load = functools.partial(jd.models.load_medusa, options.medusa, model)
         auto.append(_Case('Medusa, `"auto"`', load(tree=jd.DynamicTree(16)), "auto"))
-        for nodes in (4, 16):
-            fixed.append(_Case(f"Medusa, {nodes} dynamic nodes", load(tree=jd.DynamicTree(nodes))))
-        fixed.append(_Case("Medusa, 16 fixed nodes", load(tree=16)))
+        fixed.append(_Case("Medusa, 4 dynamic nodes", load(tree=jd.DynamicTree(4))))
 
     def chosen(cases: list[_Case]) -> list[_Case]:
         return [case for case in cases if re.search(options.only, case.name)]
@@ -121,7 +124,7 @@ def main() -> None:
     add("--eagle", type=Path, help="a layer for SmolLM2-135M-Instruct")
     add("--medusa", type=Path, help="heads for it")
     add("--only", default="", help="a pattern that names must match")
-    add("--prompts", type=int, default=16, help="chat prompts at batch 1 (default: %(default)s)")
+    add("--prompts", type=int, default=8, help="chat prompts at batch 1 (default: %(default)s)")
     add("--new-tokens", type=int, default=96, help="halved for the 1.7B (default: %(default)s)")
     add("--write", type=Path, help="a Markdown page to put the table in")
     options = parser.parse_args()

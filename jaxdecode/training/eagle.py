@@ -107,11 +107,12 @@ def train_eagle(
     layer = _finished(start, changes, target.output_matrix[ids])
     layer = dataclasses.replace(layer, embedding=Dense(target.embedding), token_ids=ids)
     held_out = (job.held_out.take([row]) for row in range(len(job.held_out.tokens)))
+    accuracies = fit.accuracies(_guess(layer, jax.device_put(each)) for each in held_out)
     return Trained(
         drafter=EagleDrafter(layer, tree),
-        accuracies=fit.accuracies(_guess(layer, jax.device_put(each)) for each in held_out),
+        accuracies=accuracies,
         held_out=job.held_out.size,
-        _save=lambda path: save_eagle(path, layer, config, target),
+        _save=lambda path: save_eagle(path, layer, config, accuracies, target),
     )
 
 

@@ -77,7 +77,9 @@ def load_eagle(
     return EagleDrafter(_build(repository, settings, tensors, target), tree)
 
 
-def save_eagle(path: Path, layer: Eagle, config: Mapping[str, Any], target: Target) -> None:
+def save_eagle(
+    path: Path, layer: Eagle, config: Mapping[str, Any], accuracies: np.ndarray, target: Target
+) -> None:
     """Writes a layer under the published names. The file appears whole or not at all."""
     layer = jax.device_get(dataclasses.replace(layer, embedding=None))  # type: ignore[arg-type]
     key, value = np.split(np.asarray(layer.key_and_value.weight), 2)
@@ -102,6 +104,7 @@ def save_eagle(path: Path, layer: Eagle, config: Mapping[str, Any], target: Targ
     tensors["d2t"] = ids - np.arange(len(ids))
     tensors["t2d"] = np.isin(np.arange(target.vocab_size), ids)
     metadata = FORMAT.metadata(target) | {"config": json.dumps(config)}
+    metadata["accuracies"] = json.dumps(accuracies.round(5).tolist())
     write_whole(path, safetensors.numpy.save(tensors, metadata))
 
 
