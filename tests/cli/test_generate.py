@@ -54,9 +54,22 @@ def test_speculation_gives_the_greedy_answer_in_fewer_passes(run, folder):
         )
 
     plain = answer()
-    for flags in (["--prompt-lookup"], ["--draft-model", str(folder)]):
+    for flags in (["--prompt-lookup"], ["--draft-model", str(folder), "--drafts=2"]):
         fast = answer(*flags)
         assert fast["tokens"] == plain["tokens"] and fast["target_calls"] < plain["target_calls"]
+    assert fast["target_calls"] == -(-plain["target_calls"] // 3)
+
+
+def test_auto_is_the_default_unless_a_draft_model_samples(run, folder, monkeypatch):
+    def stream(*_, drafts, **__):
+        raise ValueError(f"drafts={drafts}")
+
+    monkeypatch.setattr("jaxdecode.cli.methods.stream", stream)
+    small = f"--draft-model={folder}"
+    assert "drafts=auto" in run("w6", "--prompt-lookup")[2]
+    assert "drafts=auto" in run("w6", small, "--temperature=0")[2]
+    assert "drafts=4" in run("w6", small)[2]
+    assert "drafts=auto" in run("w6", small, "--drafts=auto")[2]
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused(run, tmp_path):
@@ -127,9 +140,8 @@ def test_a_real_model_and_the_cache_of_compiled_code(tmp_path):
             [*command, *arguments], env=environment, capture_output=True, check=True
         )
         programs = {path.name for path in tmp_path.glob("jaxdecode/*-cache")}
-        return done.stdout.decode(), {
-            name for name in programs if "generate_init" in name or "lambda" in name
-        }
+        loops = {name for name in programs if name.startswith(("jit__start", "jit__advance"))}
+        return done.stdout.decode(), loops
 
     text, programs = run(case["prompt"], *flags)
     assert text == case["text"] + "\n" and len(programs) == 2

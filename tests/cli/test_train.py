@@ -30,11 +30,10 @@ def test_trained_heads_give_the_same_text_in_fewer_passes(run, tmp_path):
     assert plain["tokens"] == medusa["tokens"] and medusa["target_calls"] < plain["target_calls"]
 
 
-def test_a_trained_eagle_gives_the_same_text_in_fewer_passes(run, tmp_path, pretend_costs):
+def test_a_trained_eagle_gives_the_same_text_in_fewer_passes(run, tmp_path):
     status, out, err = run("train-eagle", "--out=eagle", "--tokens=2000", "--epochs=8")
     assert status == 0 and "depth 4: top-1" in out and "Training: 100%" in err
     assert not list(tmp_path.glob("jaxdecode-training-*"))
-    pretend_costs(0.02)
     flags = ["generate", "Explain w1", "--max-new-tokens", "30", "--json"]
     plain, (_, out, err) = json.loads(run(*flags)[1]), run(*flags, "--eagle=eagle")
     assert json.loads(out)["tokens"] == plain["tokens"]
