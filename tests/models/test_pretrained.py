@@ -33,7 +33,7 @@ def test_greedy_output_equals_transformers(name):
             length = output.lengths[i]
             assert output.tokens[i, :length].tolist() == case["tokens"]
             np.testing.assert_allclose(output.logprobs[i, :length], case["logprobs"], atol=1e-3)
-            assert tokenizer.decode(output.tokens[i]) == case["text"]
+            assert tokenizer.decode(output.tokens[i], clean_up=False) == case["text"]
 
 
 @pytest.mark.parametrize("name", [references.GPT2, references.T5])

@@ -12,8 +12,6 @@ from jaxdecode.training import fit, passages
 from tests import decoders, eagles, folders, references, toys
 from tests.decoders import GREEDY, KEY
 
-pytestmark = pytest.mark.heavy
-
 WEIGHTS = decoders.weights()
 MODEL = jd.from_decoder(eagles.tapped, WEIGHTS, head=decoders.head, max_length=decoders.LONGEST)
 MATRICES = {"output_matrix": WEIGHTS["head"].T, "embedding": WEIGHTS["tokens"]}
