@@ -98,6 +98,7 @@ def test_a_wrong_guess_of_the_threshold_is_put_right(backend, setting):
     ("dtype", "names"), [(jnp.float32, list(rows.CHOICES)), (jnp.bfloat16, ["top_p", "min_p"])]
 )
 @pytest.mark.default_emitters
+@pytest.mark.triton
 def test_renormalize_matches_the_oracle(backend, dtype, names):
     kinds = ["peaked", "wide", "flat", "tied", "sorted", "masked"] * (
         1 if backend.interpreted else 8

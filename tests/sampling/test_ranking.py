@@ -26,6 +26,7 @@ def assert_top_k(backend, logits, k):
     ("vocab", "k", "dtype"), [(5, 5, jnp.float16), (9001, 8, jnp.bfloat16), (6000, 20, jnp.float32)]
 )
 @pytest.mark.default_emitters
+@pytest.mark.triton
 def test_top_k_equals_lax(backend, vocab, k, dtype):
     assert_top_k(backend, rows.make(list(rows.KINDS), vocab, dtype), k)
 

@@ -94,6 +94,7 @@ def test_a_deterministic_drafter(compiled, method):
 @pytest.mark.parametrize(
     ("method", "vocab", "dtype"), [("block", 4501, jnp.bfloat16), ("token", 256, jnp.float32)]
 )
+@pytest.mark.triton
 def test_back_ends_give_the_same_verdict(backend, method, vocab, dtype):
     if backend.name == "xla":
         pytest.skip("the reference itself")
