@@ -19,9 +19,8 @@ from jaxdecode.trees.dynamic import DynamicTree
 from jaxdecode.trees.tree import Tree
 
 _MOST_CHILDREN = 10
-# A greedy target takes the likeliest token more often than its probability says. But a drafter is
-# not the target, so its probabilities are sharpened only this far.
-_LOWEST_TEMPERATURE = 0.6
+# A drafter is surer than it is right, so even a greedy target does not sharpen its probabilities.
+_LOWEST_TEMPERATURE = 1.0
 
 
 class Guesses(NamedTuple):

@@ -74,7 +74,7 @@ def test_a_dynamic_tree_holds_the_likeliest_paths_best_first(tmp_path):
         for depth in range(3):
             level = sorted((path for path in scores if len(path) == depth), key=scores.get)
             for path in level[-11:]:
-                logprobs = special.log_softmax(logits(text, path) / 0.6)
+                logprobs = special.log_softmax(logits(text, path))
                 scores |= {
                     (*path, t): scores[path] + p for t, p in zip(TOKEN_IDS, logprobs, strict=True)
                 }
