@@ -153,15 +153,22 @@ def test_xla_sorts_no_vocabulary_and_calls_no_host(platform):
 
 
 @pytest.mark.skipif(not HAS_KERNELS, reason="the kernels need JAX 0.11.2")
-def test_export_for_several_platforms_says_what_to_pass(pretend_gpu):
+def test_export_for_several_platforms_works_or_says_what_to_pass(pretend_gpu):
     def export(implementation):
         step = jax.jit(lambda logits: draw(logits, implementation=implementation))
         return jax.export.export(step, platforms=("cpu", "cuda"))(jnp.zeros((2, 80)))
 
     pretend_gpu(9.0)
-    with pytest.raises(ValueError, match="Pass implementation='xla'"):
-        export(None)
-    assert export("xla").call(jnp.eye(2, 80, 3) * 99).tolist() == [3, 4]
+    logits = jnp.eye(2, 80, 3) * 99
+    assert export("xla").call(logits).tolist() == [3, 4]
+    # From JAX 0.12.1 on, each platform's branch is lowered for that platform alone.
+    if jax.__version_info__ >= (0, 12, 1):
+        exported = export(None)
+        assert "mosaic" in exported.mlir_module()
+        assert exported.call(logits).tolist() == [3, 4]
+    else:
+        with pytest.raises(ValueError, match="Pass implementation='xla'"):
+            export(None)
 
 
 def test_export_with_a_symbolic_batch_says_what_to_pass():
