@@ -18,9 +18,12 @@ import numpy as np
 import safetensors
 
 import jaxdecode as jd
-from benchmarks import prompts, report
+from benchmarks import prompts, random_drafters, report
 
 _SMALL, _LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+_SIZES = {"hidden_size": 576, "intermediate_size": 1536}  # Those of the small model.
+_SIZES |= {"num_attention_heads": 9, "num_key_value_heads": 3}
+_DRAFT_VOCAB = 8192
 
 
 class _Case(NamedTuple):
@@ -36,7 +39,7 @@ class _Run(NamedTuple):
 
 
 def _compare(
-    model: Any, cases: list[_Case], texts: list[str], batch: int, new_tokens: int
+    model: Any, cases: list[_Case], texts: list[str], batch: int, new_tokens: int, repeat: int
 ) -> Iterator[list[str]]:
     """Runs plain decoding and every case on each batch in turn, so that they share any drift."""
     tokenizer = jd.models.load_tokenizer(_SMALL)
@@ -63,7 +66,12 @@ def _compare(
     prompts_seconds = len(batches) * min(
         timed(None, batches[0], budget=1).seconds for _ in range(2)
     )
-    runs = zip(*([timed(case, ids, new_tokens) for case in loops] for ids in batches), strict=True)
+
+    def fastest(ids: np.ndarray) -> list[_Run]:
+        rounds = [[timed(case, ids, new_tokens) for case in loops] for _ in range(repeat)]
+        return [min(each, key=lambda run: run.seconds) for each in zip(*rounds, strict=True)]
+
+    runs = zip(*map(fastest, batches), strict=True)
     plain, *others = (
         _Run(np.concatenate(tokens), sum(passes), sum(seconds) - prompts_seconds)
         for tokens, passes, seconds in (zip(*each, strict=True) for each in runs)
@@ -80,14 +88,14 @@ def _compare(
 def _small_target(options: argparse.Namespace) -> Iterator[list[str]]:
     model = jd.models.load_model(_SMALL)
     auto, fixed = [_Case('Lookup, `"auto"`', jd.PromptLookup(), "auto")], []
+    wrong = {
+        "EAGLE-3": random_drafters.eagle(model, _SIZES, 16, _DRAFT_VOCAB),
+        "Medusa": random_drafters.medusa(model, jd.DynamicTree(16, 4), _DRAFT_VOCAB),
+    }
+    auto += [_Case(f'Untrained {name}, `"auto"`', each, "auto") for name, each in wrong.items()]
     if options.eagle:
         eagle = jd.models.load_eagle(options.eagle, model)
         auto.append(_Case('EAGLE-3, `"auto"`', eagle, "auto"))
-        # The same layer with its vocabulary shuffled costs the same, and is next to never right.
-        layer = dataclasses.replace(eagle.layer, token_ids=eagle.layer.token_ids[::-1])
-        auto.append(
-            _Case('A wrong EAGLE-3, `"auto"`', dataclasses.replace(eagle, layer=layer), "auto")
-        )
         for nodes in (4, 16):
             sized = dataclasses.replace(eagle, tree=jd.DynamicTree(nodes))
             fixed.append(_Case(f"EAGLE-3, {nodes} dynamic nodes", sized))
@@ -107,14 +115,17 @@ def _small_target(options: argparse.Namespace) -> Iterator[list[str]]:
         (chosen(auto), prompts.CHAT[:8], 8),
         (chosen([auto[0]._replace(name='Lookup, `"auto"`, on edits')]), prompts.EDIT, 1),
     ]:
-        yield from _compare(model, cases, texts, batch, options.new_tokens) if cases else ()
+        if cases:
+            yield from _compare(model, cases, texts, batch, options.new_tokens, options.repeat)
 
 
 def _large_target(options: argparse.Namespace) -> Iterator[list[str]]:
     if re.search(options.only, name := 'The 135M model for the 1.7B, `"auto"`'):
         case = _Case(name, jd.ModelDrafter(jd.models.load_model(_SMALL)), "auto")
         model = jd.models.load_model(_LARGE)
-        yield from _compare(model, [case], prompts.CHAT[:4], 1, options.new_tokens // 2)
+        yield from _compare(
+            model, [case], prompts.CHAT[:4], 1, options.new_tokens // 2, options.repeat
+        )
 
 
 def main() -> None:
@@ -126,6 +137,7 @@ def main() -> None:
     add("--only", default="", help="a pattern that names must match")
     add("--prompts", type=int, default=8, help="chat prompts at batch 1 (default: %(default)s)")
     add("--new-tokens", type=int, default=96, help="halved for the 1.7B (default: %(default)s)")
+    add("--repeat", type=int, default=2, help="keeps the fastest run (default: %(default)s)")
     add("--write", type=Path, help="a Markdown page to put the table in")
     options = parser.parse_args()
     rows = [*_small_target(options), *_large_target(options)]

@@ -16,52 +16,21 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdecode as jd
-from benchmarks import report
+from benchmarks import random_drafters, report
 from benchmarks.whole_loop import CONFIG, FEW, MANY, per_pass, prompts_of, sampling
-from jaxdecode.models.architectures.eagle import Eagle
-from jaxdecode.models.architectures.layers import Dense, Norm
 
 _DRAFT_VOCAB = 32_000
 _8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 _CONFIGS = {"1B": CONFIG, "8B": CONFIG | _8B | {"tie_word_embeddings": False}}
 
 
-def _random(*shape: int) -> jax.Array:
-    return jax.random.normal(jax.random.key(sum(shape)), shape, jnp.bfloat16) * shape[-1] ** -0.5
-
-
 def _medusa(model: Any, config: Any, nodes: int, is_dynamic: bool = False) -> Any:
-    width, ids = config["hidden_size"], jnp.arange(_DRAFT_VOCAB)
-    weights = _random(4, 1, width, width)
-    heads = jd.models.MedusaHeads(
-        weights, weights[:, :, 0], model.output_matrix[ids], weights[:, 0]
-    )
     accuracies = np.outer(0.7 ** np.arange(4), 0.5 / np.arange(1, 11) ** 1.5)
     tree = jd.DynamicTree(nodes, 4) if is_dynamic else jd.Tree.from_accuracies(accuracies, nodes)
-    return jd.MedusaDrafter(heads, tree, ids)
+    return random_drafters.medusa(model, tree, _DRAFT_VOCAB)
 
 
-def _eagle(model: Any, config: Any, nodes: int) -> Any:
-    """A layer of the target's own sizes, as published ones have."""
-    width, inner = config["hidden_size"], config["intermediate_size"]
-    size, norm = width // config["num_attention_heads"], Norm(1e-6, jnp.ones(width, jnp.bfloat16))
-    layer = Eagle(
-        embedding=Dense(model.embedding_matrix),
-        fc=Dense(_random(width, 3 * width)),
-        embedding_norm=norm,
-        feature_norm=norm,
-        query=Dense(_random(width, 2 * width)),
-        key_and_value=Dense(_random(2 * config["num_key_value_heads"] * size, 2 * width)),
-        output=Dense(_random(width, width)),
-        mlp_norm=norm,
-        gate_and_up=Dense(_random(2 * inner, width)),
-        down=Dense(_random(width, inner)),
-        norm=norm,
-        head=Dense(_random(_DRAFT_VOCAB, width)),
-        token_ids=jnp.arange(_DRAFT_VOCAB),
-        frequencies=tuple(10_000 ** -np.linspace(0, 1, size // 2, endpoint=False)),
-    )
-    return jd.EagleDrafter(layer, jd.DynamicTree(nodes))
+_eagle = functools.partial(random_drafters.eagle, draft_vocab=_DRAFT_VOCAB)
 
 
 class _Case(NamedTuple):

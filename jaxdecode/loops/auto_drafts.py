@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float32, Int32
 
 from jaxdecode._core.arguments import jitted, to_device
@@ -19,8 +18,8 @@ from jaxdecode.contract.runner import Runner
 from jaxdecode.drafters.draft_model import ModelDrafter
 from jaxdecode.drafters.interface import AnyTree, Drafter
 from jaxdecode.drafters.lookup import PromptLookup
+from jaxdecode.loops.repeat import until_done
 from jaxdecode.loops.speculative_step import SpeculativeState, advance, next_drafts
-from jaxdecode.reductions import vary_like
 from jaxdecode.speculative.auto import AutoPolicy, Size
 from jaxdecode.trees.dynamic import DynamicTree
 
@@ -59,12 +58,10 @@ def take_steps(
 ) -> SpeculativeState:
     """So many steps, or fewer if every row ends."""
 
-    def step(carry: tuple[Array, SpeculativeState]) -> tuple[Array, SpeculativeState]:
-        count, state = carry
-        return count + 1, advance(runner, drafter, state, next_drafts(drafter, state), None)
+    def step(state: SpeculativeState) -> SpeculativeState:
+        return advance(runner, drafter, state, next_drafts(drafter, state), None)
 
-    start = jnp.int32(0), vary_like(state, state)
-    return lax.while_loop(lambda carry: (carry[0] < steps) & ~carry[1].done.all(), step, start)[1]
+    return until_done(step, state, steps)
 
 
 def with_costs(

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxdecode._core.arguments import jitted
@@ -18,11 +17,12 @@ from jaxdecode.contract.door import as_runner
 from jaxdecode.contract.guidance import guided, separate
 from jaxdecode.contract.protocols import Cache, Model
 from jaxdecode.contract.runner import Prefill, Runner
+from jaxdecode.loops.repeat import until_done
 from jaxdecode.loops.request import aligned, as_prefill
 from jaxdecode.processors.history import History, history_init
 from jaxdecode.processors.pipeline import as_bitmask
 from jaxdecode.processors.processor import Processors, in_order
-from jaxdecode.reductions import Implementation, vary_like
+from jaxdecode.reductions import Implementation
 
 
 @pytree
@@ -195,11 +195,7 @@ def step(
 @jitted()
 def _run(runner: Runner, prefill: Prefill, search: Search) -> Beams:
     state, _ = start(runner, prefill, search)
-    return lax.while_loop(
-        lambda state: ~state.done.all(),
-        lambda state: step(runner, state)[0],
-        vary_like(state, state),
-    ).output
+    return until_done(lambda state: step(runner, state)[0], state).output
 
 
 def _extend(

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode._core.arguments import check_count, check_scores, jitted
@@ -18,11 +17,12 @@ from jaxdecode.contract.protocols import Cache, Model
 from jaxdecode.contract.runner import Prefill, Runner
 from jaxdecode.loops import output as outputs
 from jaxdecode.loops.output import Generation
+from jaxdecode.loops.repeat import until_done
 from jaxdecode.loops.request import Request, aligned
 from jaxdecode.processors.history import History, history_init
 from jaxdecode.processors.pipeline import as_bitmask, stop_tokens
 from jaxdecode.processors.processor import Processors, only_penalises
-from jaxdecode.reductions import Implementation, vary_like
+from jaxdecode.reductions import Implementation
 from jaxdecode.sampling.draw import sample_with_logprobs
 from jaxdecode.sampling.params import SamplingParams
 
@@ -228,11 +228,7 @@ def step_with_hidden(
 @jitted()
 def _generate(runner: Runner, prefill: Prefill, request: Request) -> Generation:
     state, _ = start(runner, prefill, request)
-    output = lax.while_loop(
-        lambda state: ~state.done.all(),
-        lambda state: step(runner, state)[0],
-        vary_like(state, state),
-    ).output
+    output = until_done(lambda state: step(runner, state)[0], state).output
     if prefill.copies is None:
         return output
     return jax.tree.map(lambda leaf: leaf.reshape(-1, prefill.copies, *leaf.shape[1:]), output)

@@ -6,7 +6,6 @@ from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxdecode._core.arguments import as_int32, check_count, jitted
@@ -22,6 +21,7 @@ from jaxdecode.drafters.interface import AnyTree, Drafter, tree_of
 from jaxdecode.loops import auto_drafts, generate
 from jaxdecode.loops import output as outputs
 from jaxdecode.loops.generate import GenerateInfo, GenerateState
+from jaxdecode.loops.repeat import until_done
 from jaxdecode.loops.request import Request, aligned
 from jaxdecode.loops.speculative_step import (
     Proposal,
@@ -33,7 +33,7 @@ from jaxdecode.loops.speculative_step import (
 from jaxdecode.loops.target_pass import Options
 from jaxdecode.processors.pipeline import as_bitmask
 from jaxdecode.processors.processor import Processors
-from jaxdecode.reductions import Implementation, vary_like
+from jaxdecode.reductions import Implementation
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.speculative.auto import AutoPolicy, Evidence
 from jaxdecode.speculative.chain import Method, as_threshold
@@ -305,11 +305,7 @@ def _generate(
     runner: Runner, drafter: Drafter, prefill: Prefill, request: Request, options: Options
 ) -> Speculation:
     state, _ = start(runner, drafter, prefill, request, options, tree_of(drafter))
-    return lax.while_loop(
-        lambda state: ~state.done.all(),
-        lambda state: step(runner, drafter, state)[0],
-        vary_like(state, state),
-    ).output
+    return until_done(lambda state: step(runner, drafter, state)[0], state).output
 
 
 @jitted()

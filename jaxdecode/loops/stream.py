@@ -14,7 +14,6 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32, PRNGKeyArray
 
 from jaxdecode._core.arguments import check_count, jitted, to_device
@@ -27,6 +26,7 @@ from jaxdecode.drafters.interface import Drafter, tree_of
 from jaxdecode.loops import auto_drafts, generate, speculative_generate
 from jaxdecode.loops import output as outputs
 from jaxdecode.loops.output import Generation
+from jaxdecode.loops.repeat import until_done
 from jaxdecode.loops.request import Request
 from jaxdecode.loops.target_pass import Options
 from jaxdecode.processors.pipeline import as_bitmask
@@ -260,14 +260,7 @@ def _advance(
             return generate.step(runner, state, bitmask)[0]
         return speculative_generate.step(runner, drafter, state, proposal, bitmask)[0]
 
-    if bitmask is not None:
-        after = step(state)
-    else:
-        _, after = lax.while_loop(
-            lambda carry: (carry[0] < steps) & ~carry[1].done.all(),
-            lambda carry: (carry[0] + 1, step(carry[1])),
-            (jnp.int32(0), state),
-        )
+    after = until_done(step, state, steps) if bitmask is None else step(state)
     per_step = 1 if drafter is None else state.output.drafted.shape[1] + 1
     return after, _pack(after.output, state.output.lengths, width=most_steps * per_step)
 

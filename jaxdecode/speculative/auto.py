@@ -102,7 +102,10 @@ class AutoPolicy:
             missed = jnp.minimum(evidence.pause, lengths.max().astype(jnp.float32))
             debt = missed * (costs[1] - 1) - _SHARE_OF_PAUSE * evidence.pause
             costs = costs.at[1:].add(jnp.maximum(debt, 0) / _HORIZON)
-        return self._fastest(chances, costs, lengths, running)
+        size = self._fastest(chances, costs, lengths, running)
+        # The prior alone must not rule a drafter out. If a perfect one would pay, it gets one try.
+        could_pay = self._fastest(jnp.ones_like(chances), costs, lengths, running) > 0
+        return jnp.maximum(size, (could_pay & (evidence.judged == 0)).astype(jnp.int32))
 
     def by_chances(
         self,

@@ -58,6 +58,8 @@ def test_a_wrong_drafter_costs_little_and_a_right_one_is_used(pretend_costs, bat
     pretend_costs(0.3)
     assert run(right_from=0).target_calls[0] < 85
     assert run(right_from=30 // batch).target_calls[0] < 300
+    pretend_costs(0.7)  # Too dear for a drafter of the usual rate, so it has to be tried.
+    assert run(right_from=0).target_calls[0] < 100
 
 
 def test_lookup_takes_a_wide_pass_only_on_a_long_match(pretend_costs):
