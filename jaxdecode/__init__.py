@@ -31,6 +31,7 @@ from jaxdecode.loops.generate import (
     generate_step,
 )
 from jaxdecode.loops.output import FinishReason, Generation
+from jaxdecode.loops.score import Scored, score
 from jaxdecode.loops.speculative_generate import (
     speculative_generate,
     speculative_init,
@@ -40,7 +41,13 @@ from jaxdecode.loops.speculative_generate import (
 from jaxdecode.loops.speculative_step import Proposal, Speculation, SpeculativeState
 from jaxdecode.loops.step_costs import measure_step_costs
 from jaxdecode.loops.stream import StreamInfo, stream
-from jaxdecode.processors.bans import BannedWords, MinLength, NoRepeatNgram, StopSequences
+from jaxdecode.processors.bans import (
+    BannedWords,
+    ForcedTokens,
+    MinLength,
+    NoRepeatNgram,
+    StopSequences,
+)
 from jaxdecode.processors.bias import LogitBias
 from jaxdecode.processors.guidance import Guidance
 from jaxdecode.processors.history import History, history_init
@@ -50,6 +57,7 @@ from jaxdecode.processors.processor import Processor
 from jaxdecode.reductions.backends import Backend, default_backend
 from jaxdecode.sampling.distribution import entropy, filter_logits, renormalize, softmax
 from jaxdecode.sampling.draw import Sample, sample, sample_from_probs, sample_with_logprobs
+from jaxdecode.sampling.linear import LinearLogprobs, linear_logprobs
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.sampling.ranking import Logprobs, logprobs, top_k
 from jaxdecode.slots.calls import slots_admit, slots_init, slots_propose, slots_release, slots_step
@@ -78,11 +86,13 @@ __all__ = [
     "DynamicTree",
     "EagleDrafter",
     "FinishReason",
+    "ForcedTokens",
     "GenerateInfo",
     "GenerateState",
     "Generation",
     "Guidance",
     "History",
+    "LinearLogprobs",
     "LogitBias",
     "Logprobs",
     "MedusaDrafter",
@@ -97,6 +107,7 @@ __all__ = [
     "Proposal",
     "Sample",
     "SamplingParams",
+    "Scored",
     "Slots",
     "Speculation",
     "SpeculativeModel",
@@ -130,6 +141,7 @@ __all__ = [
     "generate_step",
     "head_top_k",
     "history_init",
+    "linear_logprobs",
     "logprobs",
     "measure_step_costs",
     "pack_paths",
@@ -140,6 +152,7 @@ __all__ = [
     "sample_from_probs",
     "sample_with_logprobs",
     "scatter_drafts",
+    "score",
     "slots_admit",
     "slots_init",
     "slots_propose",

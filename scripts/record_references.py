@@ -30,6 +30,8 @@ NEW_TOKENS = 32
 BEAM_TOKENS = 20
 _SMALL = {"vocab_size": 40, "num_hidden_layers": 2, "max_position_embeddings": 64}
 _LLAMA = _SMALL | {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
+_GROUPED = _LLAMA | {"num_key_value_heads": 2}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 TINY = {
     "gpt2": {"model_type": "gpt2", "n_embd": 32, "n_head": 4, "n_inner": 40, "n_layer": 2}
     | {"vocab_size": 40, "n_positions": 64, "activation_function": "gelu"},
@@ -48,6 +50,25 @@ TINY = {
     },
     "qwen2": _LLAMA | {"model_type": "qwen2", "num_key_value_heads": 1, "rope_theta": 1e6},
     "mistral": _LLAMA | {"model_type": "mistral", "num_key_value_heads": 2, "sliding_window": None},
+    "mistral with a window": _GROUPED | {"model_type": "mistral", "sliding_window": 7},
+    "qwen2 with a window": _GROUPED
+    | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 5}
+    | {"max_window_layers": 1},
+    "qwen3": _GROUPED | {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
+    "linear": _GROUPED | {"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 4.0}},
+    "yarn": _GROUPED
+    | {"model_type": "qwen3", "head_dim": 16, "rope_theta": 100.0, "rope_scaling": _YARN},
+    "yarn with all its settings": _GROUPED
+    | {"model_type": "llama", "head_dim": 16, "rope_theta": 50.0}
+    | {
+        "rope_scaling": _YARN
+        | {"beta_fast": 2.0, "beta_slow": 0.5, "truncate": False}
+        | {"mscale": 2.0, "mscale_all_dim": 0.5}
+    },
+    "gemma3": _GROUPED
+    | {"model_type": "gemma3_text", "head_dim": 16, "query_pre_attn_scalar": 24}
+    | {"num_hidden_layers": 3, "sliding_window": 6, "sliding_window_pattern": 2}
+    | {"rope_local_base_freq": 30.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
 }
 
 

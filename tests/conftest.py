@@ -137,10 +137,9 @@ def stuck_bits(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def compile_quickly(request):
-    """On a CPU most tests spend their time in LLVM, and only the heavy ones earn that back."""
-    is_heavy = any(request.node.get_closest_marker(name) for name in ("heavy", "hub"))
-    jax.config.update("jax_disable_most_optimizations", not (is_heavy or ON_HOPPER))
+def compile_quickly():
+    """On a CPU even the largest tests would spend more time in LLVM than they earn back."""
+    jax.config.update("jax_disable_most_optimizations", not ON_HOPPER)
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 """Prompts of different lengths, as one array."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,24 +20,33 @@ from jaxdecode._core.arguments import (
 Prompts: TypeAlias = ArrayLike | Sequence[Any]
 
 
-def as_prompts(prompts: Prompts) -> Int32[Array, "batch length"]:
+def as_padded(name: str, rows: Prompts) -> Int32[Array, "..."]:
     """An array padded with -1, from one, or from a list of token lists."""
-    if isinstance(prompts, list | tuple) and prompts and all(np.ndim(row) == 1 for row in prompts):
-        width = max(map(len, prompts))
-        if is_on_host(prompts):
-            prompts = [[*row, *[-1] * (width - len(row))] for row in prompts]
+    if isinstance(rows, list | tuple) and rows and all(np.ndim(row) == 1 for row in rows):
+        width = max(map(len, rows))
+        if is_on_host(rows):
+            rows = [[*row, *[-1] * (width - len(row))] for row in rows]
         else:
-            prompts = [pad_to(as_int32("prompts", row, -1), (width,)) for row in prompts]
-    array = as_int32("prompts", prompts, -1)
-    check_fixed_shape("prompts", array)
+            rows = [pad_to(as_int32(name, row, -1), (width,)) for row in rows]
+    array = as_int32(name, rows, -1)
+    check_fixed_shape(name, array)
+    return array
+
+
+def as_prompts(prompts: Prompts) -> Int32[Array, "batch length"]:
+    """`as_padded`, for rows that each need a token."""
+    array = as_padded("prompts", prompts)
     if array.ndim != 2 or 0 in array.shape:
         raise ValueError(
             "prompts must be a list of token lists, or an array [batch, length] padded with -1, "
             f"with at least one token. Got shape {array.shape}."
         )
-    if is_on_host(prompts) and (empty := (np.asarray(prompts) < 0).all(1)).any():
-        raise ValueError(f"prompts[{empty.argmax()}] is empty. Give it a token, such as BOS.")
-    return array if is_on_host(prompts) else _without_bad_rows(array)
+    if not is_on_host(prompts):
+        return _without_bad_rows(array)
+    for number, row in enumerate(cast(Any, prompts)):
+        if (np.asarray(row) < 0).all():
+            raise ValueError(f"prompts[{number}] is empty. Give it a token, such as BOS.")
+    return array
 
 
 @jitted()

@@ -15,6 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxdecode._core.keys import as_keys, fold_places, places_under
+from jaxdecode._core.mesh import Placement, placement
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -71,7 +72,10 @@ def over_devices(
         @functools.wraps(step)
         def call(*args: Any, **keywords: Any) -> Any:
             given = signature.bind(*args, **keywords).arguments
-            layout = _layout_of(given[lead], given.get("axis_name"), lead in wide, batch_rank)
+            if (on := placement()) and given.get("axis_name") is None:
+                layout = _layout_in_a_loop(on, given, lead, wide, batch_rank)
+            else:
+                layout = _layout_of(given[lead], given.get("axis_name"), lead in wide, batch_rank)
             if layout is None:
                 return on_one(*args, **keywords)
             options = {name: given.pop(name) for name in fixed if name in given}
@@ -82,6 +86,23 @@ def over_devices(
         return call
 
     return decorate
+
+
+def _layout_in_a_loop(
+    on: Placement, given: dict[str, Any], lead: str, wide: tuple[str, ...], batch_rank: int | None
+) -> _Layout | None:
+    """There the axes are automatic, so types say nothing, and the loop's names decide."""
+
+    def first(name: str) -> Any:
+        return next(iter(jax.tree.leaves(given.get(name), is_leaf=lambda x: x is None)), None)
+
+    shape = jnp.shape(first(lead))
+    batch = shape[: len(shape) - (lead in wide) if batch_rank is None else batch_rank]
+    # Devices can share a vocabulary only if every array that ends in it is cut at the same places.
+    widths = {jnp.shape(first(name))[-1] for name in wide if first(name) is not None}
+    vocab = on.model(*widths) if len(widths) == 1 else None
+    rows = on.data(batch[0]) if batch and given.get("rows") is None else None
+    return _Layout(on.mesh, batch, (rows, *[None] * len(batch))[: len(batch)], vocab)
 
 
 def _layout_of(lead: Any, axis_name: Any, is_wide: bool, batch_rank: int | None) -> _Layout | None:
@@ -156,7 +177,7 @@ def _map(
         )
     # Under `jit`, an automatic axis that was not named may split the batch. The compiler keeps it.
     manual = {name for name, kind in kinds.items() if kind == AxisType.Explicit}
-    manual |= set(jax.tree.leaves((layout.batch, layout.vocab)))
+    manual |= set(kinds) if placement() else set(jax.tree.leaves((layout.batch, layout.vocab)))
     return jax.shard_map(
         local, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=manual
     )(*given)

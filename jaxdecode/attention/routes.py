@@ -13,6 +13,8 @@ from jax.interpreters import batching, mlir
 from jaxtyping import Array, Int32
 
 from jaxdecode._core.arguments import jitted
+from jaxdecode._core.mesh import by_rows_and_heads
+from jaxdecode._core.pytrees import replace
 from jaxdecode.attention import xla
 from jaxdecode.attention.operands import Heads, Partial, Past, Queries, Segment, Weighting, merge
 from jaxdecode.reductions import Implementation, backends, vary_like
@@ -36,7 +38,27 @@ def attend(
     and a sampler's back end must not change the model's logits.
     """
     operands = {"query": query, "key": key, "value": value, "past": past, "layer": layer}
-    operands["weighting"] = weighting
+    route = functools.partial(_by_best_route, implementation=implementation)
+    return _on_each_device(route, operands, weighting, groups=key.shape[2])
+
+
+def _on_each_device(
+    route: Callable[[dict[str, Any]], Heads],
+    operands: dict[str, Any],
+    weighting: Weighting,
+    groups: int,
+) -> Heads:
+    """On a mesh each device attends with its own rows and heads, and needs nothing of another's."""
+
+    def local(operands: dict[str, Any], bias: Any) -> Heads:
+        return route(operands | {"weighting": replace(operands["weighting"], bias=bias)})
+
+    query, unbiased = operands["query"], replace(weighting, bias=None)
+    run = by_rows_and_heads(local, batch=len(query), heads=groups, result_like=query)
+    return run(operands | {"weighting": unbiased}, weighting.bias)
+
+
+def _by_best_route(operands: dict[str, Any], implementation: Implementation | None) -> Heads:
     on_gpu = None if implementation == "xla" else _gpu_route(operands, implementation)
 
     def fastest(operands: dict[str, Any]) -> Heads:
@@ -71,14 +93,14 @@ def attend_to_all(
     def run(operands: dict[str, Any], differentiable: bool = False) -> Heads:
         query, segment = operands["query"], operands["segment"]
         positions = jnp.indices(query.shape[:2], jnp.int32)[1]
-        queries = Queries.of(query, positions, rows=len(query), groups=keys.shape[1])
+        queries = Queries.of(query, positions, rows=len(query), groups=segment.keys.shape[2])
         options = {"causal": False, "differentiable": differentiable}
         partial = xla.over_segment(queries, segment, 0, operands["weighting"], **options)
         return merge([partial], query)
 
     segment = Segment(keys[:, None], values[:, None], lengths, starts=jnp.zeros_like(lengths))
-    operands = {"query": query, "segment": segment, "weighting": weighting}
-    return _differentiated_as(run, functools.partial(run, differentiable=True))(operands)
+    route = _differentiated_as(run, functools.partial(run, differentiable=True))
+    return _on_each_device(route, {"query": query, "segment": segment}, weighting, keys.shape[1])
 
 
 def _on_leaves(route: Callable[..., Heads], tree: Any) -> Callable[..., Heads]:

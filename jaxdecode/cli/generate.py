@@ -6,12 +6,10 @@ import sys
 import time
 
 import jax
-import numpy as np
 
 from jaxdecode import models
 from jaxdecode._core.textfiles import SMALL, read_json
-from jaxdecode.cli import methods, runtime
-from jaxdecode.cli.options import DEFAULT_NEW_TOKENS
+from jaxdecode.cli import methods, runtime, settings
 from jaxdecode.cli.output import Answer, Printer
 from jaxdecode.drafters.draft_model import ModelDrafter
 from jaxdecode.drafters.interface import Drafter
@@ -29,13 +27,24 @@ def run(options: argparse.Namespace) -> None:
     """Prints an answer to each prompt, and the speed on standard error."""
     grammar = _grammar(options)
     runtime.keep_compiled_code()
+    for path in options.audio:  # Before any download.
+        path.expanduser().open("rb").close()
     model = models.load_model(options.model, dtype=options.dtype, revision=options.revision)
     tokenizer = models.load_tokenizer(options.model, revision=options.revision)
-    is_plain = options.raw or tokenizer.chat_template is None
-    encode = tokenizer.encode if is_plain else tokenizer.encode_chat
-    prompts = [encode(prompt) for prompt in options.prompts]
-    drafter, max_length = _drafter(model, options)
-    job = _plan(prompts, tokenizer.eos, options, max_length)
+    config = settings.read(options, tokenizer.eos)
+    is_plain, features = options.raw or tokenizer.chat_template is None, None
+    if options.audio:
+        features = models.audio_features(model, options.audio)
+        asked = {"language": options.language, "task": options.task}
+        prompts = config.whisper_prompts(model, features, **asked).tolist()
+    else:
+        prompts = list(
+            map(tokenizer.encode if is_plain else tokenizer.encode_chat, options.prompts)
+        )
+    drafts = _drafts(options, config)
+    drafter, max_length = _drafter(model, options, drafts)
+    for_encoder = model.max_length if model.has_encoder and not options.audio else None
+    job = settings.plan(prompts, features, config, options, max_length, for_encoder)
 
     # A chat's answer, or an encoder-decoder's, is a text of its own.
     continues = is_plain and not model.has_encoder
@@ -49,11 +58,11 @@ def run(options: argparse.Namespace) -> None:
     # An EOS that is not a special token has text, which would not fit the grammar.
     printer = Printer(options.prompts, streams, tokenizer.eos if grammar else (), options.json)
 
-    if options.num_beams:
-        progress = methods.search(model, job, matcher, options)
+    if job.num_beams:
+        progress = methods.search(model, job, matcher)
     else:
         progress = methods.sample(
-            model, drafter, _drafts(options) if drafter else None, job, matcher, options
+            model, drafter, drafts if drafter else None, job, matcher, options
         )
     printer.update(next(progress))
     started, first = time.perf_counter(), _count(printer.answers)
@@ -96,7 +105,7 @@ def _check(answers: list[Answer], matcher: GrammarMatcher | None) -> None:
             print(f"Answer {number} was cut off. Raise --max-new-tokens.", file=sys.stderr)
 
 
-def _drafts(options: argparse.Namespace) -> Drafts:
+def _drafts(options: argparse.Namespace, config: models.GenerationConfig) -> Drafts:
     """By default `"auto"`, unless a seed's tokens would then depend on the clock.
 
     Only sampled drafts do that. All others are matched against the tokens of plain decoding. A
@@ -104,12 +113,14 @@ def _drafts(options: argparse.Namespace) -> Drafts:
     """
     if options.drafts is not None or options.medusa_tree:
         return options.drafts
-    return DRAFTS if options.draft_model and options.temperature > 0 else "auto"
+    is_sampling = config.settings["do_sample"] and config.settings["temperature"] > 0
+    return DRAFTS if options.draft_model and is_sampling else "auto"
 
 
-def _drafter(model: LanguageModel, options: argparse.Namespace) -> tuple[Drafter | None, int]:
+def _drafter(
+    model: LanguageModel, options: argparse.Namespace, drafts: Drafts
+) -> tuple[Drafter | None, int]:
     """The drafter, if any, and how many tokens fit in the models beside its drafts."""
-    drafts = _drafts(options)
     # "auto" keeps to the passes that fit, so it needs no more room than this.
     places = 1 + (max(drafts, 1) if isinstance(drafts, int) else DRAFTS)
     if options.eagle is not None:
@@ -130,32 +141,6 @@ def _drafter(model: LanguageModel, options: argparse.Namespace) -> tuple[Drafter
     if options.prompt_lookup:
         return PromptLookup(), model.max_length - places
     return None, model.max_length
-
-
-def _plan(
-    prompts: list[list[int]], eos: tuple[int, ...], options: argparse.Namespace, max_length: int
-) -> methods.Job:
-    """Checks that the prompts and their answers fit the model, and pads them."""
-    for number, tokens in enumerate(prompts, 1):
-        if not tokens:
-            raise ValueError(f"Prompt {number} is empty.")
-        if len(tokens) > max_length:
-            raise ValueError(
-                f"Prompt {number} is too long: it has {len(tokens)} tokens, and there is "
-                f"room for {max_length}."
-            )
-    longest = max(map(len, prompts))
-    most = max_length - longest + 1
-    budget = options.max_new_tokens or min(DEFAULT_NEW_TOKENS, most)
-    if budget > most:
-        raise ValueError(
-            f"A prompt of {longest} tokens is too long for --max-new-tokens {budget}: "
-            f"there is room for {most} new tokens."
-        )
-    room = runtime.round_up(budget, most)
-    width = runtime.round_up(longest, max_length - room + 1)
-    padded = np.array([tokens + [-1] * (width - len(tokens)) for tokens in prompts], np.int32)
-    return methods.Job(padded, eos, budget, room)
 
 
 def _count(answers: list[Answer]) -> int:

@@ -1,7 +1,6 @@
 """The ways to decode. Each yields the answers as they grow, the first time once it has compiled."""
 
 import argparse
-import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -10,28 +9,16 @@ import jax
 import numpy as np
 
 from jaxdecode._core.memory import compile_if_it_fits
-from jaxdecode.beam.params import BeamParams
 from jaxdecode.cli.output import Answer
+from jaxdecode.cli.settings import Job
 from jaxdecode.contract.protocols import Model
 from jaxdecode.drafters.interface import Drafter
 from jaxdecode.loops.beam_search import beam_search_init, beam_search_step
 from jaxdecode.loops.output import FinishReason
 from jaxdecode.loops.speculative_generate import Drafts
 from jaxdecode.loops.stream import stream
-from jaxdecode.processors.bans import NoRepeatNgram
-from jaxdecode.processors.penalties import Penalties
-from jaxdecode.sampling.params import BASIC, SamplingParams
+from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.text import GrammarMatcher
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """Padded prompts, and where answers end. `room` is the `max_new_tokens` to compile for."""
-
-    prompts: np.ndarray
-    eos: tuple[int, ...]
-    budget: int
-    room: int
 
 
 def sample(
@@ -43,16 +30,17 @@ def sample(
     options: argparse.Namespace,
 ) -> Iterator[list[Answer]]:
     """Draws tokens, with or without drafts."""
+    assert isinstance(job.params, SamplingParams)
     infos = stream(
         jax.random.key(options.seed),
         model,
         job.prompts,
-        # All four are always compiled in, so that any flags share one program.
-        SamplingParams(**{name: vars(options)[name] for name in BASIC}),
+        job.params,
         max_new_tokens=job.room,
         eos=job.eos,
         budget=job.budget,
-        processors=_processors(options),
+        processors=job.processors,
+        inputs=job.inputs,
         drafter=drafter,
         drafts=drafts,
         matcher=grammar,
@@ -68,19 +56,11 @@ def sample(
         ]
 
 
-def search(
-    model: Model, job: Job, grammar: GrammarMatcher | None, options: argparse.Namespace
-) -> Iterator[list[Answer]]:
+def search(model: Model, job: Job, grammar: GrammarMatcher | None) -> Iterator[list[Answer]]:
     """Runs a beam search, whose best hypothesis is known only at its end."""
-    params = BeamParams(
-        eos=job.eos,
-        length_penalty=options.length_penalty,
-        early_stopping={"false": False, "true": True, "never": "never"}[options.early_stopping],
-        budget=job.budget,
-    )
-    sizes = {"num_beams": options.num_beams, "max_new_tokens": job.room, "top_n": 1}
-    first = {"model": model, "prompts": job.prompts, "params": params}
-    first |= {"processors": _processors(options), "bitmask": grammar and grammar.bitmask()}
+    sizes: Any = {"num_beams": job.num_beams, "max_new_tokens": job.room, "top_n": 1}
+    first = {"model": model, "prompts": job.prompts, "params": job.params, "inputs": job.inputs}
+    first |= {"processors": job.processors, "bitmask": grammar and grammar.bitmask()}
     init = jax.jit(functools.partial(beam_search_init, **sizes))
     state, info = compile_if_it_fits(init, **first)(**first)
     bitmask, step = _next_mask(grammar, info), jax.jit(beam_search_step, donate_argnames="state")
@@ -96,12 +76,6 @@ def search(
         reason = "invalid" if not tokens else "eos" if tokens[-1] in job.eos else "length"
         answers.append(Answer(tokens, reason, int(steps) - 1, float(score) if tokens else None))
     yield answers
-
-
-def _processors(options: argparse.Namespace) -> list[Any]:
-    repetition, size = options.repetition_penalty, options.no_repeat_ngram
-    processors: list[Any] = [] if repetition == 1 else [Penalties(repetition=repetition)]
-    return [*processors, NoRepeatNgram(size)] if size else processors
 
 
 def _next_mask(grammar: GrammarMatcher | None, info: Any) -> np.ndarray | None:

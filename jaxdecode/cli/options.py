@@ -9,10 +9,11 @@ from typing import NoReturn
 from jaxdecode._core.textfiles import SMALL, read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_NEW_TOKENS = 128
+DEFAULT_AUDIO_MODEL = "openai/whisper-tiny"
+DEFAULT_NEW_TOKENS, DEFAULT_TEMPERATURE = 128, 0.7
 _MOST_PROMPTS, _MOST_DRAFTS = 1024, 64
-_SAMPLING = {"temperature": 0.7, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
-_BEAMS = {"length_penalty": 1.0, "early_stopping": "false"}
+_SAMPLING_FLAGS = ("temperature", "top_k", "top_p", "min_p")
+BEAM_FLAGS = ("length_penalty", "early_stopping")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,7 +38,8 @@ def _add_generate(generate: argparse.ArgumentParser) -> None:
     add = generate.add_argument
     add("prompts", nargs="*", metavar="PROMPT", help="several prompts run as one batch")
     add("--prompts-file", type=Path, metavar="FILE", help="more prompts, one to a line")
-    add("--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)")
+    defaults = f"{DEFAULT_MODEL}, or with --audio {DEFAULT_AUDIO_MODEL}"
+    add("--model", help=f"a Hub name or a folder (default: {defaults})")
     add("--revision", metavar="R", help="a branch, tag or commit of --model on the Hub")
     add(
         "--max-new-tokens",
@@ -49,6 +51,15 @@ def _add_generate(generate: argparse.ArgumentParser) -> None:
     add("--raw", action="store_true", help="skip the chat template")
     add("--json", action="store_true", help="print one JSON object for each prompt")
 
+    about = "decode with the model's own generation settings, which flags override"
+    add("--model-defaults", action="store_true", help=about)
+
+    add = generate.add_argument_group("speech").add_argument
+    about = "transcribe this clip of up to 30 seconds with Whisper (may be repeated)"
+    add("--audio", type=Path, action="append", default=[], metavar="FILE", help=about)
+    add("--language", metavar="CODE", help="the clips' language, such as en (default: detected)")
+    add("--task", choices=["transcribe", "translate"], help="translate gives English")
+
     add = generate.add_argument_group("sampling").add_argument
     add("--temperature", type=_within(float, 0), metavar="T", help="0 is greedy (default: 0.7)")
     add("--top-k", type=_within(int, -1, 2**31 - 1), metavar="K", help="keep the K best tokens")
@@ -58,8 +69,8 @@ def _add_generate(generate: argparse.ArgumentParser) -> None:
 
     add = generate.add_argument_group("limits on the text").add_argument
     penalty, size = _within(float, 1e-6), _within(int, 0, 2**31 - 1)
-    add("--repetition-penalty", type=penalty, default=1.0, metavar="R", help="above 1 discourages")
-    add("--no-repeat-ngram", type=size, default=0, metavar="N", help="never repeat N tokens")
+    add("--repetition-penalty", type=penalty, metavar="R", help="above 1 discourages")
+    add("--no-repeat-ngram", type=size, metavar="N", help="never repeat N tokens")
     about = "end an answer before this text (may be repeated)"
     add("--stop", action="append", default=[], metavar="TEXT", help=about)
 
@@ -105,12 +116,20 @@ def _add_train(train: argparse.ArgumentParser, drafter: str) -> None:
 
 
 def _settle(options: argparse.Namespace) -> argparse.Namespace:
-    """Refuses flags that would be ignored, and fills in the defaults."""
+    """Refuses flags that would be ignored. One that is not given stays `None`."""
     if options.prompts_file is not None:
         lines = read_text(options.prompts_file.expanduser(), SMALL).split("\n")
         if not (filled := [line for line in lines if line.strip()]):
             raise ValueError(f"{options.prompts_file} holds no prompts.")
         options.prompts += filled
+    if options.audio and options.prompts:
+        raise ValueError("--audio gives one answer for each file. Leave out the prompts.")
+    if not options.audio and (options.language or options.task):
+        raise ValueError("--language and --task need --audio.")
+    if options.model is None:
+        options.model = DEFAULT_AUDIO_MODEL if options.audio else DEFAULT_MODEL
+    if options.audio:
+        options.prompts, options.model_defaults = list(map(str, options.audio)), True
     if not 1 <= len(options.prompts) <= _MOST_PROMPTS:
         raise ValueError(
             f"Give from 1 to {_MOST_PROMPTS:,} prompts, as PROMPT or in --prompts-file. "
@@ -120,17 +139,24 @@ def _settle(options: argparse.Namespace) -> argparse.Namespace:
         raise ValueError("--stop needs some text to stop at.")
     if options.medusa_tree and options.medusa is None:
         raise ValueError("--medusa-tree needs --medusa.")
-    drafters = options.draft_model, options.prompt_lookup or None, options.medusa, options.eagle
-    if options.drafts is not None and drafters == (None,) * 4:
+    if options.drafts is not None and not has_drafter(options):
         raise ValueError("--drafts needs --draft-model, --prompt-lookup, --medusa or --eagle.")
-    given = {name: value for name, value in vars(options).items() if value is not None}
-    if options.num_beams and options.temperature == 0:
-        del given["temperature"]
-    for name in _SAMPLING if options.num_beams else _BEAMS:
-        if name in given:
-            relation = "cannot be used with" if options.num_beams else "needs"
-            raise ValueError(f"--{name.replace('_', '-')} {relation} --num-beams.")
-    return argparse.Namespace(**vars(options) | _SAMPLING | _BEAMS | given)
+    given = {name for name, value in vars(options).items() if value is not None}
+    # Among a model's own settings, one beam means no search, as in Transformers.
+    if options.num_beams and (options.num_beams > 1 or not options.model_defaults):
+        refused = [name for name in _SAMPLING_FLAGS if name != "temperature" or options.temperature]
+    else:
+        refused = [] if options.model_defaults else list(BEAM_FLAGS)
+    for name in (name for name in refused if name in given):
+        relation = "cannot be used with" if options.num_beams else "needs"
+        raise ValueError(f"--{name.replace('_', '-')} {relation} --num-beams.")
+    return options
+
+
+def has_drafter(options: argparse.Namespace) -> bool:
+    """Whether a flag of `generate` asks for speculation."""
+    named = options.draft_model, options.medusa, options.eagle
+    return options.prompt_lookup or any(name is not None for name in named)
 
 
 def _drafts(text: str) -> int | str:

@@ -12,6 +12,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxdecode._core.arguments import check_scores
+from jaxdecode._core.mesh import MeshAxes, by_rows
+from jaxdecode._core.prompts import pad_on_the_right
 from jaxdecode._core.pytrees import pytree, reveal_constants, static
 from jaxdecode.attention import Past
 from jaxdecode.contract import tracing
@@ -28,7 +30,11 @@ class _Taps(NamedTuple):
 
 @pytree
 class Decoder(Runner):
-    """The arguments of `from_decoder`, as a `Runner`."""
+    """The arguments of `from_decoder`, as a `Runner`.
+
+    Attributes:
+      output_matrix: gives the matrix that is all that `head` applies, or `None` if it does more.
+    """
 
     weights: Any
     apply: Callable[..., Array] = static()
@@ -37,32 +43,23 @@ class Decoder(Runner):
     max_length: int | None = static(default=None)
     vocabulary: str | None = static(default=None)
     taps: _Taps | None = static(default=None)
+    output_matrix: Callable[[Any], Array | None] | None = static(default=None)
+    mesh_axes: MeshAxes = dataclasses.field(default_factory=MeshAxes)
 
     def prefill(self, request: Prefill) -> Pass:
         """See `Runner`."""
-        length = request.prompts.shape[1]
-        # The last new token is never read.
-        if self.max_length is not None and length + request.room - 1 > self.max_length:
-            raise ValueError(
-                f"prompts of {length} tokens, counting padding, and max_new_tokens={request.room} "
-                f"are too long for this model, which reads at most {self.max_length} tokens. "
-                "Shorten one."
-            )
         if self.taps and request.resume is not None:  # The cache has no earlier turn's taps.
             request = dataclasses.replace(request, resume=None, width=None)
-        tokens, context = self._encode(request)
-        _check_arity(self.apply, has_context=context is not None)
+        tokens, context = self._start(request, f"max_new_tokens={request.room}")
         slots = tokens.shape[1] + (request.room if request.copies is None else 0)
         if request.resume is None or self.encode is not None:
             tokens = tokens if self.encode is not None else tokens[:, : request.width]
             counts = (tokens >= 0).sum(1, dtype=jnp.int32)
-            positions = jnp.indices(tokens.shape, jnp.int32)[1]
-            past = Past(positions, mask=None, own=None, shared=None)
-            result = self._run(tokens, context, lambda _: past, [])
+            result = self._read_afresh(tokens, context)
             filled = Filled.of(result.layers, counts, slots)
         else:
             old, kept = request.resume
-            offsets = jnp.arange(request.width or length, dtype=jnp.int32)[None]
+            offsets = jnp.arange(request.width or tokens.shape[1], dtype=jnp.int32)[None]
             tokens = jnp.take_along_axis(tokens, kept[:, None] + offsets, axis=1, fill_value=-1)
             counts = (tokens >= 0).sum(1, dtype=jnp.int32)
             old = dataclasses.replace(old, own=old.own._replace(lengths=kept), context=context)
@@ -72,11 +69,11 @@ class Decoder(Runner):
         def at_last(array: Array) -> Array:
             return array[jnp.arange(len(array), dtype=jnp.int32), jnp.maximum(counts - 1, 0), None]
 
-        logits = self._logits(jax.tree.map(at_last, result.output))[:, 0]
+        logits = self.logits(jax.tree.map(at_last, result.output))[:, 0]
         hidden = self._hidden(result)
         if hidden is not None and not self.taps:
             hidden = at_last(hidden)[:, 0]
-        cache = KVCache(filled, None, None, context)
+        cache = KVCache(filled, None, None, context, self.mesh_axes)
         if request.copies is not None:
             cache = cache.branch(request.copies, request.room)
         each_row = functools.partial(jnp.repeat, repeats=request.copies or 1, axis=0)
@@ -111,7 +108,7 @@ class Decoder(Runner):
         """See `Runner`."""
         result = self._read(tokens, cache, depths, mask)
         cache = dataclasses.replace(cache, tree=result.layers)
-        return Pass(self._logits(result.output), self._hidden(result), cache)
+        return Pass(self.logits(result.output), self._hidden(result), cache)
 
     def keep_path(self, cache: KVCache, path: Int32[Array, "rows length"]) -> KVCache:
         """See `Runner`."""
@@ -132,10 +129,44 @@ class Decoder(Runner):
         """See `Runner`."""
         return dataclasses.replace(self, taps=_Taps(layers, then_last))
 
+    def teacher_forced(
+        self, request: Prefill, tokens: Int32[Array, "rows length"]
+    ) -> Float[Array, "rows length width"]:
+        """What `head` would get before each of the tokens that follow the prompts, in one pass."""
+        prompts, context = self._start(request, f"continuations of {request.room}")
+        each_row = functools.partial(jnp.repeat, repeats=request.copies or 1, axis=0)
+        prompts, context = jax.tree.map(each_row, (prompts, context))
+        text = pad_on_the_right(jnp.concatenate([prompts, tokens[:, :-1]], axis=1))
+        last = jnp.maximum((prompts >= 0).sum(1, keepdims=True, dtype=jnp.int32) - 1, 0)
+        places = last + jnp.indices(tokens.shape, jnp.int32)[1]
+        output = self._read_afresh(text, context).output
+        return jnp.take_along_axis(output, places[..., None], axis=1, mode="clip")
+
+    def _start(self, request: Prefill, more: str) -> tuple[Int32[Array, "batch length"], Any]:
+        """The decoder's prompts and the context, if the request fits. `more` names its room."""
+        self._check_fits(request.prompts.shape[1], 1, more)  # An encoder has the same limit.
+        tokens, context = self._encode(request)
+        self._check_fits(tokens.shape[1], request.room, more)
+        _check_arity(self.apply, has_context=context is not None)
+        return tokens, context
+
+    def _check_fits(self, length: int, room: int, more: str) -> None:
+        # The last new token is never read.
+        if self.max_length is not None and length + room - 1 > self.max_length:
+            raise ValueError(
+                f"prompts of {length} tokens, counting padding, and {more} are too long for this "
+                f"model, which reads at most {self.max_length} tokens. Shorten one."
+            )
+
     def _encode(self, request: Prefill) -> tuple[Int32[Array, "batch length"], Any]:
+        prompts, inputs = jax.tree.map(by_rows, (request.prompts, request.inputs))
         if self.encode is None:
-            return request.prompts, request.inputs
-        return self.encode(reveal_constants(self.weights), request.prompts, request.inputs)
+            return prompts, inputs
+        return self.encode(reveal_constants(self.weights), prompts, inputs)
+
+    def _read_afresh(self, tokens: Int32[Array, "batch length"], context: Any) -> tracing.Result:
+        past = Past(jnp.indices(tokens.shape, jnp.int32)[1], mask=None, own=None, shared=None)
+        return self._run(tokens, context, lambda _: past, [])
 
     def _extend(
         self, tokens: Int32[Array, "rows new"], cache: KVCache, counts: Int32[Array, " rows"]
@@ -144,7 +175,7 @@ class Decoder(Runner):
         # The write must wait for the last layer's read, or XLA would copy the cache to allow both.
         output, layers = lax.optimization_barrier((result.output, result.layers))
         cache = dataclasses.replace(cache, own=cache.own.append(layers, counts))
-        return Pass(self._logits(output), self._hidden(result), cache)
+        return Pass(self.logits(output), self._hidden(result), cache)
 
     def _read(
         self,
@@ -184,14 +215,15 @@ class Decoder(Runner):
                     "apply must return one array of shape [batch, new, width]. For tokens of "
                     f"shape {tokens.shape} it gave {jax.tree.map(jnp.shape, output)}."
                 )
-            return output
+            return by_rows(output) if self.head else output
 
         # Padding may lie past the end of a table of positions, and a NaN from there would spread.
         positions = jnp.where(tokens < 0, 0, past_of(None).positions.reshape(tokens.shape))
-        arguments = self.weights, jnp.maximum(tokens, 0), positions, context
+        arguments = self.weights, by_rows(jnp.maximum(tokens, 0)), by_rows(positions), context
         return tracing.run(apply, arguments, past_of, shapes)
 
-    def _logits(self, output: Float[Array, "rows new width"]) -> Float[Array, "rows new vocab"]:
+    def logits(self, output: Float[Array, "rows new width"]) -> Float[Array, "rows new vocab"]:
+        """From what `apply` returned."""
         if self.head is None:
             check_scores("The logits from apply", output, None)
             return output

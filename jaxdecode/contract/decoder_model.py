@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxdecode._core.arguments import check_count
+from jaxdecode._core.mesh import MeshAxes, program
 from jaxdecode._core.pytrees import hide_constants, pytree
 from jaxdecode.contract.decoder import Decoder
 from jaxdecode.contract.kv_cache import KVCache
-from jaxdecode.contract.runner import Prefill
+from jaxdecode.contract.runner import Pass, Prefill
 
 
 class DecoderModel:
@@ -30,26 +31,28 @@ class DecoderModel:
         self, prompts: Int32[Array, "batch length"], max_new_tokens: int, inputs: Any = None
     ) -> tuple[Float[Array, "batch vocab"], KVCache]:
         """See `jd.Model`."""
-        result = self.decoder.prefill(Prefill(prompts, room=max_new_tokens, inputs=inputs))
+        result = _call(
+            self.decoder, "prefill", Prefill(prompts, room=max_new_tokens, inputs=inputs)
+        )
         return result.logits, result.cache
 
     def decode(
         self, tokens: Int32[Array, " batch"], cache: KVCache
     ) -> tuple[Float[Array, "batch vocab"], KVCache]:
         """See `jd.Model`."""
-        result = self.decoder.decode(tokens, cache)
+        result = _call(self.decoder, "decode", tokens, cache)
         return result.logits, result.cache
 
     def extend(
         self, tokens: Int32[Array, "batch new"], cache: KVCache
     ) -> tuple[Float[Array, "batch new vocab"], KVCache]:
         """See `jd.SpeculativeModel`."""
-        result = self.decoder.extend(tokens, cache)
+        result = _call(self.decoder, "extend", tokens, cache)
         return result.logits, result.cache
 
     def drop(self, cache: KVCache, counts: Int32[Array, " batch"]) -> KVCache:
         """See `jd.SpeculativeModel`."""
-        return self.decoder.drop(cache, counts)
+        return _call(self.decoder, "drop", cache, counts).cache
 
     def extend_tree(
         self,
@@ -61,12 +64,19 @@ class DecoderModel:
         Float[Array, "batch nodes vocab"], Float[Array, "batch nodes width"] | None, KVCache
     ]:
         """See `jd.TreeModel`."""
-        result = self.decoder.extend_tree(tokens, depths, mask, cache)
+        result = _call(self.decoder, "extend_tree", tokens, depths, mask, cache)
         return result.logits, result.hidden, result.cache
 
     def keep_path(self, cache: KVCache, path: Int32[Array, "batch length"]) -> KVCache:
         """See `jd.TreeModel`."""
-        return self.decoder.keep_path(cache, path)
+        return _call(self.decoder, "keep_path", cache, path).cache
+
+
+@program("method")
+def _call(decoder: Decoder, method: str, *arguments: Any) -> Any:
+    """A `Pass`, whose names say how each part is split over a mesh."""
+    result = getattr(decoder, method)(*arguments)
+    return result if isinstance(result, Pass) else Pass(None, None, result)  # type: ignore[arg-type]
 
 
 @pytree
@@ -85,6 +95,7 @@ def from_decoder(
     head: Callable[[Any, Array], Array] | None = None,
     encode: Callable[[Any, Array, Any], tuple[Array, Any]] | None = None,
     max_length: int | None = None,
+    mesh_axes: tuple[str, str] = ("data", "model"),
 ) -> DecoderModel:
     """A model for every loop, from an architecture that leaves its cache and its masks to us.
 
@@ -114,6 +125,7 @@ def from_decoder(
         each request. Prompts are padded on the right with -1. The context is a pytree of arrays
         that lead with the batch, such as the keys and values for cross-attention.
       max_length: the most tokens that the model can read. A longer request is refused.
+      mesh_axes: on a mesh, the names of its axes for the batch, and for heads and the vocabulary.
 
     Example:
       >>> def apply(table, tokens, positions, attention):
@@ -128,4 +140,7 @@ def from_decoder(
             raise TypeError(f"{name} must be a function, got {type(function).__name__}.")
     if max_length is not None:
         max_length = check_count("max_length", max_length, 1)
-    return _FromDecoder(Decoder(hide_constants(weights), apply, head, encode, max_length))
+    axes = MeshAxes.of(mesh_axes)
+    return _FromDecoder(
+        Decoder(hide_constants(weights), apply, head, encode, max_length, mesh_axes=axes)
+    )

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxdecode._core.prompts import pad_on_the_right
@@ -15,7 +16,10 @@ from jaxdecode.processors.guidance import Guidance
 
 @pytree
 class Guided(Runner):
-    """A runner with two caches. Its logits are two halves, side by side."""
+    """A runner with two caches. Its logits have two columns for each token, one from each.
+
+    They alternate, so that a vocabulary that is split among devices stays where it is.
+    """
 
     runner: Runner
     negative_prompts: Int32[Array, "#batch length"]
@@ -79,7 +83,7 @@ def separate(
     """The logits after the prompt, and processors whose guidance holds the other half."""
     if (guidance := _guidance(processors)) is None:
         return logits, processors
-    logits, negative = jnp.split(logits, 2, axis=-1)
+    logits, negative = jnp.unstack(logits.reshape(*logits.shape[:-1], -1, 2), axis=-1)
     # An id below -1 in a negative prompt on the device makes its row invalid.
     scale = jnp.where((guidance.negative_prompts < -1).any(1), jnp.nan, guidance.scale)
     return logits, (replace(guidance, scale=scale, negative_logits=negative), *processors[1:])
@@ -90,5 +94,5 @@ def _guidance(processors: tuple[Any, ...]) -> Guidance | None:
 
 
 def _join(halves: list[Pass]) -> Pass:
-    logits = jnp.concatenate([half.logits for half in halves], axis=-1)
+    logits = lax.collapse(jnp.stack([half.logits for half in halves], axis=-1), -2)
     return Pass(logits, halves[0].hidden, tuple(half.cache for half in halves))

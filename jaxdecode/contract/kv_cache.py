@@ -1,6 +1,7 @@
 """The KV cache of a `Decoder`. A pass only reads it, and then adds all layers in one write."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
+from jaxdecode._core.mesh import MeshAxes, by_rows_and_heads
 from jaxdecode._core.pytrees import pytree
 from jaxdecode.attention import Past, Segment
 from jaxdecode.contract.tracing import Layers
@@ -60,6 +62,7 @@ class KVCache:
       shared: with beams or several samples, each prompt, which its rows follow and none holds.
       agreed: with those, how many first slots each pair of a prompt's rows have in common.
       context: what `apply` gets besides tokens: the request's inputs, or the encoder's output.
+      mesh_axes: the model's, for the calls that get a cache and no model.
       tree: the nodes that `extend_tree` read, until `keep_path` chooses among them.
     """
 
@@ -67,6 +70,7 @@ class KVCache:
     shared: Filled | None
     agreed: Int32[Array, "batch copies copies"] | None
     context: Any
+    mesh_axes: MeshAxes
     tree: Layers | None = None
 
     @property
@@ -112,24 +116,34 @@ class KVCache:
     def reorder(self, parents: Int32[Array, "batch copies"]) -> "KVCache":
         """Copies each parent's slots. Beams share all but their last tokens, so few slots move."""
         assert self.agreed is not None
-        (batch, copies), (requests, beams) = parents.shape, jnp.indices(parents.shape, jnp.int32)
-        lengths = self.own.lengths.reshape(batch, copies)
-        agreed = self.agreed.at[requests, beams, beams].set(lengths)
-        differs_from = agreed[requests, beams, parents]
-        moves, end = differs_from < lengths, lengths.max()
-        rows = (requests * copies + parents).ravel()
+        heads = math.gcd(*(leaf.shape[2] for leaf in jax.tree.leaves(self.own.layers)))
+        given = self.own, self.agreed
+        run = by_rows_and_heads(lambda each, _: _reorder(*each), len(parents), heads, given)
+        own, agreed = run((*given, parents), None)
+        return dataclasses.replace(self, own=own, agreed=agreed)
 
-        def move(block: Int32[Array, ""], layers: Layers) -> Layers:
-            def gather(leaf: Array) -> Array:
-                start = block * _REORDERED_AT_ONCE
-                slots = lax.dynamic_slice_in_dim(leaf, start, _REORDERED_AT_ONCE, axis=3)
-                moved = jnp.take(slots, rows, axis=0, mode="clip")
-                return lax.dynamic_update_slice_in_dim(leaf, moved, start, axis=3)
 
-            return jax.tree.map(gather, layers)
+def _reorder(
+    own: Filled, agreed: Int32[Array, "batch copies copies"], parents: Int32[Array, "batch copies"]
+) -> tuple[Filled, Int32[Array, "batch copies copies"]]:
+    (batch, copies), (requests, beams) = parents.shape, jnp.indices(parents.shape, jnp.int32)
+    lengths = own.lengths.reshape(batch, copies)
+    agreed = agreed.at[requests, beams, beams].set(lengths)
+    differs_from = agreed[requests, beams, parents]
+    moves, end = differs_from < lengths, lengths.max()
+    rows = (requests * copies + parents).ravel()
 
-        last = -(-jnp.where(moves, lengths, 0).max() // _REORDERED_AT_ONCE)
-        first = jnp.where(moves, differs_from, end).min() // _REORDERED_AT_ONCE
-        layers = lax.fori_loop(first, last, move, vary_like(self.own.layers, (parents, lengths)))
-        agreed = agreed[requests[..., None], parents[..., None], parents[:, None]]
-        return dataclasses.replace(self, own=Filled(layers, self.own.lengths[rows]), agreed=agreed)
+    def move(block: Int32[Array, ""], layers: Layers) -> Layers:
+        def gather(leaf: Array) -> Array:
+            start = block * _REORDERED_AT_ONCE
+            slots = lax.dynamic_slice_in_dim(leaf, start, _REORDERED_AT_ONCE, axis=3)
+            moved = jnp.take(slots, rows, axis=0, mode="clip")
+            return lax.dynamic_update_slice_in_dim(leaf, moved, start, axis=3)
+
+        return jax.tree.map(gather, layers)
+
+    last = -(-jnp.where(moves, lengths, 0).max() // _REORDERED_AT_ONCE)
+    first = jnp.where(moves, differs_from, end).min() // _REORDERED_AT_ONCE
+    layers = lax.fori_loop(first, last, move, vary_like(own.layers, (parents, lengths)))
+    agreed = agreed[requests[..., None], parents[..., None], parents[:, None]]
+    return Filled(layers, own.lengths[rows]), agreed

@@ -18,7 +18,7 @@ from jaxdecode.contract.runner import Pass, Prefill, Runner
 
 @pytree
 class _Copies:
-    """A cache with several rows for each prompt, and each leaf's batch axis."""
+    """A cache with a row for each beam, and each leaf's batch axis."""
 
     cache: Cache
     axes: tuple[int | None, ...] = static()
@@ -58,7 +58,8 @@ class OwnCache(Runner):
                 "Give it one axis of the batch's size, or none."
             )
         rows = jnp.indices((len(logits), request.copies), jnp.int32)[0]
-        return Pass(logits[rows.ravel()], None, _Copies(cache, tuple(axes.values())).take(rows))
+        copies = _Copies(cache, tuple(axes.values())).take(rows)
+        return Pass(logits[rows.ravel()], None, copies if request.reorders else copies.cache)
 
     def decoder_prompts(self, request: Prefill) -> Int32[Array, "batch length"]:
         """See `Runner`."""
@@ -141,10 +142,12 @@ class _ThroughTrees(OwnCache):
 
     def prefill(self, request: Prefill) -> Pass:
         result = super().prefill(request)
-        hidden = jax.eval_shape(self.extend, request.prompts[:, :1], result.cache).hidden
+        hidden = jax.eval_shape(
+            self.extend, jnp.zeros((len(result.logits), 1), jnp.int32), result.cache
+        ).hidden
         if hidden is None:
             return result
-        shape = (*request.prompts.shape, hidden.shape[2])
+        shape = (len(hidden), request.prompts.shape[1], hidden.shape[2])
         return result._replace(hidden=jnp.zeros(shape, hidden.dtype))
 
     def decode(

@@ -29,6 +29,7 @@ class Prefill:
       room: the cache has room for this many more tokens, less one.
       inputs: a pytree of arrays with a row for each prompt, such as audio features.
       copies: each prompt goes on as so many rows, side by side: its beams or its samples.
+      reorders: whether those rows are beams, which `reorder` will move.
       width: no prompt has more tokens to read than this.
       resume: what need not be read again.
     """
@@ -37,6 +38,7 @@ class Prefill:
     room: int = static()
     inputs: Any = None
     copies: int | None = static(default=None)
+    reorders: bool = static(default=False)
     width: int | None = static(default=None)
     resume: Resume | None = None
 

@@ -6,6 +6,7 @@ program, and at each mark attends to the next layer and collects the new keys an
 states that `attention.tap` marks are collected in the same way.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -286,11 +287,17 @@ def _scan(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any], _
     return [*carries, *stacked], _Collected(layers, taps)
 
 
+def _checkpoint(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any], _Collected]:
+    """It stays a checkpoint, which saves memory when `score` is differentiated."""
+    body = functools.partial(_call, eqn.params["jaxpr"])
+    return jax.checkpoint(body, policy=eqn.params["policy"])(position, given)
+
+
 _RULES: dict[str, Callable[..., tuple[list[Any], _Collected]]] = {
     _attention_p.name: _attend,
     _tap_p.name: _tap,
     "scan": _scan,
     "jit": lambda eqn, *rest: _jitted_call(eqn.params["jaxpr"], *rest),
-    "remat2": lambda eqn, *rest: _call(eqn.params["jaxpr"], *rest),
+    "remat2": _checkpoint,
     "closed_call": lambda eqn, *rest: _call(eqn.params["call_jaxpr"], *rest),
 }

@@ -137,7 +137,8 @@ def start_drafting(drafter: ModelDrafter, request: Prefill) -> _DraftState:
     cache = runner.prefill(
         dataclasses.replace(request, prompts=_known(request.prompts, vocab))
     ).cache
-    tokens = jnp.full((len(request.prompts), request.room), -1, jnp.int32)
+    rows = len(request.prompts) * (request.copies or 1)
+    tokens = jnp.full((rows, request.room), -1, jnp.int32)
     return _DraftState(cache, tokens, count=jnp.zeros(len(tokens), jnp.int32))
 
 

@@ -1,7 +1,6 @@
 """Setting up `drafts="auto"`: which sizes of pass to compile, and what each costs here."""
 
 import dataclasses
-import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +9,11 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jaxtyping import Array, Float32, Int32
 
-from jaxdecode._core.arguments import jitted, to_device
+from jaxdecode._core.arguments import to_device
+from jaxdecode._core.mesh import program, spans_processes
 from jaxdecode._core.pytrees import replace
 from jaxdecode.contract.runner import Runner
 from jaxdecode.drafters.draft_model import ModelDrafter
@@ -52,7 +53,7 @@ def policy_for(drafter: Drafter, tree: AnyTree | None, spare: int, rows_leave: b
     )
 
 
-@functools.partial(jax.jit, donate_argnames="state")
+@program(donate="state")
 def take_steps(
     runner: Runner, drafter: Drafter, state: SpeculativeState, steps: Int32[Array, ""]
 ) -> SpeculativeState:
@@ -119,19 +120,24 @@ def _measure(
         taken = int(jax.device_get(calls).max())
         return time.perf_counter() - started, max(taken, 1)
 
+    def agreed(value: Any) -> Any:
+        """Processes that share a model must take the same steps, so one clock decides."""
+        value = np.asarray(value, np.float32)
+        return multihost_utils.broadcast_one_to_all(value) if spans_processes(state) else value
+
     timed(0, steps=0)  # Compiles.
     overhead = min(timed(0, steps=0)[0] for _ in range(_ROUNDS))
-    steps = int(np.clip(_SECONDS_PER_TIMING / timed(0, steps=1)[0], 1, _MOST_STEPS))
+    steps = int(agreed(np.clip(_SECONDS_PER_TIMING / timed(0, steps=1)[0], 1, _MOST_STEPS)))
     least = np.full(count, np.inf)
     # All costs are relative to the plain step, so it is timed twice as often.
     for size in [*range(count), 0] * _ROUNDS:
         seconds, taken = timed(size, steps)
         least[size] = min(least[size], max(seconds - overhead, 1e-7) / taken)
     margins = _LEAST_EXTRA * np.arange(count)
-    return (np.maximum.accumulate(least / least[0] - margins) + margins).astype(np.float32)
+    return agreed(np.maximum.accumulate(least / least[0] - margins) + margins)
 
 
-@jitted()
+@program()
 def _endless_copy(state: SpeculativeState, size: Int32[Array, ""]) -> SpeculativeState:
     """A copy whose rows all run on, at one size. What it writes past its room is dropped."""
     target = state._target

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxdecode._core.arguments import jitted
+from jaxdecode._core.mesh import program
 from jaxdecode._core.prompts import Prompts
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.beam.finalize import Beams, beam_finalize
@@ -57,7 +57,7 @@ class BeamSearchState:
     @property
     def output(self) -> Beams:
         """The best hypotheses so far."""
-        return beam_finalize(self._beams, self._search.params, top_n=self._search.top_n)
+        return _finalize(self._beams, self._search.params, self._search.top_n)
 
     @property
     def done(self) -> Bool[Array, " batch"]:
@@ -164,7 +164,7 @@ def beam_search_step(
     return step(as_runner(model), state, as_bitmask(bitmask))
 
 
-@jitted()
+@program()
 def start(
     runner: Runner, prefill: Prefill, search: Search, bitmask: Any = None
 ) -> tuple[BeamSearchState, BeamInfo]:
@@ -174,12 +174,13 @@ def start(
     beams = dataclasses.replace(beams, done=(prefill.prompts < 0).all(1))
     if search.processors:
         history = history_init(runner.decoder_prompts(prefill), search.max_new_tokens)
+    prefill = dataclasses.replace(prefill, reorders=True)
     logits, _, cache = guided(runner, search.processors).prefill(prefill)
     logits = logits.reshape(batch, search.num_beams, -1)
     return _extend(beams, logits, cache, history, search, bitmask)
 
 
-@jitted()
+@program()
 def step(
     runner: Runner, state: BeamSearchState, bitmask: Any = None
 ) -> tuple[BeamSearchState, BeamInfo]:
@@ -192,10 +193,15 @@ def step(
     return _extend(state._beams, logits, cache, state._history, state._search, bitmask)
 
 
-@jitted()
+@program()
 def _run(runner: Runner, prefill: Prefill, search: Search) -> Beams:
     state, _ = start(runner, prefill, search)
     return until_done(lambda state: step(runner, state)[0], state).output
+
+
+@program("top_n")
+def _finalize(beams: BeamState, params: BeamParams | None, top_n: int | None) -> Beams:
+    return beam_finalize(beams, params, top_n=top_n)
 
 
 def _extend(

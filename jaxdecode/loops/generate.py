@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32, PRNGKeyArray
 
-from jaxdecode._core.arguments import check_count, check_scores, jitted
+from jaxdecode._core.arguments import check_scores
+from jaxdecode._core.mesh import program
 from jaxdecode._core.prompts import Prompts
 from jaxdecode._core.pytrees import pytree
 from jaxdecode._core.stopping import is_eos
@@ -16,11 +16,12 @@ from jaxdecode.contract.guidance import guided, separate
 from jaxdecode.contract.protocols import Cache, Model
 from jaxdecode.contract.runner import Prefill, Runner
 from jaxdecode.loops import output as outputs
+from jaxdecode.loops.details import Details
 from jaxdecode.loops.output import Generation
 from jaxdecode.loops.repeat import until_done
 from jaxdecode.loops.request import Request, aligned
 from jaxdecode.processors.history import History, history_init
-from jaxdecode.processors.pipeline import as_bitmask, stop_tokens
+from jaxdecode.processors.pipeline import Pipeline, as_bitmask, run_pipeline, stop_tokens
 from jaxdecode.processors.processor import Processors, only_penalises
 from jaxdecode.reductions import Implementation
 from jaxdecode.sampling.draw import sample_with_logprobs
@@ -80,6 +81,9 @@ def generate(
     implementation: Implementation | None = None,
     inputs: Any = None,
     num_samples: int | None = None,
+    top_n: int = 0,
+    max_kept: int | None = None,
+    kept_bitmask: bool = False,
 ) -> Generation:
     """Samples a continuation of each prompt, in one jitted loop that ends once all rows have.
 
@@ -100,6 +104,9 @@ def generate(
         arrays with a row for each prompt.
       num_samples: draws so many continuations of each prompt, which is read and cached only once.
         The result's arrays are then `[batch, num_samples, ...]`. Static.
+      top_n: also reports so many of the most likely tokens at each place. Static.
+      max_kept: also lists the tokens that each was drawn from, up to so many, for `score`. Static.
+      kept_bitmask: also packs all of those tokens, at a bit for each of the vocabulary. Static.
 
     Example:
       >>> def count(weights, token, position, cache):
@@ -119,9 +126,9 @@ def generate(
         filtered_logprobs=filtered_logprobs,
         vocab_size=vocab_size,
         implementation=implementation,
+        details=Details.of(top_n, max_kept, kept_bitmask),
     )
-    copies = None if num_samples is None else check_count("num_samples", num_samples, 1)
-    return _generate(as_runner(model), request.prefill(prompts, inputs, copies), request)
+    return _generate(as_runner(model), request.prefill(prompts, inputs, num_samples), request)
 
 
 def generate_init(
@@ -178,7 +185,7 @@ def generate_step(
     return step(as_runner(model), state, as_bitmask(bitmask))
 
 
-@jitted()
+@program()
 def start(
     runner: Runner, prefill: Prefill, request: Request, bitmask: Any = None
 ) -> tuple[GenerateState, GenerateInfo]:
@@ -204,11 +211,13 @@ def start_with_hidden(
             seen, request.max_new_tokens, vocab_size=own.shape[1] if counts else None
         )
     prompts = jnp.repeat(prefill.prompts, copies, axis=0)
-    output = outputs.start(prompts, request.budget, request.max_new_tokens)
+    assert request.vocab_size is not None
+    details = request.details.blank((len(prompts), request.max_new_tokens), request.vocab_size)
+    output = outputs.start(prompts, request.budget, request.max_new_tokens, details)
     return *_draw(GenerateState(output, cache, request, history), logits, bitmask), hidden
 
 
-@jitted()
+@program()
 def step(
     runner: Runner, state: GenerateState, bitmask: Any = None
 ) -> tuple[GenerateState, GenerateInfo]:
@@ -225,13 +234,11 @@ def step_with_hidden(
     return *_draw(dataclasses.replace(state, cache=cache), logits, bitmask), hidden
 
 
-@jitted()
+@program()
 def _generate(runner: Runner, prefill: Prefill, request: Request) -> Generation:
     state, _ = start(runner, prefill, request)
     output = until_done(lambda state: step(runner, state)[0], state).output
-    if prefill.copies is None:
-        return output
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, prefill.copies, *leaf.shape[1:]), output)
+    return outputs.by_sample(output, prefill.copies)
 
 
 def _draw(
@@ -253,10 +260,17 @@ def _draw(
     logprobs = jnp.where(output.done, 0.0, logprobs)
     stop_ids = stop_tokens(processors, history)
     stops = jnp.zeros_like(output.done) if stop_ids is None else is_eos(tokens, stop_ids)
+    processed = logits
+    if (
+        any(request.details)
+        and not (pipeline := Pipeline.of(processors, history, bitmask)).is_empty
+    ):
+        processed = run_pipeline(logits, pipeline, request.vocab_size, axis_name=None)
     output = outputs.append(
         output,
         tokens[:, None],
         logprobs[:, None],
+        request.details_of(logits[:, None], processed[:, None]),
         eos=request.eos,
         budget=request.budget,
         ends=tokens < 0,

@@ -2,12 +2,16 @@
 
 import dataclasses
 import enum
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32
 
 from jaxdecode._core.pytrees import pytree
 from jaxdecode._core.stopping import is_eos
+
+Output = TypeVar("Output", bound="Generation")
 
 
 class FinishReason(enum.IntEnum):
@@ -31,6 +35,11 @@ class Generation:
       finish_reason: a `FinishReason`. `STOP` means a stop sequence. `INVALID` means an empty
         prompt, a bad setting, or logits with a NaN or nothing but -inf.
       target_calls: the model's forward passes after the prompt's, while the row was running.
+      top_tokens: with `top_n`, the most likely tokens at each place, best first, padded with -1.
+      top_values: their log-probabilities, raw or filtered as `logprobs` are, and else -inf.
+      kept: with `max_kept`, the tokens that each was drawn from, best first, padded with -1.
+      overflow: with `max_kept`, whether there were more, so that `kept` holds only the best.
+      kept_bitmask: if asked for, all the tokens that each was drawn from, packed as in `process`.
     """
 
     tokens: Int32[Array, "batch max_new_tokens"]
@@ -38,6 +47,12 @@ class Generation:
     lengths: Int32[Array, " batch"]
     finish_reason: Int32[Array, " batch"]
     target_calls: Int32[Array, " batch"]
+    _: dataclasses.KW_ONLY
+    top_tokens: Int32[Array, "batch max_new_tokens top_n"] | None = None
+    top_values: Float32[Array, "batch max_new_tokens top_n"] | None = None
+    kept: Int32[Array, "batch max_new_tokens max_kept"] | None = None
+    overflow: Bool[Array, "batch max_new_tokens"] | None = None
+    kept_bitmask: Int32[Array, "batch max_new_tokens words"] | None = None
 
     @property
     def done(self) -> Bool[Array, " batch"]:
@@ -46,9 +61,12 @@ class Generation:
 
 
 def start(
-    prompts: Int32[Array, "batch length"], budget: Int32[Array, " batch"], max_new_tokens: int
+    prompts: Int32[Array, "batch length"],
+    budget: Int32[Array, " batch"],
+    max_new_tokens: int,
+    details: dict[str, Array],
 ) -> Generation:
-    """A generation with no tokens yet."""
+    """A generation with no tokens yet. `details` are its further fields."""
     shape = (len(prompts), max_new_tokens)
     reason = _first_reason(
         (FinishReason.INVALID, (prompts < 0).all(1) | (budget < 0)),
@@ -56,8 +74,20 @@ def start(
     )
     zeros = jnp.zeros_like(budget)
     return Generation(
-        jnp.full(shape, -1, jnp.int32), jnp.zeros(shape, jnp.float32), zeros, reason, zeros
+        jnp.full(shape, -1, jnp.int32),
+        jnp.zeros(shape, jnp.float32),
+        zeros,
+        reason,
+        zeros,
+        **details,
     )
+
+
+def by_sample(output: Output, copies: int | None) -> Output:
+    """Gives each prompt's samples, which lie side by side, an axis of their own."""
+    if copies is None:
+        return output
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, copies, *leaf.shape[1:]), output)
 
 
 def stop(output: Generation, rows: Bool[Array, " batch"]) -> Generation:
@@ -84,6 +114,7 @@ def append(
     output: Generation,
     tokens: Int32[Array, "batch new"],
     logprobs: Float32[Array, "batch new"],
+    details: dict[str, Array],
     *,
     eos: Int32[Array, "batch ids"],
     budget: Int32[Array, " batch"],
@@ -104,9 +135,12 @@ def append(
         (FinishReason.LENGTH, lengths >= budget),
         (FinishReason.INVALID, ends),
     )
+    added = {"tokens": tokens, "logprobs": logprobs, **details}
     return Generation(
-        tokens=output.tokens.at[rows, places].set(tokens, mode="drop"),
-        logprobs=output.logprobs.at[rows, places].set(logprobs, mode="drop"),
+        **{
+            name: getattr(output, name).at[rows, places].set(new, mode="drop")
+            for name, new in added.items()
+        },
         lengths=lengths,
         finish_reason=jnp.where(output.done, output.finish_reason, reason),
         target_calls=output.target_calls + (~output.done & (output.lengths > 0)).astype(jnp.int32),

@@ -1,6 +1,7 @@
 """A whole speculative generation, at once or a step at a time."""
 
 import dataclasses
+import functools
 import inspect
 from typing import Any, Literal, TypeAlias
 
@@ -8,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxdecode._core.arguments import as_int32, check_count, jitted
+from jaxdecode._core.arguments import as_int32, check_count
+from jaxdecode._core.mesh import program
 from jaxdecode._core.prompts import Prompts
 from jaxdecode._core.pytrees import replace
 from jaxdecode.contract.door import CHAIN_METHODS, TREE_METHODS, as_runner
@@ -20,9 +22,10 @@ from jaxdecode.drafters.eagle import EagleDrafter
 from jaxdecode.drafters.interface import AnyTree, Drafter, tree_of
 from jaxdecode.loops import auto_drafts, generate
 from jaxdecode.loops import output as outputs
+from jaxdecode.loops.details import Details
 from jaxdecode.loops.generate import GenerateInfo, GenerateState
 from jaxdecode.loops.repeat import until_done
-from jaxdecode.loops.request import Request, aligned
+from jaxdecode.loops.request import Request, aligned, for_each_sample
 from jaxdecode.loops.speculative_step import (
     Proposal,
     Speculation,
@@ -64,6 +67,10 @@ def speculative_generate(
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
     inputs: Any = None,
+    num_samples: int | None = None,
+    top_n: int = 0,
+    max_kept: int | None = None,
+    kept_bitmask: bool = False,
 ) -> Speculation:
     """As `generate`, with the same distribution, but several tokens from each pass of the model.
 
@@ -100,17 +107,19 @@ def speculative_generate(
         filtered_logprobs=filtered_logprobs,
         vocab_size=vocab_size,
         implementation=implementation,
+        details=Details.of(top_n, max_kept, kept_bitmask),
     )
     runner, drafter = as_models(model, drafter)
     options = as_options(drafter, drafts, method, threshold)
-    prefill = request.prefill(prompts, inputs)
+    prefill = request.prefill(prompts, inputs, num_samples)
     if options.policy is not None:
         return _generate(runner, drafter, prefill, request, options)
     # The loop is a program of its own, so that the one that is timed is the one that runs.
     state = auto_drafts.with_costs(
         runner, drafter, _start_apart(runner, drafter, prefill, request, options)
     )
-    return auto_drafts.take_steps(runner, drafter, state, as_int32("steps", max_new_tokens)).output
+    state = auto_drafts.take_steps(runner, drafter, state, as_int32("steps", max_new_tokens))
+    return _by_sample(state.output, prefill.copies)
 
 
 def speculative_init(
@@ -236,7 +245,7 @@ def as_options(
     return Options(policy, as_threshold(method, threshold), method, always_verify)
 
 
-@jitted()
+@program()
 def start(
     runner: Runner,
     drafter: Drafter,
@@ -247,13 +256,15 @@ def start(
     bitmask: Any = None,
 ) -> tuple[SpeculativeState, GenerateInfo]:
     """`speculative_init`, on checked arguments."""
-    batch, length = prefill.prompts.shape
+    batch, length = jax.eval_shape(runner.decoder_prompts, prefill).shape
+    each_sample = functools.partial(for_each_sample, batch=batch, samples=prefill.copies or 1)
     limits = [each.max_length for each in _runners(runner, drafter) if each.max_length is not None]
     if options.policy is None:
         spare = min(limits, default=2**31) - length - request.max_new_tokens + 1
         policy = auto_drafts.policy_for(drafter, tree, spare, rows_leave=options.always_verify)
         options = dataclasses.replace(options, policy=policy)
     tree, width = _cut_down(tree, options.policy, batch)
+    tree, options = each_sample(tree), replace(options, threshold=each_sample(options.threshold))
     # A row that has ended is still fed its last token, and drafts after it.
     extra = width + 1 if tree is None else tree.num_nodes
     prefill = dataclasses.replace(prefill, room=request.max_new_tokens + extra)
@@ -265,12 +276,12 @@ def start(
         )
     target, first, hidden = generate.start_with_hidden(runner, prefill, request, bitmask)
     if isinstance(drafter, EagleDrafter):
-        prompts = runner.decoder_prompts(aligned(prefill))
+        prompts = each_sample(runner.decoder_prompts(aligned(prefill)))
         drafter_state, hidden = drafter.init(prompts, prefill.room, hidden), None
     else:
         drafter_state = _start_drafter(drafter, aligned(prefill))
         hidden = None if tree is None else _or_zeros(hidden, runner, target, tree.num_nodes)
-    zeros = jnp.zeros((batch, width), jnp.int32)
+    zeros = jnp.zeros((len(target.done), width), jnp.int32)
     state = SpeculativeState(
         _target=target,
         _drafter=drafter_state,
@@ -284,7 +295,7 @@ def start(
     return state, GenerateInfo(first.tokens[:, None], first.logprobs[:, None], first.done)
 
 
-@jitted()
+@program()
 def step(
     runner: Runner,
     drafter: Drafter,
@@ -300,15 +311,19 @@ def step(
     return after, GenerateInfo(tokens, logprobs, after.done)
 
 
-@jitted()
+@program()
 def _generate(
     runner: Runner, drafter: Drafter, prefill: Prefill, request: Request, options: Options
 ) -> Speculation:
     state, _ = start(runner, drafter, prefill, request, options, tree_of(drafter))
-    return until_done(lambda state: step(runner, drafter, state)[0], state).output
+    output = until_done(lambda state: step(runner, drafter, state)[0], state).output
+    return outputs.by_sample(output, prefill.copies)
 
 
-@jitted()
+_by_sample = program("copies")(outputs.by_sample)
+
+
+@program()
 def _start_apart(
     runner: Runner, drafter: Drafter, prefill: Prefill, request: Request, options: Options
 ) -> SpeculativeState:
@@ -350,5 +365,6 @@ def _start_drafter(drafter: Drafter, prefill: Prefill) -> Any:
     if type(drafter) is ModelDrafter:
         return start_drafting(drafter, prefill)
     takes_inputs = "inputs" in inspect.signature(drafter.init).parameters
-    inputs = {"inputs": prefill.inputs} if takes_inputs else {}
-    return drafter.init(prefill.prompts, prefill.room, **inputs)
+    given = prefill.prompts, prefill.inputs
+    prompts, inputs = for_each_sample(given, len(prefill.prompts), prefill.copies or 1)
+    return drafter.init(prompts, prefill.room, **({"inputs": inputs} if takes_inputs else {}))

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode._core.arguments import jitted
 from jaxdecode._core.keys import fold_places
+from jaxdecode._core.mesh import program
 from jaxdecode._core.pytrees import pytree
 from jaxdecode.contract.guidance import guided
 from jaxdecode.contract.runner import Runner
@@ -111,7 +112,7 @@ class _Progress(NamedTuple):
     hidden: Float[Array, "batch width"] | None
 
 
-@jitted()
+@program()
 def next_drafts(drafter: Drafter, state: SpeculativeState) -> Proposal:
     """Asks the policy, and then the drafter."""
     policy, rate, output = state._options.policy, state._rate, state._target.output

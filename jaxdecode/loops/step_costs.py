@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int32
 
 from jaxdecode._core.arguments import check_count, to_device
 from jaxdecode._core.keys import any_key
+from jaxdecode._core.mesh import program
 from jaxdecode._core.prompts import Prompts
 from jaxdecode.contract.runner import Runner
 from jaxdecode.drafters.interface import Drafter
@@ -53,19 +54,20 @@ def measure_step_costs(
     )
     state = dataclasses.replace(state, _options=options)
     runner, drafter = as_models(model, drafter)
-    program = jax.jit(_take_steps).lower(runner, drafter, state, to_device(np.int32(0))).compile()
+    _take_steps(runner, drafter, state, to_device(np.int32(0)))  # Compiles.
 
     def seconds(length: int) -> float:
         count = to_device(np.int32(length))
 
         def run() -> Any:
-            return jax.block_until_ready(program(runner, drafter, state, count))
+            return jax.block_until_ready(_take_steps(runner, drafter, state, count))
 
         return min(timeit.repeat(run, number=1, repeat=_RUNS)) / _STEPS
 
     return np.array([seconds(length) for length in range(max_drafts + 1)])
 
 
+@program()
 def _take_steps(
     runner: Runner, drafter: Drafter, state: SpeculativeState, length: Int32[Array, ""]
 ) -> SpeculativeState:

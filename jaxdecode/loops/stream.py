@@ -5,7 +5,6 @@ many steps as fit in a moment, and a thread makes the next call while the caller
 """
 
 import dataclasses
-import functools
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32, PRNGKeyArray
 
-from jaxdecode._core.arguments import check_count, jitted, to_device
+from jaxdecode._core.arguments import check_count, to_device
 from jaxdecode._core.memory import compile_if_it_fits
+from jaxdecode._core.mesh import program, spans_processes
 from jaxdecode._core.prompts import Prompts
 from jaxdecode.contract.door import as_runner
 from jaxdecode.contract.protocols import Model
@@ -36,7 +36,7 @@ from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.speculative.chain import Method
 
 _SECONDS_PER_CALL = 0.03  # Two frames of a screen, so the text still seems to flow.
-_MOST_STEPS = 32
+_MOST_STEPS, _STEPS_ACROSS_PROCESSES = 32, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,10 +160,13 @@ class _Run:
         first["bitmask"] = as_bitmask(self._matcher and self._matcher.bitmask())  # type: ignore[assignment]
         start = compile_if_it_fits(_start, self._runner, self._drafter, **first)
         self._state, packed = start(self._runner, self._drafter, **first)
+        if self._is_adaptive and spans_processes(packed):  # Their clocks would disagree.
+            self._is_adaptive, self._steps = False, _STEPS_ACROSS_PROCESSES
         if self._matcher and self._drafter:
             self._state = auto_drafts.with_costs(self._runner, self._drafter, self._state)
             self._propose = compile_if_it_fits(_propose, self._drafter, self._state)
         info = self._received(packed)
+        self._state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self._state)
         self._advance = compile_if_it_fits(
             _advance,
             self._runner,
@@ -179,12 +182,18 @@ class _Run:
         return info
 
     def _take_steps(self, runner: Runner, drafter: Drafter, state: Any, steps: Array) -> Any:
-        return self._advance(runner, drafter, state, **self._next | {"steps": steps})[0]
+        return self._call(state, steps=steps)[0]
+
+    def _call(self, state: Any, **changes: Any) -> tuple[Any, Int32[Array, "batch columns"]]:
+        if len(state.done.devices()) > 1:
+            # The compiler may hand a state back in another layout than the program takes it in.
+            state = jax.device_put(state, self._state_shardings)
+        return self._advance(self._runner, self._drafter, state, **self._next | changes)
 
     def advance(self) -> StreamInfo:
         """Takes the next steps, and waits for them."""
         started = time.perf_counter()
-        self._state, packed = self._advance(self._runner, self._drafter, self._state, **self._next)
+        self._state, packed = self._call(self._state)
         packed.block_until_ready()
         if self._is_adaptive:
             fitting = self._steps * _SECONDS_PER_CALL / (time.perf_counter() - started)
@@ -217,7 +226,7 @@ def _drafts_of(proposal: Any) -> Any:
     return proposal and dataclasses.replace(proposal, _logits=None, _drafter=None)
 
 
-@jitted()
+@program()
 def _start(
     runner: Runner,
     drafter: Drafter | None,
@@ -239,12 +248,12 @@ def _start(
     return state, _pack(state.output, jnp.zeros_like(state.output.lengths), width=1)
 
 
-@jitted()
+@program()
 def _propose(drafter: Drafter, state: Any) -> Any:
     return jax.tree.map(jnp.copy, speculative_generate.next_drafts(drafter, state))
 
 
-@functools.partial(jax.jit, donate_argnames="state", static_argnames="most_steps")
+@program("most_steps", donate="state")
 def _advance(
     runner: Runner,
     drafter: Drafter | None,

@@ -13,7 +13,7 @@ from jaxdecode.contract.protocols import Cache
 from jaxdecode.contract.runner import Runner, read_tree
 from jaxdecode.loops import output as outputs
 from jaxdecode.loops.generate import GenerateState
-from jaxdecode.processors.pipeline import Pipeline, stop_tokens
+from jaxdecode.processors.pipeline import Pipeline, run_pipeline, stop_tokens
 from jaxdecode.sampling.draw import sample
 from jaxdecode.sampling.ranking import logprobs
 from jaxdecode.speculative.auto import AutoPolicy
@@ -89,9 +89,7 @@ def over_chain(
             keys, drafts, draft_logits, processed, request.params, **rule, **vocab, **limits
         )
     cache = runner.drop(cache, fed.shape[1] - verdict.length)
-    return _emit(
-        state, verdict, processed if request.filtered_logprobs else raw, cache, hidden=None
-    )
+    return _emit(state, verdict, raw, processed, cache, hidden=None)
 
 
 def over_tree(
@@ -114,11 +112,11 @@ def over_tree(
         keys, draft = keys[:, None], Scores(draft_logits, request.params)
     target = Scores(processed, request.params)
     verdict = judge_tree(
-        keys, fed, draft, target, tree, options.threshold, _limits(state), request.vocab_options
+        keys, fed, draft, target, tree, options.threshold, _limits(state), *request.vocab_options
     )
-    along = at_nodes(processed if request.filtered_logprobs else raw, verdict.nodes, 0)
+    raw, processed = (at_nodes(each, verdict.nodes, 0) for each in (raw, processed))
     hidden = None if hidden is None else at_nodes(hidden, verdict.nodes, 0)
-    return _emit(state, verdict, along, runner.keep_path(cache, verdict.nodes), hidden)
+    return _emit(state, verdict, raw, processed, runner.keep_path(cache, verdict.nodes), hidden)
 
 
 def _process(
@@ -133,9 +131,9 @@ def _process(
     pipeline = Pipeline.of(
         processors, state._history and state._history.branch(drafts, tree), bitmask
     )
-    return raw, raw if pipeline.is_empty else pipeline.apply(
-        raw, state._request.vocab_options.columns(raw)
-    )
+    if pipeline.is_empty:
+        return raw, raw
+    return raw, run_pipeline(raw, pipeline, state._request.vocab_size, axis_name=None)
 
 
 def _limits(state: GenerateState) -> Limits:
@@ -146,7 +144,8 @@ def _limits(state: GenerateState) -> Limits:
 def _emit(
     state: GenerateState,
     verdict: Verdict,
-    logits: Logits,
+    raw: Logits,
+    processed: Logits,
     cache: Cache,
     hidden: Float[Array, "batch kept width"] | None,
 ) -> Outcome:
@@ -156,12 +155,13 @@ def _emit(
     stops = jnp.zeros(tokens.shape, bool) if stop_ids is None else is_eos(tokens, stop_ids)
     length = count_leading(~stops) + 1
     tokens = jnp.where(jnp.indices(tokens.shape, jnp.int32)[1] < length[:, None], tokens, -1)
-    params = request.params if request.filtered_logprobs else None
+    logits, params = (processed, request.params) if request.filtered_logprobs else (raw, None)
     scored = logprobs(logits, tokens, params, **request.vocab_options._asdict()).value
     output = outputs.append(
         state.output,
         tokens,
         scored,
+        request.details_of(raw, processed),
         eos=request.eos,
         budget=request.budget,
         ends=verdict.done,

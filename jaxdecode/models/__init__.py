@@ -18,10 +18,13 @@ except (ImportError, AttributeError) as error:
 
 try:
     from jaxdecode.models.architectures.medusa import MedusaHeads
+    from jaxdecode.models.audio import audio_features
+    from jaxdecode.models.generation_config import GenerationConfig, load_generation_config
     from jaxdecode.models.io.eagle_files import load_eagle
     from jaxdecode.models.io.medusa_files import load_medusa
     from jaxdecode.models.io.tokenizer_files import load_tokenizer
     from jaxdecode.models.loading import load_model, random_model
+    from jaxdecode.models.saving import save_model
     from jaxdecode.text.tokenizer import Tokenizer
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
@@ -29,11 +32,15 @@ except ModuleNotFoundError as error:
     ) from error
 
 __all__ = [
+    "GenerationConfig",
     "MedusaHeads",
     "Tokenizer",
+    "audio_features",
     "load_eagle",
+    "load_generation_config",
     "load_medusa",
     "load_model",
     "load_tokenizer",
     "random_model",
+    "save_model",
 ]

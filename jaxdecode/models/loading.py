@@ -1,27 +1,42 @@
 """Building a model from its config and its weights."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import math
+from collections.abc import Callable, Container, Mapping
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
+from jaxdecode._core.mesh import MeshAxes
+from jaxdecode.models.architectures import mistral, qwen
+from jaxdecode.models.architectures.bart import Bart
+from jaxdecode.models.architectures.gemma3 import Gemma3
 from jaxdecode.models.architectures.gpt2 import GPT2
 from jaxdecode.models.architectures.llama import Llama
 from jaxdecode.models.architectures.t5 import T5
-from jaxdecode.models.io.checkpoint import Checkpoint, RandomWeights, Weights
+from jaxdecode.models.architectures.whisper import Whisper
+from jaxdecode.models.io.checkpoint import Checkpoint
 from jaxdecode.models.io.config import Config
 from jaxdecode.models.io.hub import Name, Repository
+from jaxdecode.models.io.layout import Tensor, Weights
 from jaxdecode.models.io.tokenizer_files import vocabulary_digest
-from jaxdecode.models.language_model import LanguageModel
+from jaxdecode.models.language_model import LanguageModel, Origin
 
 _KINDS: dict[str, Callable[[Config, Weights], Any]] = {
+    "bart": Bart.load,
+    "gemma3_text": Gemma3.load,
     "gpt2": GPT2.load,
     "llama": Llama.load,
-    "mistral": Llama.load,
-    "qwen2": Llama.load,
+    "mistral": mistral.load,
+    "qwen2": qwen.load_qwen2,
+    "qwen3": qwen.load_qwen3,
     "t5": T5.load,
+    "whisper": Whisper.load,
 }
 # What older exports saved, and the models compute for themselves or never read.
 _DERIVED = (
@@ -30,6 +45,7 @@ _DERIVED = (
     ".rotary_emb.inv_freq",
     ".EncDecAttention.relative_attention_bias.weight",
 )
+_VISION = ("vision_tower.", "multi_modal_projector.")  # Of Gemma 3, whose text needs neither.
 
 
 def load_model(
@@ -38,6 +54,8 @@ def load_model(
     dtype: DTypeLike = jnp.float32,
     revision: str | None = None,
     subfolder: str | None = None,
+    mesh: Mesh | None = None,
+    mesh_axes: tuple[str, str] = ("data", "model"),
 ) -> LanguageModel:
     """Loads a pretrained model, which is a `jd.Model` and a Flax NNX module.
 
@@ -46,6 +64,8 @@ def load_model(
       dtype: float32 or bfloat16, for the weights, the cache and the logits.
       revision: a branch, tag or commit on the Hub.
       subfolder: where in the repository or folder the files lie.
+      mesh: splits the weights over its model axis, one array at a time as it is read.
+      mesh_axes: the names of the mesh's axes for the batch and for the weights.
 
     Raises:
       FileNotFoundError: if the model or one of its files cannot be found.
@@ -53,21 +73,90 @@ def load_model(
       ConnectionError: if the Hub fails or cannot be reached, and a file is not in the cache.
       ValueError: for an architecture, a setting or a tensor that is not supported.
     """
-    repository = Repository(name, revision, subfolder)
+    devices, repository = _Devices.of(mesh, mesh_axes), Repository(name, revision, subfolder)
     checkpoint = Checkpoint(repository, _check_dtype(dtype))
-    architecture = _build(Config(repository.settings("config.json", required=True)), checkpoint)
-    checkpoint.check_all_used(lambda tensor: tensor.endswith(_DERIVED))
-    return LanguageModel(architecture, vocabulary_digest(repository))
+    config = _text_model(repository.settings("config.json", required=True))
+    layout, _ = _layout(config, devices, checkpoint)
+    architecture = _filled(layout, checkpoint.read, devices)
+    checkpoint.check_all_used(lambda name: name.endswith(_DERIVED) or name.startswith(_VISION))
+    origin = Origin(config, jax.tree.leaves(layout), repository)
+    return LanguageModel(architecture, origin, devices.axes, vocabulary_digest(repository))
 
 
 def random_model(
-    key: PRNGKeyArray, config: Mapping[str, Any], *, dtype: DTypeLike = jnp.float32
+    key: PRNGKeyArray,
+    config: Mapping[str, Any],
+    *,
+    dtype: DTypeLike = jnp.float32,
+    mesh: Mesh | None = None,
+    mesh_axes: tuple[str, str] = ("data", "model"),
 ) -> LanguageModel:
-    """A model with random weights, for tests and benchmarks. `config` is as in `config.json`."""
-    return LanguageModel(_build(Config(config), RandomWeights(key, _check_dtype(dtype))))
+    """A model with random weights, for tests and benchmarks. `config` is as in `config.json`.
+
+    A key gives the same model on any mesh. The other arguments are as in `load_model`.
+    """
+    devices, dtype, config = _Devices.of(mesh, mesh_axes), _check_dtype(dtype), _text_model(config)
+    layout, names = _layout(config, devices, stored=None)
+
+    def draw(name: str, shape: tuple[int, ...]) -> Array:
+        """Matrices scaled by their fan-in, and vectors near 1 for gains and near 0 for biases."""
+        noise = jax.random.normal(jax.random.fold_in(key, names.index(name)), shape, dtype)
+        if len(shape) > 1:
+            return noise * math.prod(shape[1:]) ** -0.5
+        return 0.1 * noise + (0 if name.endswith("bias") else 1)
+
+    origin = Origin(config, jax.tree.leaves(layout), repository=None)
+    return LanguageModel(_filled(layout, draw, devices), origin, devices.axes)
 
 
-def _build(config: Config, weights: Weights) -> Any:
+class _Devices(NamedTuple):
+    """Where the weights go."""
+
+    mesh: Mesh | None
+    axes: MeshAxes
+
+    @classmethod
+    def of(cls, mesh: Any, mesh_axes: Any) -> "_Devices":
+        axes = MeshAxes.of(mesh_axes)
+        if mesh is not None and not isinstance(mesh, Mesh):
+            raise TypeError(f"mesh must come from jax.make_mesh, got {type(mesh).__name__}.")
+        names = set() if mesh is None else set(mesh.axis_names)
+        # Further axes are fine beside both of ours. In place of one, they are a slip of a name.
+        if names - {axes.data, axes.model} and not {axes.data, axes.model} <= names:
+            raise ValueError(
+                f"mesh has the axes {sorted(names)}, and mesh_axes is {tuple(mesh_axes)}. "
+                "Pass mesh_axes=(the batch's axis, the weights' axis)."
+            )
+        return cls(mesh, axes)
+
+    @property
+    def shards(self) -> int:
+        return 1 if self.mesh is None else self.mesh.shape.get(self.axes.model, 1)
+
+    def place(self, array: Any, split: int | None) -> Array:
+        if self.mesh is None:
+            return jnp.asarray(array)
+        spec = P() if split is None or self.shards == 1 else P(*[None] * split, self.axes.model)
+        sharding, on_host = NamedSharding(self.mesh, spec), np.asarray(array)
+        return jax.make_array_from_callback(array.shape, sharding, on_host.__getitem__)
+
+
+def _text_model(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Gemma 3's larger models also read images, and keep the text model's config inside theirs."""
+    if config.get("model_type") != "gemma3" or not isinstance(config.get("text_config"), dict):
+        return config
+    shared = {
+        name: config[name] for name in ("eos_token_id", "quantization_config") if name in config
+    }
+    kind = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
+    return config["text_config"] | shared | kind
+
+
+def _layout(
+    values: Mapping[str, Any], devices: _Devices, stored: Container[str] | None
+) -> tuple[Any, list[str]]:
+    """The architecture with a `Tensor` for each array, and the names of all that they read."""
+    config, weights = Config(values), Weights(devices.shards, stored)
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in _KINDS:
         raise ValueError(
@@ -77,9 +166,15 @@ def _build(config: Config, weights: Weights) -> Any:
     # Transformers' masks and caches heed these on any model, whatever its own code says.
     config.choice("is_causal", True)
     config.choice("attention_chunk_size", None)
-    if kind != "qwen2":  # Qwen2's window counts only with `use_sliding_window`.
-        config.choice("sliding_window", None)
-    return _KINDS[kind](config, weights)
+    return _KINDS[kind](config, weights), weights.names
+
+
+def _filled(layout: Any, read: Callable[[str, tuple[int, ...]], Any], devices: _Devices) -> Any:
+    def fill(tensor: Tensor) -> Array:
+        array = tensor.join([read(name, shape) for name, shape in tensor.shapes.items()])
+        return devices.place(array, tensor.split)
+
+    return jax.tree.map(fill, layout)
 
 
 def _check_dtype(dtype: DTypeLike) -> jnp.dtype:

@@ -37,6 +37,40 @@ class MinLength:
 
 
 @checked_pytree
+class ForcedTokens:
+    """Allows only these tokens at one place of the output, and gives them a logit of 0.
+
+    Attributes:
+      tokens: an id or a list of ids, or `[batch, n]` padded with -1.
+      position: 0 is the first new token. It is shared or per request, and off at -1.
+
+    Example:
+      >>> jd.process(jnp.ones((1, 3)), [jd.ForcedTokens(1, position=0)], jd.history_init([[0]], 1))
+      Array([[-inf,   0., -inf]], dtype=float32)
+    """
+
+    tokens: Int32[Array, "#batch ids"]
+    position: Int32[Array, " #batch"]
+
+    def __init__(self, tokens: Any, position: Any) -> None:
+        ids = jnp.atleast_2d(as_int32("tokens", tokens, -1))
+        if ids.ndim > 2 or not ids.size:
+            raise ValueError(f"tokens must be an id, a list of ids or [batch, n], got {ids.shape}.")
+        place = per_request("position", as_int32("position", position, -1))
+        vars(self).update(tokens=ids, position=place)
+
+    def __call__(self, logits: Logits, history: History) -> Logits:
+        """See `Processor`."""
+        forced = at_tokens(jnp.full_like(logits, -jnp.inf), self.tokens, history).set(
+            0, mode="drop"
+        )
+        is_now = history.lengths - history.prompt_lengths == self.position
+        # A NaN stays, so that a forced EOS cannot make a failed row look finished.
+        chosen = jnp.where(is_now[:, None] & ~jnp.isnan(logits), forced, logits)
+        return or_invalid(chosen, self.position >= -1)
+
+
+@checked_pytree
 class BannedWords:
     """Bans the last token of each word once its others have just come, in the prompt or after.
 

@@ -153,7 +153,7 @@ def process(
     """The logits after the processors and the bitmask, in float32, for any step to take.
 
     Whatever order they are given in, processors run in Transformers': guidance, bias, penalties,
-    DRY, bans, and then your own. The bitmask comes last.
+    DRY, bans, forced tokens, and then your own. The bitmask comes last.
 
     Args:
       logits: `[batch, vocab]`, or with further axes for beams or draft positions.
@@ -168,7 +168,7 @@ def process(
       >>> jd.process(jnp.zeros(3), bitmask=[0b101])
       Array([  0., -inf,   0.], dtype=float32)
     """
-    return _process(logits, Pipeline.of(processors, history, bitmask), vocab_size, axis_name)
+    return run_pipeline(logits, Pipeline.of(processors, history, bitmask), vocab_size, axis_name)
 
 
 def as_bitmask(bitmask: Any) -> Int32[Array, "*batch words"] | None:
@@ -201,12 +201,13 @@ def stop_tokens(
 
 
 @over_devices("logits", "vocab_size", wide=("logits", "pipeline"), wide_result=True)
-def _process(
+def run_pipeline(
     logits: Float[Array, "*batch vocab"],
     pipeline: Pipeline,
     vocab_size: int | None,
     axis_name: AxisName,
 ) -> Float32[Array, "*batch vocab"]:
+    """`process`, on checked arguments."""
     return pipeline.apply(logits, Columns.of("logits", logits, vocab_size, axis_name))
 
 

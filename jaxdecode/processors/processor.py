@@ -5,7 +5,13 @@ from typing import Any, Protocol, TypeAlias
 
 import jax
 
-from jaxdecode.processors.bans import BannedWords, MinLength, NoRepeatNgram, StopSequences
+from jaxdecode.processors.bans import (
+    BannedWords,
+    ForcedTokens,
+    MinLength,
+    NoRepeatNgram,
+    StopSequences,
+)
 from jaxdecode.processors.bias import LogitBias
 from jaxdecode.processors.guidance import Guidance
 from jaxdecode.processors.history import History
@@ -21,6 +27,7 @@ BUILT_IN = (
     NoRepeatNgram,
     BannedWords,
     MinLength,
+    ForcedTokens,
     StopSequences,
 )
 

@@ -1,6 +1,5 @@
 """Drawing tokens."""
 
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,6 +15,7 @@ from jaxdecode.processors.processor import Processors
 from jaxdecode.reductions import AxisName, Implementation
 from jaxdecode.sampling.batch import VocabOptions, flatten, flatten_keys
 from jaxdecode.sampling.filtered import Filtered
+from jaxdecode.sampling.kept import KeptSets
 from jaxdecode.sampling.params import SamplingParams
 
 
@@ -29,6 +29,7 @@ class Sample:
       raw_logprob: its log-probability under `softmax(logits)`, with no processor or bitmask.
       kept: with `max_kept`, the tokens that it was drawn from, best first, padded with -1.
       overflow: with `max_kept`, whether there were more, so that `kept` holds only the best.
+      kept_bitmask: if asked for, all the tokens that it was drawn from, packed as in `process`.
     """
 
     token: Int32[Array, "*batch"]
@@ -36,6 +37,7 @@ class Sample:
     raw_logprob: Float32[Array, "*batch"]
     kept: Int32[Array, "*batch max_kept"] | None = None
     overflow: Bool[Array, "*batch"] | None = None
+    kept_bitmask: Int32[Array, "*batch words"] | None = None
 
 
 def sample(
@@ -127,6 +129,7 @@ def sample_with_logprobs(
     history: History | None = None,
     bitmask: ArrayLike | None = None,
     max_kept: int | None = None,
+    kept_bitmask: bool = False,
     vocab_size: int | None = None,
     implementation: Implementation | None = None,
     axis_name: AxisName = None,
@@ -134,7 +137,8 @@ def sample_with_logprobs(
     """As `sample`, with each token's log-probability after and before the filters.
 
     With `max_kept`, which is static, it also lists the tokens that were kept, for a trainer to pass
-    to `logprobs(kept=...)`. Under `jit`, a field that is not used is not computed.
+    to `logprobs(kept=...)`. With `kept_bitmask`, which is static too, it packs them all, with no
+    cap. Under `jit`, a field that is not used is not computed.
 
     Example:
       >>> logits = jnp.log(jnp.array([0.25, 0.75]))
@@ -145,17 +149,20 @@ def sample_with_logprobs(
     cap = None if max_kept is None else check_count("max_kept", max_kept, 1)
     pipeline = Pipeline.of(processors, history, bitmask)
     return _draw_and_score(
-        key, logits, pipeline, params, cap, vocab_size, implementation, axis_name
+        key, logits, pipeline, params, cap, kept_bitmask, vocab_size, implementation, axis_name
     )
 
 
-@over_devices("logits", "max_kept", "vocab_size", "implementation", wide=("logits", "pipeline"))
+@over_devices(
+    "logits", "max_kept", "as_bitmask", "vocab_size", "implementation", wide=("logits", "pipeline")
+)
 def _draw_and_score(
     key: PRNGKeyArray,
     logits: Float[Array, "*batch vocab"],
     pipeline: Pipeline,
     params: SamplingParams | None,
     max_kept: int | None,
+    as_bitmask: bool,
     vocab_size: int | None,
     implementation: Implementation | None,
     axis_name: AxisName,
@@ -177,17 +184,8 @@ def _draw_and_score(
         )
         return jnp.where(column >= 0, value, 0.0).reshape(token.shape)
 
-    drawn = Sample(token, logprob=logprob_under(sampled), raw_logprob=logprob_under(raw))
-    if max_kept is None:
-        return drawn
-    batch = dataclasses.replace(sampled.batch, settings={})
-    best = reductions.best(batch, min(max_kept, batch.vocab), implementation)[1]
-    kept = jnp.where(sampled.keeps(batch.columns.take(batch.scores, best), best), best, -1)
-    kept = jnp.pad(kept, ((0, 0), (0, max_kept - kept.shape[1])), constant_values=-1)
-    overflow = batch.columns.sum(sampled.keeps(batch.scores, sampled.tokens)) > max_kept
-    return dataclasses.replace(
-        drawn, kept=kept.reshape(*token.shape, max_kept), overflow=overflow.reshape(token.shape)
-    )
+    sets = KeptSets.of(sampled, token.shape, max_kept, as_bitmask, implementation)
+    return Sample(token, logprob_under(sampled), logprob_under(raw), **sets._asdict())
 
 
 @over_devices("scores", "from_probs", "vocab_size", "implementation", wide=("scores", "pipeline"))

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32, PRNGKeyArray
 
-from jaxdecode._core.arguments import jitted, pad_to
+from jaxdecode._core.arguments import pad_to
 from jaxdecode._core.keys import any_key
+from jaxdecode._core.mesh import program
 from jaxdecode._core.prompts import pad_on_the_right
 from jaxdecode._core.pytrees import pytree
 from jaxdecode.contract.runner import Runner
@@ -20,8 +21,6 @@ from jaxdecode.sampling.batch import key_per_row
 from jaxdecode.slots.loop import Loop
 from jaxdecode.slots.settings import Settings
 from jaxdecode.slots.table import Table
-
-_donating = functools.partial(jax.jit, donate_argnames="slots")
 
 
 @pytree
@@ -44,7 +43,7 @@ class Slots:
         return self.occupied & self._table.state.done
 
 
-@jitted("count")
+@program("count")
 def init(
     runner: Runner, drafter: Drafter | None, defaults: Settings, loop: Loop, count: int
 ) -> Slots:
@@ -68,7 +67,7 @@ def without_defaults(slots: Slots) -> Slots:
     return dataclasses.replace(slots, _defaults=None)  # type: ignore[arg-type]
 
 
-@functools.partial(_donating, static_argnames="resume")
+@program("resume", donate="slots")
 def admit(
     runner: Runner,
     drafter: Drafter | None,
@@ -111,7 +110,7 @@ def admit(
     return slots, info if chosen.ndim else _only_row(info)
 
 
-@jitted()
+@program()
 def resumed_lengths(
     slots: Slots, chosen: Int32[Array, "..."], prompts: Int32[Array, "some width"]
 ) -> Int32[Array, " some"]:
@@ -120,7 +119,7 @@ def resumed_lengths(
     return (whole >= 0).sum(1, dtype=jnp.int32)
 
 
-@functools.partial(_donating, static_argnames="steps")
+@program("steps", donate="slots")
 def step(
     runner: Runner,
     drafter: Drafter | None,
@@ -146,7 +145,7 @@ def step(
     return dataclasses.replace(slots, _table=table), info
 
 
-@_donating
+@program(donate="slots")
 def release(slots: Slots, slot: Int32[Array, ""]) -> tuple[Slots, Any]:
     """`slots_release`, on checked arguments."""
     table, is_released = slots._table, _is_slot(slots, slot)
@@ -157,7 +156,7 @@ def release(slots: Slots, slot: Int32[Array, ""]) -> tuple[Slots, Any]:
     return slots, jax.tree.map(functools.partial(jnp.where, was_held), output, _invalid(output))
 
 
-@jitted()
+@program()
 def propose(drafter: Drafter, slots: Slots, order: Int32[Array, " some"] | None) -> Proposal:
     """`slots_propose`, on checked arguments."""
     _, drafter = slots._loop.with_rows_apart(None, drafter, slots._defaults.inputs)
@@ -185,7 +184,11 @@ def _distinct(index: Int32[Array, " some"], slots: Slots) -> Int32[Array, " some
 def _invalid(output: Any) -> Any:
     """An output of the same shapes that holds no tokens."""
     fills = {"tokens": -1, "scores": -jnp.inf, "finish_reason": FinishReason.INVALID.value}
-    empty = {name: jnp.full_like(part, fills.get(name, 0)) for name, part in vars(output).items()}
+    empty = {
+        name: jnp.full_like(part, fills.get(name, 0))
+        for name, part in vars(output).items()
+        if part is not None
+    }
     return dataclasses.replace(output, **empty)
 
 

@@ -213,7 +213,7 @@ def _verify(
             tree=chain,
             typical=threshold,
             limits=limits,
-            vocab_options=vocab_options,
+            **vocab_options._asdict(),
         )
         return Verdict(**{f.name: getattr(verdict, f.name) for f in dataclasses.fields(Verdict)})
     target, p = _look_up(target_rows, jnp.pad(drafts, ((0, 0), (0, 1))), implementation)

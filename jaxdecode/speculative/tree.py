@@ -98,6 +98,7 @@ def as_typical(threshold: Any) -> Float32[Array, "#batch 2"]:
     return jnp.atleast_2d(pair)
 
 
+@over_devices("target", "vocab_size", "implementation", wide=("target", "draft"), batch_rank=1)
 def judge_tree(
     keys: PRNGKeyArray,
     drafts: Int32[Array, "batch nodes"],
@@ -106,7 +107,9 @@ def judge_tree(
     tree: Tree,
     typical: Float32[Array, "#batch 2"] | None,
     limits: Limits,
-    vocab_options: VocabOptions,
+    vocab_size: int | None,
+    implementation: Implementation | None,
+    axis_name: AxisName,
 ) -> TreeVerdict:
     """`verify_tree` on checked arguments, where `keys[batch, nodes]` depend on the depth alone.
 
@@ -115,7 +118,10 @@ def judge_tree(
 
     `draft` and `target` are `Scores`, or plain pairs of logits and settings.
     """
-    target = Scores._make(target)
+    target, vocab_options = (
+        Scores._make(target),
+        VocabOptions(vocab_size, implementation, axis_name),
+    )
     if typical is not None:
         return _typical(keys, drafts, target, tree, typical, limits, vocab_options)
     if draft is None:
@@ -155,7 +161,7 @@ def _verify(
         draft, target, "logits", vocab_options, draft_shape=drafts.shape, target_shape=drafts.shape
     )
     keys = keys_by_depth(key_per_row(key, batch), _KEY_OFFSET, tree)
-    return judge_tree(keys, drafts, draft, target, tree, typical, limits, vocab_options)
+    return judge_tree(keys, drafts, draft, target, tree, typical, limits, *vocab_options)
 
 
 def _typical(

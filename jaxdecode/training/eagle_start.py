@@ -16,7 +16,7 @@ from jaxtyping import Array, Float32
 
 from jaxdecode.models.architectures.eagle import Eagle
 from jaxdecode.models.architectures.layers import Dense, Norm
-from jaxdecode.models.architectures.llama import rotary_frequencies
+from jaxdecode.models.architectures.rotary import rotary_frequencies
 from jaxdecode.models.io.config import Config
 from jaxdecode.models.io.drafter_files import Target
 from jaxdecode.training.passages import Passages

@@ -40,8 +40,17 @@ def assert_logits(folder, name, tolerance=2e-4, **options):
 
 @pytest.mark.parametrize("name", sorted(TINY.keys() - {"transformers"}))
 def test_logits_equal_transformers(tmp_path, name):
+    """The 40 tokens go far past each window, and past the context that RoPE was stretched from."""
     for config in TINY[name]["configs"]:
         assert_logits(references.write_model(tmp_path, config, parts(name)[1]), name)
+
+
+def test_the_text_model_of_a_gemma_that_also_reads_images(tmp_path):
+    config, tensors = parts("gemma3")
+    tensors = {f"language_model.{name}": tensor for name, tensor in tensors.items()}
+    tensors["vision_tower.vision_model.post_layernorm.weight"] = np.ones(3, "f4")
+    whole = {"model_type": "gemma3", "text_config": config, "vision_config": {}}
+    assert_logits(references.write_model(tmp_path, whole, tensors), "gemma3")
 
 
 def test_shards_in_bfloat16(tmp_path):
@@ -69,7 +78,7 @@ def test_older_exports_with_buffers_and_a_copy_of_the_tied_head(tmp_path):
     ("name", "change", "message"),
     [
         ("llama", {"model_type": "gemma"}, "gemma"),
-        ("llama", {"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        ("llama", {"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ("llama", {"rope_scaling": {"type": "dynamic"}}, "dynamic"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
@@ -81,9 +90,12 @@ def test_older_exports_with_buffers_and_a_copy_of_the_tied_head(tmp_path):
         ("llama", {"num_hidden_layers": 3}, "lacks the tensor layers.2"),
         ("llama", {"attention_bias": False}, "k_proj.bias, which"),
         ("llama", {"tie_word_embeddings": True}, "lm_head.weight, which"),
-        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
-        ("qwen2", {"layer_types": ["sliding_attention"]}, "sliding_attention"),
-        ("mistral", {"sliding_window": 8}, "sliding_window=8"),
+        ("qwen2", {"layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
+        ("qwen3", {"layer_types": ["full_attention"]}, "types of 2 layers"),
+        ("mistral", {"sliding_window": 0}, "sliding_window"),
+        ("linear", {"rope_scaling": {"type": "linear"}}, "factor"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("llama", {"sliding_window": 8}, "sliding_window=8"),
         ("llama", {"attention_chunk_size": 8}, "attention_chunk_size=8"),
         ("llama", {"is_causal": False}, "is_causal=False"),

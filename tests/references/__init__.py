@@ -10,6 +10,8 @@ FOLDER = Path(__file__).parent
 GPT2, SMOLLM = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM_LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 T5, FLAN = "google-t5/t5-small", "google/flan-t5-small"
+BART, WHISPER = "facebook/bart-large-cnn", "openai/whisper-tiny"
+CLIPS = [FOLDER / "english.flac", FOLDER / "german.flac"]
 
 
 def load(name):
@@ -28,6 +30,13 @@ def write_model(folder, config, tensors):
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def tiny_source(config):
+    """What a tiny model's encoder reads: tokens, or a spectrogram."""
+    if config["model_type"] == "whisper":
+        return np.random.RandomState(0).normal(0, 1, (6, 20)).astype("f4")
+    return np.arange(3, 40, 2)
 
 
 def processor_inputs():

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int32
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.attention import Heads
 from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, merge_heads, split_heads
-from jaxdecode.models.architectures.llama import Rotation
+from jaxdecode.models.architectures.rotary import Rope
 from jaxdecode.models.io.config import ACTIVATIONS
 
 
@@ -72,14 +72,14 @@ class Eagle:
     def queries(self, inputs: Hidden, positions: Int32[Array, "batch new"]) -> Heads:
         """Those of some inputs."""
         heads = split_heads(self.query(inputs), self.head_size)
-        return Rotation.at(positions, self.frequencies)(heads)
+        return Rope(self.frequencies).at(positions)(heads)
 
     def keys_and_values(
         self, inputs: Hidden, positions: Int32[Array, "batch new"]
     ) -> tuple[Heads, Heads]:
         """Those of some inputs."""
         key, value = jnp.split(split_heads(self.key_and_value(inputs), self.head_size), 2, axis=2)
-        return Rotation.at(positions, self.frequencies)(key), value
+        return Rope(self.frequencies).at(positions)(key), value
 
     def outputs(self, features: Hidden, attended: Heads) -> Hidden:
         """The rest of the layer. Its output stands in for the next token's feature."""

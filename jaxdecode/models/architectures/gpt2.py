@@ -1,20 +1,29 @@
 """GPT-2 (Radford et al., 2019)."""
 
-import jax.numpy as jnp
+from typing import Any
+
 from jaxtyping import Array, Int32
 
 from jaxdecode._core.arguments import jitted
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.contract.tracing import Attention
-from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, merge_heads, split_heads
-from jaxdecode.models.io.checkpoint import Weights
+from jaxdecode.models.architectures.layers import (
+    Dense,
+    Fused,
+    Hidden,
+    Norm,
+    load_vocabulary,
+    merge_heads,
+    split_heads,
+)
 from jaxdecode.models.io.config import ACTIVATIONS, Config
+from jaxdecode.models.io.layout import Weights
 
 
 @pytree
 class _Block:
     attention_norm: Norm
-    qkv: Dense
+    qkv: Fused
     output: Dense
     mlp_norm: Norm
     up: Dense
@@ -24,9 +33,13 @@ class _Block:
 
     @classmethod
     def load(cls, config: Config, weights: Weights, prefix: str) -> "_Block":
-        def dense(name: str, inputs: int, outputs: int) -> Dense:
-            weight = weights(f"{prefix}.{name}.weight", inputs, outputs)
-            return Dense(weight.T, weights(f"{prefix}.{name}.bias", outputs))
+        def dense(name: str, outputs: int, inputs: int, split: Any) -> Dense:
+            stored = {"has_bias": True, "is_transposed": True}
+            return Dense.load(weights, f"{prefix}.{name}", outputs, inputs, split=split, **stored)
+
+        def qkv() -> Fused:
+            joined = dense("attn.c_attn", 3 * width, width, split="outputs")
+            return Fused.of(weights, [joined.weight], [joined.bias], sizes=(width,) * 3)
 
         width = config.size("n_embd")
         inner = config.size("n_inner", 4 * width)
@@ -34,17 +47,17 @@ class _Block:
             head_size=width // config.size("n_head"),
             activation=config.choice("activation_function", "gelu_new", *ACTIVATIONS),
             attention_norm=_norm(config, weights, f"{prefix}.ln_1"),
-            qkv=dense("attn.c_attn", width, 3 * width),
-            output=dense("attn.c_proj", width, width),
+            qkv=qkv(),
+            output=dense("attn.c_proj", width, width, split="inputs"),
             mlp_norm=_norm(config, weights, f"{prefix}.ln_2"),
-            up=dense("mlp.c_fc", width, inner),
-            down=dense("mlp.c_proj", inner, width),
+            up=dense("mlp.c_fc", inner, width, split="outputs"),
+            down=dense("mlp.c_proj", width, inner, split="inputs"),
         )
 
     @jitted()  # So that it is traced once for all layers.
     def __call__(self, x: Hidden, attention: Attention) -> Hidden:
-        heads = split_heads(self.qkv(self.attention_norm(x)), self.head_size)
-        query, key, value = jnp.split(heads, 3, axis=2)
+        parts = self.qkv(self.attention_norm(x))
+        query, key, value = (split_heads(part, self.head_size) for part in parts)
         x += self.output(merge_heads(attention(query, key, value)))
         return x + self.down(ACTIVATIONS[self.activation](self.up(self.mlp_norm(x))))
 
@@ -63,6 +76,7 @@ class GPT2:
     @classmethod
     def load(cls, config: Config, weights: Weights) -> "GPT2":
         """From Transformers' config and tensors."""
+        config.refuse_windows()
         config.choice("scale_attn_weights", True)
         config.choice("scale_attn_by_inverse_layer_idx", False)
         config.choice("add_cross_attention", False)
@@ -72,10 +86,10 @@ class GPT2:
             blocks=tuple(
                 _Block.load(config, weights, f"h.{i}") for i in range(config.size("n_layer"))
             ),
-            embedding=Dense(weights("wte.weight", vocab, width)),
+            embedding=load_vocabulary(weights, "wte", vocab, width),
             positions=Dense(weights("wpe.weight", max_length, width)),
             norm=_norm(config, weights, "ln_f"),
-            head=None if tied else Dense(weights("lm_head.weight", vocab, width)),
+            head=None if tied else load_vocabulary(weights, "lm_head", vocab, width),
             max_length=max_length,
         )
 

@@ -1,95 +1,151 @@
-"""The Llama family: Llama 1 to 3, SmolLM2, Qwen2, and Mistral without a sliding window."""
+"""Llama 1 to 3 and SmolLM2, and the parts that Mistral, Qwen and Gemma share with them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Int32
 
 from jaxdecode._core.arguments import jitted
 from jaxdecode._core.pytrees import pytree, static
-from jaxdecode.attention import Heads
 from jaxdecode.contract.tracing import Attention
-from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, merge_heads, split_heads
-from jaxdecode.models.io.checkpoint import Weights
+from jaxdecode.models.architectures.layers import (
+    Dense,
+    Fused,
+    Hidden,
+    Norm,
+    load_vocabulary,
+    merge_heads,
+    split_heads,
+)
+from jaxdecode.models.architectures.rotary import Rope, Rotation, head_size
 from jaxdecode.models.io.config import ACTIVATIONS, Config
+from jaxdecode.models.io.layout import Weights
 
 
-class Rotation(NamedTuple):
-    """Rotary position embedding (Su et al., 2021), at the new tokens' positions."""
+class Variant(NamedTuple):
+    """How a relative of Llama differs from it.
 
-    cos: Float32[Array, "batch new 1 half"]
-    sin: Float32[Array, "batch new 1 half"]
+    Attributes:
+      windows: each layer's sliding window, or `None`. By default no layer has one.
+      has_qkv_bias: whether queries, keys and values have a bias, and the output has none.
+      has_qk_norm: whether each head of the queries and keys is normed.
+      has_gain_offset: see `Norm`.
+      scale: of the attention scores, if not the usual one.
+    """
+
+    windows: Sequence[int | None] | None = None
+    has_qkv_bias: bool = False
+    has_qk_norm: bool = False
+    has_gain_offset: bool = False
+    scale: float | None = None
+
+    def norm(self, config: Config, weights: Weights, name: str, size: int | None = None) -> Norm:
+        """An RMSNorm, by default of the model's width."""
+        gain = weights(f"{name}.weight", size or config.size("hidden_size"))
+        return Norm(config.number("rms_norm_eps", 1e-6), gain, has_offset=self.has_gain_offset)
+
+
+@pytree
+class SelfAttention:
+    """Grouped-query attention with rotary positions."""
+
+    qkv: Fused
+    output: Dense
+    query_norm: Norm | None
+    key_norm: Norm | None
+    head_size: int = static()
+    window: int | None = static()
+    scale: float | None = static()
 
     @classmethod
-    def at(cls, positions: Int32[Array, "batch new"], frequencies: tuple[float, ...]) -> "Rotation":
-        """Each pair of a head's numbers turns at its own frequency."""
-        per_position = np.array(frequencies, np.float32).reshape(1, 1, 1, -1)
-        angles = positions[:, :, None, None].astype(jnp.float32) * per_position
-        return cls(jnp.cos(angles), jnp.sin(angles))
+    def load(
+        cls, config: Config, weights: Weights, variant: Variant, layer: int
+    ) -> "SelfAttention":
+        """From Transformers' config and tensors."""
+        prefix, width, size = (
+            f"layers.{layer}.self_attn",
+            config.size("hidden_size"),
+            head_size(config),
+        )
+        heads = config.size("num_attention_heads")
+        groups = config.size("num_key_value_heads", heads)
+        if heads % groups:
+            raise ValueError(f"num_key_value_heads={groups} must divide {heads} heads.")
+        has_bias = config.get("attention_bias", False) and not variant.has_qkv_bias
+        counts = {"q": heads, "k": groups, "v": groups}
+        outputs = {f"{prefix}.{name}_proj": count * size for name, count in counts.items()}
+        query_norm, key_norm = (
+            variant.norm(config, weights, f"{prefix}.{name}", size) if variant.has_qk_norm else None
+            for name in ("q_norm", "k_norm")
+        )
+        return cls(
+            qkv=Fused.load(weights, outputs, width, has_bias=has_bias or variant.has_qkv_bias),
+            output=Dense.load(
+                weights, f"{prefix}.o_proj", width, heads * size, has_bias=has_bias, split="inputs"
+            ),
+            query_norm=query_norm,
+            key_norm=key_norm,
+            head_size=size,
+            window=variant.windows[layer] if variant.windows else None,
+            scale=variant.scale,
+        )
 
-    def __call__(self, x: Heads) -> Heads:
-        a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        turned = [a * self.cos - b * self.sin, b * self.cos + a * self.sin]
-        return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+    def __call__(self, x: Hidden, rotate: Rotation, attention: Attention) -> Hidden:
+        query, key, value = (split_heads(part, self.head_size) for part in self.qkv(x))
+        if self.query_norm and self.key_norm:
+            query, key = self.query_norm(query), self.key_norm(key)
+        seen = attention(rotate(query), rotate(key), value, scale=self.scale, window=self.window)
+        return self.output(merge_heads(seen))
+
+
+@pytree
+class GatedMLP:
+    """A feed-forward layer in which one projection gates another (Shazeer, 2020)."""
+
+    gate_and_up: Fused
+    down: Dense
+    activation: str = static()
+
+    @classmethod
+    def load(cls, config: Config, weights: Weights, layer: int, activation: str) -> "GatedMLP":
+        """From Transformers' config and tensors."""
+        width, inner = config.size("hidden_size"), config.size("intermediate_size")
+        prefix, has_bias = f"layers.{layer}.mlp", config.get("mlp_bias", False)
+        outputs = {f"{prefix}.gate_proj": inner, f"{prefix}.up_proj": inner}
+        return cls(
+            Fused.load(weights, outputs, width, has_bias=has_bias),
+            Dense.load(
+                weights, f"{prefix}.down_proj", width, inner, has_bias=has_bias, split="inputs"
+            ),
+            activation,
+        )
+
+    def __call__(self, x: Hidden) -> Hidden:
+        gate, up = self.gate_and_up(x)
+        return self.down(ACTIVATIONS[self.activation](gate) * up)
 
 
 @pytree
 class _Block:
     attention_norm: Norm
-    qkv: Dense
-    output: Dense
+    attention: SelfAttention
     mlp_norm: Norm
-    gate_and_up: Dense
-    down: Dense
-    heads: int = static()
-    head_size: int = static()
-    activation: str = static()
+    mlp: GatedMLP
 
     @classmethod
-    def load(cls, config: Config, weights: Weights, prefix: str) -> "_Block":
-        def dense(inputs: int, has_bias: bool, outputs: dict[str, int]) -> Dense:
-            """Maps of one input, side by side, since one large product beats several small."""
-
-            def stack(part: str, *more: int) -> Array:
-                parts = [
-                    weights(f"{prefix}.{n}.{part}", size, *more) for n, size in outputs.items()
-                ]
-                return jnp.concatenate(parts)
-
-            return Dense(stack("weight", inputs), stack("bias") if has_bias else None)
-
-        width, inner = config.size("hidden_size"), config.size("intermediate_size")
-        head_size, heads = _head_size(config), config.size("num_attention_heads")
-        groups = config.size("num_key_value_heads", heads)
-        if heads % groups:
-            raise ValueError(f"num_key_value_heads={groups} must divide {heads} heads.")
-        is_qwen, mlp_bias = config.get("model_type") == "qwen2", config.get("mlp_bias", False)
-        attention_bias = config.get("attention_bias", False)
-        counts = {"q": heads, "k": groups, "v": groups}
-        sizes = {f"self_attn.{name}_proj": count * head_size for name, count in counts.items()}
+    def load(cls, config: Config, weights: Weights, variant: Variant, layer: int) -> "_Block":
+        activation = config.choice("hidden_act", "silu", *ACTIVATIONS)
         return cls(
-            heads=heads,
-            head_size=head_size,
-            activation=config.choice("hidden_act", "silu", *ACTIVATIONS),
-            attention_norm=_norm(config, weights, f"{prefix}.input_layernorm"),
-            qkv=dense(width, attention_bias or is_qwen, sizes),
-            output=dense(
-                heads * head_size, attention_bias and not is_qwen, {"self_attn.o_proj": width}
-            ),
-            mlp_norm=_norm(config, weights, f"{prefix}.post_attention_layernorm"),
-            gate_and_up=dense(width, mlp_bias, {"mlp.gate_proj": inner, "mlp.up_proj": inner}),
-            down=dense(inner, mlp_bias, {"mlp.down_proj": width}),
+            attention_norm=variant.norm(config, weights, f"layers.{layer}.input_layernorm"),
+            attention=SelfAttention.load(config, weights, variant, layer),
+            mlp_norm=variant.norm(config, weights, f"layers.{layer}.post_attention_layernorm"),
+            mlp=GatedMLP.load(config, weights, layer, activation),
         )
 
     @jitted()  # So that it is traced once for all layers.
     def __call__(self, x: Hidden, rotate: Rotation, attention: Attention) -> Hidden:
-        heads = split_heads(self.qkv(self.attention_norm(x)), self.head_size)
-        groups = (heads.shape[2] - self.heads) // 2
-        query, key, value = jnp.split(heads, [self.heads, self.heads + groups], axis=2)
-        x += self.output(merge_heads(attention(rotate(query), rotate(key), value)))
-        gate, up = jnp.split(self.gate_and_up(self.mlp_norm(x)), 2, axis=-1)
-        return x + self.down(ACTIVATIONS[self.activation](gate) * up)
+        x += self.attention(self.attention_norm(x), rotate, attention)
+        return x + self.mlp(self.mlp_norm(x))
 
 
 @pytree
@@ -100,22 +156,24 @@ class Llama:
     embedding: Dense
     norm: Norm
     head: Dense | None
-    frequencies: tuple[float, ...] = static()
+    rope: Rope = static()
     max_length: int = static()
 
     @classmethod
-    def load(cls, config: Config, weights: Weights) -> "Llama":
+    def load(cls, config: Config, weights: Weights, variant: Variant | None = None) -> "Llama":
         """From Transformers' config and tensors."""
-        _refuse_sliding_windows(config)
-        vocab, width = config.size("vocab_size"), config.size("hidden_size")
+        variant, rope = variant or Variant(), Rope.of(config)
+        if variant.windows is None:
+            config.refuse_windows()
         depth, tied = config.size("num_hidden_layers"), config.get("tie_word_embeddings", False)
+        shape = config.size("vocab_size"), config.size("hidden_size")
         return cls(
-            max_length=config.size("max_position_embeddings", 2048),
-            frequencies=rotary_frequencies(config),
-            blocks=tuple(_Block.load(config, weights, f"layers.{i}") for i in range(depth)),
-            embedding=Dense(weights("embed_tokens.weight", vocab, width)),
-            norm=_norm(config, weights, "norm"),
-            head=None if tied else Dense(weights("lm_head.weight", vocab, width)),
+            max_length=max(config.size("max_position_embeddings", 2048), rope.length),
+            rope=rope,
+            blocks=tuple(_Block.load(config, weights, variant, i) for i in range(depth)),
+            embedding=load_vocabulary(weights, "embed_tokens", *shape),
+            norm=variant.norm(config, weights, "norm"),
+            head=None if tied else load_vocabulary(weights, "lm_head", *shape),
         )
 
     def __call__(
@@ -124,41 +182,7 @@ class Llama:
         positions: Int32[Array, "batch new"],
         attention: Attention,
     ) -> Hidden:
-        x, rotate = self.embedding.embed(tokens), Rotation.at(positions, self.frequencies)
+        x, rotate = self.embedding.embed(tokens), self.rope.at(positions)
         for block in self.blocks:
             x = block(attention.tap(x), rotate, attention)
         return self.norm(x)
-
-
-def _norm(config: Config, weights: Weights, name: str) -> Norm:
-    gain = weights(f"{name}.weight", config.size("hidden_size"))
-    return Norm(config.number("rms_norm_eps", 1e-6), gain)
-
-
-def _head_size(config: Config) -> int:
-    return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
-
-
-def _refuse_sliding_windows(config: Config) -> None:
-    config.choice("use_sliding_window", False)
-    if config.get("model_type") == "mistral":  # Only an explicit null turns its window off.
-        Config({"sliding_window": 4096, **config.values}).choice("sliding_window", None)
-    for kind in config.get("layer_types", []):
-        Config({"layer_types": kind}).choice("layer_types", "full_attention")
-
-
-def rotary_frequencies(config: Config) -> tuple[float, ...]:
-    """One for each pair of a head's numbers."""
-    # Transformers 5 gathers under one name what earlier versions spread over three.
-    given = config.get("rope_scaling") or config.get("rope_parameters", {})
-    rope = Config({**config.values, "rope_type": given.get("type"), **given})
-    rope.choice("partial_rotary_factor", 1.0)
-    rope.choice("rope_interleaved", False)
-    size = _head_size(config)
-    frequencies = rope.number("rope_theta", 10000.0) ** (-np.arange(0, size, 2) / size)
-    if rope.choice("rope_type", "default", "llama3") == "llama3":
-        # Waves that turn often within the original context stay, and slow ones are stretched.
-        turns = rope.number("original_max_position_embeddings") * frequencies / (2 * np.pi)
-        bounds = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-        frequencies *= np.interp(turns, bounds, (1 / rope.number("factor"), 1))
-    return tuple(frequencies.tolist())

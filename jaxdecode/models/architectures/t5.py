@@ -1,6 +1,6 @@
 """T5 (Raffel et al., 2020), T5 v1.1 and Flan-T5."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,60 +8,30 @@ from jaxtyping import Array, Float, Int32
 
 from jaxdecode._core.arguments import jitted
 from jaxdecode._core.pytrees import pytree, static
-from jaxdecode.attention import Heads, Weighting, attend_to_all
-from jaxdecode.contract.tracing import Attention
-from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, merge_heads, split_heads
-from jaxdecode.models.io.checkpoint import Weights
+from jaxdecode.contract.tracing import Attention, KeysAndValues
+from jaxdecode.models.architectures.encoder_decoder import Bias, Context, Projections, context_for
+from jaxdecode.models.architectures.layers import (
+    Dense,
+    Hidden,
+    Norm,
+    load_vocabulary,
+)
 from jaxdecode.models.io.config import ACTIVATIONS, Config
-
-Bias = Float[Array, "heads 2*reach+1"]
-
-
-class _Encoded(NamedTuple):
-    """The keys and values of an encoder's input, for one layer to attend to."""
-
-    keys: Float[Array, "batch heads length size"]
-    values: Float[Array, "batch heads length size"]
+from jaxdecode.models.io.layout import Weights
 
 
-class _Context(NamedTuple):
-    layers: tuple[_Encoded, ...]
-    lengths: Int32[Array, " batch"]
-
-
-@pytree
-class _Projections:
-    norm: Norm
-    query: Dense
-    key: Dense
-    value: Dense
-    output: Dense
-    head_size: int = static()
-
-    @classmethod
-    def load(cls, config: Config, weights: Weights, prefix: str, name: str) -> "_Projections":
-        head_size, width = config.size("d_kv"), config.size("d_model")
-        inner, norm = (
-            head_size * config.size("num_heads"),
-            _norm(config, weights, f"{prefix}.layer_norm"),
-        )
-        query, key, value = (
-            Dense(weights(f"{prefix}.{name}.{part}.weight", inner, width)) for part in "qkv"
-        )
-        output = Dense(weights(f"{prefix}.{name}.o.weight", width, inner))
-        return cls(norm, query, key, value, output, head_size)
-
-    def heads(self, x: Hidden, *maps: Dense) -> list[Heads]:
-        return [split_heads(dense(x), self.head_size) for dense in maps]
-
-    def keys_and_values(self, x: Hidden) -> _Encoded:
-        keys, values = self.heads(x, self.key, self.value)
-        return _Encoded(keys.swapaxes(1, 2), values.swapaxes(1, 2))
-
-    def over(self, encoded: _Encoded, x: Hidden, lengths: Array, bias: Bias | None) -> Hidden:
-        [query], weighting = self.heads(x, self.query), Weighting(scale=1.0, bias=bias)
-        seen = attend_to_all(query, encoded.keys, encoded.values, lengths, weighting)
-        return self.output(merge_heads(seen))
+def _projections(config: Config, weights: Weights, prefix: str, name: str) -> Projections:
+    head_size, width = config.size("d_kv"), config.size("d_model")
+    inner, norm = (
+        head_size * config.size("num_heads"),
+        _norm(config, weights, f"{prefix}.layer_norm"),
+    )
+    query, key, value = (
+        Dense.load(weights, f"{prefix}.{name}.{part}", inner, width, split="outputs")
+        for part in "qkv"
+    )
+    output = Dense.load(weights, f"{prefix}.{name}.o", width, inner, split="inputs")
+    return Projections(norm, query, key, value, output, head_size, scale=1.0)
 
 
 @pytree
@@ -74,8 +44,10 @@ class _FeedForward:
 
     @classmethod
     def load(cls, config: Config, weights: Weights, prefix: str) -> "_FeedForward":
-        def dense(name: str, *shape: int) -> Dense:
-            return Dense(weights(f"{prefix}.DenseReluDense.{name}.weight", *shape))
+        def dense(name: str, outputs: int, inputs: int, split: Any = "outputs") -> Dense:
+            return Dense.load(
+                weights, f"{prefix}.DenseReluDense.{name}", outputs, inputs, split=split
+            )
 
         kind = config.choice("feed_forward_proj", "relu", "gelu", "gated-gelu", "gated-silu")
         usual = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
@@ -86,7 +58,7 @@ class _FeedForward:
             norm=_norm(config, weights, f"{prefix}.layer_norm"),
             up=dense("wi_0" if is_gated else "wi", inner, width),
             linear=dense("wi_1", inner, width) if is_gated else None,
-            down=dense("wo", width, inner),
+            down=dense("wo", width, inner, split="inputs"),
         )
 
     def __call__(self, x: Hidden) -> Hidden:
@@ -97,15 +69,15 @@ class _FeedForward:
 
 @pytree
 class _Block:
-    own: _Projections
-    cross: Any  # `_Projections` in the decoder.
+    own: Projections
+    cross: Any  # `Projections` in the decoder.
     feed_forward: _FeedForward
 
     @classmethod
     def load(cls, config: Config, weights: Weights, prefix: str, is_decoder: bool) -> "_Block":
-        own, cross = _Projections.load(config, weights, f"{prefix}.0", "SelfAttention"), None
+        own, cross = _projections(config, weights, f"{prefix}.0", "SelfAttention"), None
         if is_decoder:
-            cross = _Projections.load(config, weights, f"{prefix}.1", "EncDecAttention")
+            cross = _projections(config, weights, f"{prefix}.1", "EncDecAttention")
         return cls(own, cross, _FeedForward.load(config, weights, f"{prefix}.{1 + is_decoder}"))
 
     @jitted()  # So that it is traced once for all layers.
@@ -116,12 +88,10 @@ class _Block:
 
     @jitted()
     def decode(
-        self, x: Hidden, attention: Attention, bias: Bias, encoded: _Encoded, lengths: Array
+        self, x: Hidden, attention: Attention, bias: Bias, encoded: KeysAndValues, lengths: Array
     ) -> Hidden:
-        own = self.own
-        query, key, value = own.heads(own.norm(x), own.query, own.key, own.value)
-        x += own.output(merge_heads(attention(query, key, value, scale=1.0, bias=bias)))
-        x += self.cross.over(encoded, self.cross.norm(x), lengths, bias=None)
+        x += self.own.causal(self.own.norm(x), attention, bias)
+        x += self.cross.over(encoded, self.cross.norm(x), lengths)
         return x + self.feed_forward(x)
 
 
@@ -165,6 +135,7 @@ class T5:
     @classmethod
     def load(cls, config: Config, weights: Weights) -> "T5":
         """From Transformers' config and tensors."""
+        config.refuse_windows()
         vocab, width = config.size("vocab_size"), config.size("d_model")
         depth = config.size("num_decoder_layers", config.size("num_layers"))
         # Transformers 5 calls every T5 tied, and records in a setting of its own which ones are.
@@ -174,15 +145,15 @@ class T5:
         return cls(
             decoder=_Stack.load(config, weights, "decoder", depth),
             encoder=_Stack.load(config, weights, "encoder", config.size("num_layers")),
-            embedding=Dense(weights("shared.weight", vocab, width)),
-            head=Dense(weights("lm_head.weight", vocab, width)) if has_head else None,
+            embedding=load_vocabulary(weights, "shared", vocab, width),
+            head=load_vocabulary(weights, "lm_head", vocab, width) if has_head else None,
             start=config.get("decoder_start_token_id", config.get("pad_token_id", 0)),
             scale=width**-0.5 if tied else 1.0,
         )
 
     def encode(
         self, prompts: Int32[Array, "batch length"], inputs: Any
-    ) -> tuple[Int32[Array, "batch 1"], _Context]:
+    ) -> tuple[Int32[Array, "batch 1"], Context]:
         """The decoder's first tokens, and what it attends to."""
         if inputs is not None:
             raise TypeError("T5 reads only tokens. Leave out inputs=.")
@@ -190,16 +161,15 @@ class T5:
         lengths = (prompts >= 0).sum(1, dtype=jnp.int32)
         for block in self.encoder.blocks:
             x = block.encode(x, lengths, bias)
-        x = self.encoder.norm(x)
-        layers = tuple(block.cross.keys_and_values(x) for block in self.decoder.blocks)
-        return jnp.full_like(prompts[:, :1], self.start), _Context(layers, lengths)
+        context = context_for(self.decoder.blocks, self.encoder.norm(x), lengths)
+        return jnp.full_like(prompts[:, :1], self.start), context
 
     def __call__(
         self,
         tokens: Int32[Array, "batch new"],
         positions: Array,
         attention: Attention,
-        context: _Context,
+        context: Context,
     ) -> Hidden:
         x, bias = self.embedding.embed(tokens), self.decoder.bias(two_sided=False)
         for block, encoded in zip(self.decoder.blocks, context.layers, strict=True):

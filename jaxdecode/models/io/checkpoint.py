@@ -1,15 +1,13 @@
-"""Where a model's weights come from: safetensors files, or a random generator."""
+"""The tensors in a model's safetensors files."""
 
-import itertools
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Float
 
 from jaxdecode.models.io.hub import Repository
 from jaxdecode.models.io.tensor_files import Stored, open_safetensors
@@ -17,43 +15,20 @@ from jaxdecode.models.io.tensor_files import Stored, open_safetensors
 _PYTORCH_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
-class Weights(Protocol):
-    """Gives a model's tensors, by their names in Transformers."""
-
-    def __call__(self, name: str, *shape: int) -> Float[Array, "..."]: ...
-
-    def __contains__(self, name: str) -> bool: ...
-
-
-class RandomWeights:
-    """Matrices scaled by their fan-in, and vectors near 1 for gains and near 0 for biases."""
-
-    def __init__(self, key: PRNGKeyArray, dtype: Any) -> None:
-        self._key, self._dtype, self._numbers = key, dtype, itertools.count()
-
-    def __call__(self, name: str, *shape: int) -> Float[Array, "..."]:
-        key = jax.random.fold_in(self._key, next(self._numbers))
-        noise = jax.random.normal(key, shape, self._dtype)
-        if len(shape) > 1:
-            return noise * shape[-1] ** -0.5
-        return 0.1 * noise + (0 if name.endswith("bias") else 1)
-
-    def __contains__(self, name: str) -> bool:
-        return True
+# What only some exports put before a tensor's name.
+_PREFIXES = re.compile(r"^(model\.|transformer\.|language_model\.)+")
+_EMBEDDINGS = ("wte.weight", "embed_tokens.weight", "shared.weight")
 
 
 class Checkpoint:
-    """The tensors of `model.safetensors` or of its shards, which are fetched on first use.
-
-    Names lose a leading `model.` or `transformer.`, which only some exports have.
-    """
+    """The tensors of `model.safetensors` or of its shards, which are fetched on first use."""
 
     def __init__(self, repository: Repository, dtype: Any) -> None:
         self._repository, self._dtype = repository, dtype
         self._index: dict[str, Stored] = {}
         self._used: set[str] = set()
 
-    def __call__(self, name: str, *shape: int) -> Float[Array, "..."]:
+    def read(self, name: str, shape: tuple[int, ...]) -> Float[np.ndarray, "..."]:
         """A tensor, which must have the shape that the config implies."""
         if name not in self._tensors():
             raise ValueError(f"The checkpoint of {self._repository} lacks the tensor {name}.")
@@ -63,9 +38,9 @@ class Checkpoint:
                 f"The tensor {name} has shape {tensor.shape}, but config.json implies {shape}."
             )
         self._used.add(name)
-        return jnp.asarray(tensor.astype(self._dtype, copy=False))
+        return tensor.astype(self._dtype, copy=False)
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._tensors()
 
     def check_all_used(self, is_derived: Callable[[str], bool]) -> None:
@@ -78,7 +53,7 @@ class Checkpoint:
                 )
 
     def _is_tied_copy(self, name: str) -> bool:
-        embeddings = self._used & {"wte.weight", "embed_tokens.weight", "shared.weight"}
+        embeddings = [each for each in self._used if each.endswith(_EMBEDDINGS)]
         return any(np.array_equal(self._read(name), self._read(other)) for other in embeddings)
 
     def _read(self, name: str) -> np.ndarray:
@@ -88,7 +63,7 @@ class Checkpoint:
         if not self._index:
             for path in weight_files(self._repository):
                 for name, tensor in open_safetensors(path)[0].items():
-                    self._index[name.removeprefix("model.").removeprefix("transformer.")] = tensor
+                    self._index[_PREFIXES.sub("", name)] = tensor
         return self._index
 
 

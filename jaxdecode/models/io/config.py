@@ -46,3 +46,30 @@ class Config:
             supported = ", ".join(dict.fromkeys(map(repr, (default, *others))))
             raise ValueError(f"{name}={value!r} is not supported. jaxdecode handles: {supported}.")
         return value
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """The same, with these values for the settings that are absent."""
+        return Config({**self.values, **{n: self.get(n, value) for n, value in defaults.items()}})
+
+    def windows(self, slides: Callable[[int], bool]) -> list[int | None]:
+        """Each layer's sliding window. `slides` picks the layers, unless `layer_types` does."""
+        # Only an explicit null turns the window off.
+        is_off = self.values.get("sliding_window", 4096) is None
+        window, depth = (
+            None if is_off else self.size("sliding_window", 4096),
+            self.size("num_hidden_layers"),
+        )
+        if (kinds := self.get("layer_types")) is None:
+            return [window if slides(layer) else None for layer in range(depth)]
+        if not isinstance(kinds, list) or len(kinds) != depth:
+            raise ValueError(f"layer_types must list the types of {depth} layers, got {kinds!r}.")
+        for kind in kinds:
+            others = () if is_off else ("sliding_attention",)
+            Config({"layer_types": kind}).choice("layer_types", "full_attention", *others)
+        return [window if kind == "sliding_attention" else None for kind in kinds]
+
+    def refuse_windows(self) -> None:
+        """For a model that has none. Transformers' cache would heed one, and its layers not."""
+        self.choice("sliding_window", None)
+        for kind in self.get("layer_types", []):
+            Config({"layer_types": kind}).choice("layer_types", "full_attention")

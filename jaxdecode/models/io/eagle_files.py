@@ -17,7 +17,7 @@ from jaxdecode.drafters.eagle import EagleDrafter
 from jaxdecode.drafters.interface import AnyTree
 from jaxdecode.models.architectures.eagle import Eagle
 from jaxdecode.models.architectures.layers import Dense, Norm
-from jaxdecode.models.architectures.llama import rotary_frequencies
+from jaxdecode.models.architectures.rotary import rotary_frequencies
 from jaxdecode.models.io.config import ACTIVATIONS, Config
 from jaxdecode.models.io.drafter_files import Format, Target, open_tensors
 from jaxdecode.models.io.hub import Name, Repository

@@ -41,6 +41,11 @@ class Repository:
         place = f"{self.name}/{self.subfolder}" if self.subfolder else os.fspath(self.name)
         return f"{place} at {self.revision}" if self.revision else place
 
+    def absolute(self) -> "Repository":
+        """The same, whatever the working directory is later."""
+        is_local = self._local_path().is_dir()
+        return dataclasses.replace(self, name=self._local_path().absolute()) if is_local else self
+
     def find(self, filename: str) -> Path | None:
         """The path of a file, downloaded if need be. `None` only if there is no such file."""
         relative = self._relative(filename)

@@ -15,8 +15,14 @@ _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_BYTE_FALLBACK: tuple[Json, ...] = (
+    {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
+    {"type": "ByteFallback"},
+    {"type": "Fuse"},
+)
 # The class of a model whose files name none.
 _USUAL_CLASS = {"gpt2": "GPT2", "qwen2": "Qwen2", "qwen3": "Qwen2", "t5": "T5"}
+_USUAL_CLASS |= {"gemma3": "Gemma", "gemma3_text": "Gemma"}
 
 
 def rebuild(spec: Json, config: Json, model_config: Mapping[str, Any]) -> tuple[Json, Json]:
@@ -65,11 +71,7 @@ def _qwen2(spec: Json, config: Json) -> Json:
 
 
 def _llama(spec: Json, config: Json) -> Json:
-    decoders: list[Json] = [
-        {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
-        {"type": "ByteFallback"},
-        {"type": "Fuse"},
-    ]
+    decoders = list(_BYTE_FALLBACK)
     if config.get("add_prefix_space") is False:
         scheme = "never"
     else:
@@ -81,6 +83,15 @@ def _llama(spec: Json, config: Json) -> Json:
         "normalizer": None,
         "pre_tokenizer": _metaspace(scheme, split=False),
         "decoder": {"type": "Sequence", "decoders": decoders},
+    }
+
+
+def _gemma(spec: Json, config: Json) -> Json:
+    return {
+        "model": _bpe(spec) | {"fuse_unk": True, "byte_fallback": True},
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE},
+        "pre_tokenizer": None,
+        "decoder": {"type": "Sequence", "decoders": list(_BYTE_FALLBACK)},
     }
 
 
@@ -110,6 +121,7 @@ def _metaspace(scheme: str, split: bool) -> Json:
 
 # Each class's rules, and the special tokens that it has unless the settings name others.
 _CLASSES: dict[str | None, tuple[Callable[[Json, Json], Json], dict[str, str]]] = {
+    "Gemma": (_gemma, {name: f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}),
     "GPT2": (_gpt2, dict.fromkeys(["bos", "eos", "unk"], "<|endoftext|>")),
     "Llama": (_llama, {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}),
     "Qwen2": (_qwen2, dict.fromkeys(["eos", "unk", "pad"], "<|endoftext|>")),

@@ -1,0 +1,183 @@
+"""Running a loop on a mesh of devices.
+
+Inside a loop every mesh axis is automatic, so that an architecture needs no annotations and the
+compiler partitions its matrix products. What the compiler would partition badly runs under
+`shard_map`: attention, by rows and heads, and the steps, by rows and vocabulary.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# The fields of results and states that are large, and so stay split by rows when a call returns.
+# All else is replicated, so that any process can index it and read it.
+_LARGE = {"cache", "_cache", "_drafter", "_history", "hidden", "kept", "kept_bitmask"}
+_LOGITS = {"logits", "_logits"}
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class MeshAxes:
+    """The names of the mesh axes that split the batch and the weights."""
+
+    data: str = "data"
+    model: str = "model"
+
+    @classmethod
+    def of(cls, names: Any) -> "MeshAxes":
+        """Checks a caller's `mesh_axes`."""
+        is_pair = isinstance(names, tuple | list) and len(names) == 2
+        if not (is_pair and all(isinstance(name, str) for name in names) and names[0] != names[1]):
+            raise ValueError(
+                f"mesh_axes must be two different names, as in ('data', 'model'), got {names!r}."
+            )
+        return cls(*names)
+
+
+class Placement(NamedTuple):
+    """The mesh that a loop is being traced for."""
+
+    mesh: AbstractMesh
+    axes: MeshAxes
+
+    def data(self, size: int) -> str | None:
+        """The axis that splits a batch of this size, if it can."""
+        return self._dividing(self.axes.data, size)
+
+    def model(self, size: int) -> str | None:
+        """The axis that splits so many heads or tokens of the vocabulary, if it can."""
+        return self._dividing(self.axes.model, size)
+
+    def _dividing(self, name: str, size: int) -> str | None:
+        devices = self.mesh.shape.get(name, 1)
+        return name if devices > 1 and size and not size % devices else None
+
+
+# Unlike a plain context variable, this is part of the key of `jit`'s cache.
+_axes = jax.make_user_context(None)
+
+
+def placement() -> Placement | None:
+    """`None` outside a loop, inside a `shard_map`, and on a mesh with neither of the two axes."""
+    axes, mesh = _axes.value, jax.sharding.get_abstract_mesh()
+    if axes is None or mesh.manual_axes or not {axes.data, axes.model} & set(mesh.axis_names):
+        return None
+    return Placement(mesh, axes)
+
+
+def program(
+    *static: str, donate: str | None = None
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """`jitted`, for a function that runs on whatever mesh its arguments are on."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        @functools.wraps(function)
+        def call(*args: Any, **keywords: Any) -> Any:
+            mesh = _mesh_of((args, keywords))
+            if mesh is None or _axes.value is not None:
+                return function(*args, **keywords)
+            return _run_on(mesh, function, args, keywords)
+
+        return jax.jit(call, static_argnames=static, donate_argnames=donate)
+
+    return cast(Any, decorate)
+
+
+def by_rows(array: Result) -> Result:
+    """Asks for an array to be split along its first axis, and along no other."""
+    if (on := placement()) is None:
+        return array
+    return lax.with_sharding_constraint(array, P(on.data(jnp.shape(array)[0])))  # type: ignore[arg-type]
+
+
+def by_rows_and_heads(
+    function: Callable[..., Result], batch: int, heads: int, result_like: Any
+) -> Callable[..., Result]:
+    """Runs `function(operands, per_head)` on each device's own rows and heads.
+
+    Each array of `operands` is a scalar or leads with rows. One of four or more axes has heads as
+    its third, as queries and the cache do. Each array of `per_head` leads with heads.
+    """
+    if (on := placement()) is None:
+        return function
+    data, model = on.data(batch), on.model(heads)
+
+    def specs(tree: Any) -> Any:
+        def spec(leaf: Any) -> P:
+            rank = jnp.ndim(leaf)
+            return P(data, None, model) if rank >= 4 else P(data) if rank else P()
+
+        return jax.tree.map(spec, tree)
+
+    def call(operands: Any, per_head: Any = None) -> Result:
+        given = {"in_specs": (specs(operands), P(model)), "out_specs": specs(result_like)}
+        return jax.shard_map(function, check_vma=False, **given)(operands, per_head)
+
+    return call
+
+
+def spans_processes(tree: Any) -> bool:
+    """Whether other processes hold parts of these arrays, and so must make the very same calls."""
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    return any(not isinstance(x, jax.core.Tracer) and not x.is_fully_addressable for x in arrays)
+
+
+def _mesh_of(tree: Any) -> AbstractMesh | None:
+    """`None` on one device, and under the caller's own `shard_map`."""
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+    mesh = next((each for each in meshes if not each.empty), None)
+    return None if mesh is None or mesh.manual_axes else mesh
+
+
+def _run_on(mesh: AbstractMesh, function: Callable[..., Any], args: Any, keywords: Any) -> Any:
+    automatic = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+    nodes = jax.tree.leaves((args, keywords), is_leaf=lambda node: isinstance(node, MeshAxes))
+    on = Placement(automatic, next((n for n in nodes if isinstance(n, MeshAxes)), MeshAxes()))
+
+    def enter(leaf: Any) -> Any:
+        is_typed = isinstance(leaf, jax.Array) and mesh.explicit_axes
+        return jax.reshard(leaf, NamedSharding(automatic, P())) if is_typed else leaf
+
+    def pin(path: Any, leaf: Any) -> Any:
+        spec, is_certain = _spec(on, path, jnp.shape(leaf))
+        return lax.with_sharding_constraint(leaf, spec) if is_certain else leaf
+
+    def leave(path: Any, leaf: Any) -> Any:
+        names = _spec(on, path, jnp.shape(leaf))[0]
+        spec = P(*(name if name in mesh.explicit_axes else None for name in names))
+        return jax.reshard(leaf, NamedSharding(mesh, spec))
+
+    with jax.sharding.use_abstract_mesh(automatic), _axes(on.axes):
+        args, keywords = jax.tree.map(enter, (args, keywords))
+        result = jax.tree.map_with_path(pin, function(*args, **keywords))
+    if not mesh.explicit_axes:
+        return result
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.tree.map_with_path(leave, result)
+
+
+def _spec(on: Placement, path: Any, shape: tuple[int, ...]) -> tuple[P, bool]:
+    """How a leaf of a result is split, and whether its layout is known well enough to insist.
+
+    A model's own cache may have its rows and heads anywhere. Explicit axes still need an answer.
+    """
+    names = [getattr(key, "name", None) for key in path]
+    if len(shape) < 2 or not (_LARGE | _LOGITS) & set(names):
+        return P(), True
+    rows = on.data(shape[0])
+    if names[-1] in _LOGITS:
+        return P(rows, *[None] * (len(shape) - 2), on.model(shape[-1])), True
+    if names[-1] in ("keys", "values") and len(shape) == 5:
+        return P(rows, None, on.model(shape[2])), True
+    return P(rows), False
