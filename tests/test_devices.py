@@ -14,7 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdecode as jd
-from tests import rows
+from tests import folders, rows
 from tests.processors import oracle
 from tests.test_package import ROOT
 
@@ -144,12 +144,13 @@ def test_automatic_axes_a_callers_shard_map_and_gradients():
     assert_same(found, gradient(wide))
 
 
-def test_two_processes():
+def test_two_processes(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "tests.two_processes", str(port)]
-    workers = [subprocess.Popen([*command, str(rank)], cwd=ROOT) for rank in range(2)]
+    folder = folders.write(tmp_path)
+    workers = [subprocess.Popen([*command, str(rank), folder], cwd=ROOT) for rank in range(2)]
     try:
         assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
     finally:

@@ -162,12 +162,13 @@ def _map(
             ],
         )
 
-    def local(arrays: dict[str, Any], places: Any) -> Any:
+    def local(shares: dict[str, Any], places: Any) -> Any:
+        shares = jax.tree.map(_empty_again, shares, arrays)
         if places is not None:
-            arrays = arrays | {"key": fold_places(arrays["key"], places)}
-        return step(**arrays, **options)
+            shares = shares | {"key": fold_places(shares["key"], places)}
+        return step(**shares, **options)
 
-    mesh, given = layout.mesh, (arrays, places)
+    mesh, given = layout.mesh, (jax.tree.map(_never_empty, arrays), places)
     in_specs = {name: specs(name, value) for name, value in arrays.items()}, specs("", places)
     out_specs = jax.tree.leaves(in_specs[0][wide[0]])[0] if wide_result else P(*layout.batch)
     kinds = dict(zip(mesh.axis_names, mesh.axis_types, strict=True))
@@ -181,3 +182,15 @@ def _map(
     return jax.shard_map(
         local, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=manual
     )(*given)
+
+
+def _never_empty(leaf: Any) -> Any:
+    """XLA crashes on a `shard_map` that is given an empty array, such as a chain of no drafts."""
+    shape = jnp.shape(leaf)
+    return jnp.zeros([size or 1 for size in shape], leaf.dtype) if 0 in shape else leaf
+
+
+def _empty_again(share: Any, whole: Any) -> Any:
+    if 0 not in jnp.shape(whole):
+        return share
+    return share[tuple(slice(None if size else 0) for size in whole.shape)]

@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxdecode._core.arguments import check_scores
+from jaxdecode._core.indexing import get_in_rows
 from jaxdecode._core.mesh import MeshAxes, by_rows
 from jaxdecode._core.prompts import pad_on_the_right
 from jaxdecode._core.pytrees import pytree, reveal_constants, static
@@ -67,7 +68,7 @@ class Decoder(Runner):
             filled = old.own.append(result.layers, counts)
 
         def at_last(array: Array) -> Array:
-            return array[jnp.arange(len(array), dtype=jnp.int32), jnp.maximum(counts - 1, 0), None]
+            return get_in_rows(array, jnp.maximum(counts - 1, 0)[:, None], 0)
 
         logits = self.logits(jax.tree.map(at_last, result.output))[:, 0]
         hidden = self._hidden(result)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
+from jaxdecode._core.indexing import get_in_rows, set_in_rows
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.contract.door import as_runner
 from jaxdecode.contract.protocols import Cache, SpeculativeModel
@@ -16,7 +17,6 @@ from jaxdecode.drafters.interface import Draft, DraftRequest
 from jaxdecode.reductions import vary_like
 from jaxdecode.sampling.draw import sample
 from jaxdecode.speculative.candidates import sample_distinct
-from jaxdecode.speculative.paths import at_nodes
 from jaxdecode.speculative.verdict import count_leading
 from jaxdecode.trees.dynamic import DynamicTree
 from jaxdecode.trees.tree import Tree, check_tree, prune
@@ -83,10 +83,10 @@ class ModelDrafter:
         agreed = jnp.minimum(count_leading(state.tokens == tokens), state.count)
         agreed = jnp.clip(request.lengths - 1, 0, agreed)
         state = _DraftState(runner.drop(state.cache, state.count - agreed), tokens, agreed)
-        rows = jnp.arange(len(tokens), dtype=jnp.int32)
 
         def next_logits(state: _DraftState) -> tuple[Float[Array, "batch vocab"], Cache]:
-            logits, _, cache = runner.decode(state.tokens[rows, state.count], state.cache)
+            token = get_in_rows(state.tokens, state.count)
+            logits, _, cache = runner.decode(token, state.cache)
             return _fit(logits, request.vocab_size), cache
 
         def is_behind(state: _DraftState) -> Bool[Array, " batch"]:
@@ -104,11 +104,11 @@ class ModelDrafter:
             place = jnp.where(drafts, place, request.max_drafts)
             after = jnp.where(drafts, state.count + 1, tokens.shape[1])
             return Draft(
-                draft.tokens.at[rows, place].set(token, mode="drop"),
-                draft.logits.at[rows, place].set(logits, mode="drop"),
+                set_in_rows(draft.tokens, place, token),
+                set_in_rows(draft.logits, place, logits),
             ), _DraftState(
                 runner.drop(cache, (~moves).astype(jnp.int32)),
-                state.tokens.at[rows, after].set(token, mode="drop"),
+                set_in_rows(state.tokens, after, token),
                 state.count + moves.astype(jnp.int32),
             )
 
@@ -173,7 +173,7 @@ def _grow(runner: Runner, cache: Cache, request: DraftRequest, tree: Tree) -> tu
         drawn = children[rows, tree.parents, sibling_index]
         return jnp.where(tree.depths == depth + 1, drawn, tokens), logits, cache
 
-    tokens = jnp.where(index == 0, at_nodes(request.tokens, request.lengths - 1)[:, None], -1)
+    tokens = jnp.where(index == 0, get_in_rows(request.tokens, request.lengths - 1)[:, None], -1)
     blank = tokens, jnp.zeros_like(jax.eval_shape(read, tokens, cache)[0]), cache
     start = vary_like(blank, (request, cache))
     tokens, logits, cache = lax.fori_loop(jnp.int32(0), request.counts.max(), fill, start)

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
+from jaxdecode._core.indexing import get_in_rows
 from jaxdecode._core.pytrees import pytree
 from jaxdecode.attention import Heads, Past, Segment, Weighting, attend
 from jaxdecode.contract.kv_cache import Filled
 from jaxdecode.contract.tracing import KeysAndValues
 from jaxdecode.drafters.growing import Frontier, Guesses, best_guesses, frontier_width, grow
 from jaxdecode.drafters.interface import AnyTree, Draft, DraftRequest
-from jaxdecode.speculative.paths import at_nodes
 from jaxdecode.trees.tree import check_tree
 
 _LAYER = "eagle"
@@ -75,7 +75,7 @@ class EagleDrafter:
         positions = jnp.indices(tokens.shape, jnp.int32)[1]
         layers = _cached(self.layer, jnp.roll(tokens, -1, axis=1), features, positions)
         cache = Filled.of(layers, pairs, slots=prompts.shape[1] + max_new_tokens)
-        return _State(cache, at_nodes(features, pairs, 0))
+        return _State(cache, get_in_rows(features, pairs, 0))
 
     def propose(self, state: _State, request: DraftRequest) -> tuple[Draft, _State]:
         """See `Drafter`."""
@@ -95,8 +95,8 @@ class EagleDrafter:
                 return lax.dynamic_slice_in_dim(whole, frontier.depth * width, width, axis=1)
 
             itself = take(jnp.eye(len(nodes), dtype=bool)[None])
-            ancestors = at_nodes(old.ancestors, frontier.parents, False) | itself
-            features = at_nodes(old.features, frontier.parents, 0)
+            ancestors = get_in_rows(old.ancestors, frontier.parents, False) | itself
+            features = get_in_rows(old.features, frontier.parents, 0)
             inputs = layer.inputs(frontier.tokens, features)
             query = layer.queries(inputs, take(positions))
             key, value = layer.keys_and_values(inputs, take(positions))
@@ -134,7 +134,7 @@ def observe(
     features = jnp.concatenate([state.feature[:, None], drafter.layer.features(hidden)], axis=1)
     positions = state.cache.lengths[:, None] + jnp.indices(tokens.shape, jnp.int32)[1]
     layers = _cached(drafter.layer, tokens, features[:, :-1], positions)
-    return _State(state.cache.append(layers, counts), at_nodes(features, counts, 0))
+    return _State(state.cache.append(layers, counts), get_in_rows(features, counts, 0))
 
 
 def _cached(layer: Any, tokens: Array, features: Array, positions: Array) -> dict[str, Any]:

@@ -8,13 +8,13 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 from jaxdecode import reductions
+from jaxdecode._core.indexing import get_in_rows
 from jaxdecode._core.sharding import over_devices
 from jaxdecode.drafters.interface import AnyTree, Draft, DraftRequest
 from jaxdecode.reductions import AxisName, Implementation, vary_like
 from jaxdecode.sampling.batch import VocabOptions, flatten
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.speculative.candidates import temperature_of
-from jaxdecode.speculative.paths import at_nodes
 from jaxdecode.trees.dynamic import DynamicTree
 from jaxdecode.trees.tree import Tree
 
@@ -89,7 +89,7 @@ def grow(request: DraftRequest, expand: Expand, carry: Any, unroll: bool = False
     """
     tree = request.tree
     assert tree is not None
-    newest = at_nodes(request.tokens, request.lengths - 1)
+    newest = get_in_rows(request.tokens, request.lengths - 1)
     tokens = jnp.pad(newest[:, None], ((0, 0), (0, frontier_width(tree) - 1)), constant_values=-1)
     root = Frontier(jnp.int32(0), tokens, parents=jnp.zeros_like(tokens))
 
@@ -111,7 +111,7 @@ def _fill(tree: Tree, root: Frontier, expand: Expand, carry: Any, over_levels: A
         nodes[:, None] < nodes[..., None]
     )
     places = (is_before & has_children[:, None]).sum(2, dtype=jnp.int32)
-    parent_places = at_nodes(places, tree.parents, 0)
+    parent_places = get_in_rows(places, tree.parents, 0)
 
     def level(state: tuple[Any, Frontier, Array]) -> tuple[Any, Frontier, Array]:
         carry, frontier, tokens = state
@@ -161,7 +161,9 @@ def _choose(
             parents=found.parents.at[:, frontier.depth].set(jnp.repeat(frontier_ids, children, 1)),
         )
         best_scores, best = lax.top_k(scores, tree.width)
-        following = Frontier(frontier.depth + 1, at_nodes(tokens, best), parents=best // children)
+        following = Frontier(
+            frontier.depth + 1, get_in_rows(tokens, best), parents=best // children
+        )
         return carry, following, best_scores, frontier.depth * shape[2] + best, found
 
     nothing = jnp.full(shape, -1, jnp.int32)
@@ -171,14 +173,14 @@ def _choose(
     scores, tokens, parents = (part.reshape(batch, -1) for part in found)
     # Ties go to the earlier level, so each node comes after its parent.
     scores, kept = lax.top_k(scores, min(tree.num_nodes - 1, scores.shape[1]))
-    is_parent = at_nodes(parents, kept)[..., None] == kept[:, None]
+    is_parent = get_in_rows(parents, kept)[..., None] == kept[:, None]
     parents = jnp.where(is_parent, 1 + jnp.indices(is_parent.shape, jnp.int32)[2], 0).max(2)
 
     def after_root(values: Int32[Array, "batch kept"]) -> Int32[Array, "batch nodes"]:
         padding = (0, 0), (1, tree.num_nodes - 1 - kept.shape[1])
         return jnp.pad(jnp.where(scores > -jnp.inf, values, -1), padding, constant_values=-1)
 
-    return Draft(after_root(at_nodes(tokens, kept)), parents=after_root(parents))
+    return Draft(after_root(get_in_rows(tokens, kept)), parents=after_root(parents))
 
 
 @over_devices("logits", "k", "implementation", batch_rank=1)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32
 
+from jaxdecode._core.indexing import set_in_rows
 from jaxdecode._core.pytrees import pytree
 from jaxdecode._core.stopping import is_eos
 
@@ -126,7 +127,7 @@ def append(
     A row that `ends` with no EOS, stop sequence or spent budget has met invalid logits.
     """
     used = (tokens >= 0) & ~output.done[:, None]
-    rows, offsets = jnp.indices(tokens.shape, jnp.int32)
+    offsets = jnp.indices(tokens.shape, jnp.int32)[1]
     places = jnp.where(used, output.lengths[:, None] + offsets, output.tokens.shape[1])
     lengths = output.lengths + used.sum(1, dtype=jnp.int32)
     reason = _first_reason(
@@ -137,10 +138,7 @@ def append(
     )
     added = {"tokens": tokens, "logprobs": logprobs, **details}
     return Generation(
-        **{
-            name: getattr(output, name).at[rows, places].set(new, mode="drop")
-            for name, new in added.items()
-        },
+        **{name: set_in_rows(getattr(output, name), places, new) for name, new in added.items()},
         lengths=lengths,
         finish_reason=jnp.where(output.done, output.finish_reason, reason),
         target_calls=output.target_calls + (~output.done & (output.lengths > 0)).astype(jnp.int32),

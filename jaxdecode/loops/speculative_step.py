@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode._core.arguments import jitted
+from jaxdecode._core.indexing import get_in_rows
 from jaxdecode._core.keys import fold_places
 from jaxdecode._core.mesh import program
 from jaxdecode._core.pytrees import pytree
@@ -26,7 +27,6 @@ from jaxdecode.loops.output import Generation
 from jaxdecode.loops.target_pass import Options, Outcome, is_matched, over_chain, over_tree
 from jaxdecode.reductions import vary_like
 from jaxdecode.speculative.auto import AutoPolicy, Evidence, Size
-from jaxdecode.speculative.paths import at_nodes
 from jaxdecode.speculative.policies import AcceptanceRate, FixedPolicy
 from jaxdecode.speculative.verdict import count_leading
 from jaxdecode.trees.dynamic import DynamicTree, from_parents
@@ -292,7 +292,7 @@ def _progress(drafter: Drafter, before: _Progress, outcome: Outcome) -> _Progres
     kept = target.output.lengths - old_lengths
     last = jax.tree.map(jnp.zeros_like, before.hidden)
     if hidden is not None and last is not None:
-        last = at_nodes(hidden, kept - 1, 0)
+        last = get_in_rows(hidden, kept - 1, 0)
     if hidden is not None and isinstance(drafter, eagle.EagleDrafter):
         # The target has read the token that was newest, and all but the last of those after it.
         read, _ = outputs.since(target.output, old_lengths - 1, hidden.shape[1])

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32, PRNGKeyArray
 
+from jaxdecode._core.indexing import get_in_rows
 from jaxdecode._core.keys import fold_places
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode._core.stopping import is_eos
@@ -18,7 +19,6 @@ from jaxdecode.sampling.draw import sample
 from jaxdecode.sampling.ranking import logprobs
 from jaxdecode.speculative.auto import AutoPolicy
 from jaxdecode.speculative.chain import Method, verify_chain, verify_ids
-from jaxdecode.speculative.paths import at_nodes
 from jaxdecode.speculative.policies import Policy
 from jaxdecode.speculative.scores import Scores
 from jaxdecode.speculative.tree import judge_tree, keys_by_depth
@@ -114,8 +114,8 @@ def over_tree(
     verdict = judge_tree(
         keys, fed, draft, target, tree, options.threshold, _limits(state), *request.vocab_options
     )
-    raw, processed = (at_nodes(each, verdict.nodes, 0) for each in (raw, processed))
-    hidden = None if hidden is None else at_nodes(hidden, verdict.nodes, 0)
+    raw, processed = (get_in_rows(each, verdict.nodes, 0) for each in (raw, processed))
+    hidden = None if hidden is None else get_in_rows(hidden, verdict.nodes, 0)
     return _emit(state, verdict, raw, processed, runner.keep_path(cache, verdict.nodes), hidden)
 
 

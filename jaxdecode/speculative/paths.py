@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float32, Int32
 
 from jaxdecode._core.arguments import as_int32, is_on_host, jitted
+from jaxdecode._core.indexing import get_in_rows
 from jaxdecode._core.pytrees import pytree
 from jaxdecode._core.sharding import over_devices
 from jaxdecode.speculative.verdict import Limits, Verdict, conclude, count_leading
@@ -105,12 +106,6 @@ def as_nodes(draft_tokens: ArrayLike) -> Int32[Array, "batch nodes"]:
     return drafts
 
 
-def at_nodes(values: Array, nodes: Int32[Array, "batch *more"], fill: Any = -1) -> Array:
-    """Each request's `values[nodes]`, and `fill` for a node that does not exist."""
-    rows = jnp.indices(nodes.shape, jnp.int32)[0]
-    return values.at[rows, nodes].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
-
-
 @over_devices("targets", wide=(), batch_rank=1)
 def match_paths(
     drafts: Int32[Array, "batch nodes"],
@@ -120,8 +115,8 @@ def match_paths(
 ) -> TreeVerdict:
     """`accept_paths`, on checked arguments."""
     paths = jnp.broadcast_to(paths, (len(drafts), *paths.shape[-2:]))
-    along = at_nodes(drafts, paths[..., 1:])
-    passing = (along >= 0) & (along == at_nodes(targets, paths[..., :-1]))
+    along = get_in_rows(drafts, paths[..., 1:])
+    passing = (along >= 0) & (along == get_in_rows(targets, paths[..., :-1]))
     return conclude_paths(drafts, targets, paths, passing, limits)
 
 
@@ -141,14 +136,14 @@ def conclude_paths(
         totals = jnp.where(wins, jnp.where(counted, logprobs, 0.0).sum(2), -jnp.inf)
         wins &= totals == totals.max(1, keepdims=True)
     path = count_leading(~wins)
-    nodes, accepted = at_nodes(paths, path), at_nodes(lengths, path)
-    next_token = at_nodes(next_tokens, at_nodes(nodes, accepted))
-    along, passed = at_nodes(drafts, nodes[:, 1:]), at_nodes(passing, path, False)
+    nodes, accepted = get_in_rows(paths, path), get_in_rows(lengths, path)
+    next_token = get_in_rows(next_tokens, get_in_rows(nodes, accepted))
+    along, passed = get_in_rows(drafts, nodes[:, 1:]), get_in_rows(passing, path, False)
     verdict = conclude(along, jnp.maximum(accepted, 0), next_token, passed, limits)
     return TreeVerdict(
         **vars(verdict),
         path=path,
-        node=jnp.maximum(at_nodes(nodes, verdict.num_accepted), 0),
+        node=jnp.maximum(get_in_rows(nodes, verdict.num_accepted), 0),
         nodes=jnp.where(verdict.tokens >= 0, nodes, -1),
     )
 

@@ -12,13 +12,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode import reductions
+from jaxdecode._core.indexing import get_in_rows
 from jaxdecode.reductions import vary_like
 from jaxdecode.sampling.batch import VocabOptions, flatten_keys
 from jaxdecode.sampling.distribution import filter_logits, softmax
 from jaxdecode.sampling.draw import sample_from_probs
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.speculative.candidates import temperature_of
-from jaxdecode.speculative.paths import at_nodes
 from jaxdecode.speculative.scores import Scores
 from jaxdecode.speculative.verdict import count_leading
 from jaxdecode.trees.tree import Tree
@@ -58,20 +58,20 @@ def walk(
     def next_child(at: _Walk) -> tuple[Int32[Array, " batch"], Bool[Array, " batch"]]:
         child = count_leading((tree.parents != at.node[:, None]) | (index <= at.tried[:, None]))
         # Padding, or an invalid row of the draft's logits, ends the siblings.
-        return child, (at_nodes(drafts, child) >= 0) & (
+        return child, (get_in_rows(drafts, child) >= 0) & (
             columns.sum(jnp.isnan(at.draft_logits))[:, 0] == 0
         )
 
     def judge(at: _Walk) -> _Walk:
         child, exists = next_child(at)
-        is_child = columns.tokens((batch, width)) == at_nodes(drafts, child)[:, None]
+        is_child = columns.tokens((batch, width)) == get_in_rows(drafts, child)[:, None]
         q = softmax(at.draft_logits, unfiltered, **options)
         # Past the tokens that the filters kept, children were chosen with no randomness.
         q = jnp.where(jnp.isnan(q), is_child.astype(jnp.float32), q)
         p_child, q_child = (
             columns.sum(jnp.where(is_child, probs, 0.0))[:, 0] for probs in (at.target, q)
         )
-        accepted = exists & (at_nodes(uniforms, child, 1.0) * q_child < p_child)
+        accepted = exists & (get_in_rows(uniforms, child, 1.0) * q_child < p_child)
         left = jnp.maximum(at.target - q, at.target * reductions.RESIDUAL_FLOOR)
         rejected = _Walk(
             at.node,

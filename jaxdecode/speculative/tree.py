@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode._core.arguments import as_float32
+from jaxdecode._core.indexing import get_in_rows
 from jaxdecode._core.keys import fold_places
 from jaxdecode._core.sharding import over_devices
 from jaxdecode.reductions import AxisName, Implementation
@@ -14,7 +15,7 @@ from jaxdecode.sampling.draw import sample
 from jaxdecode.sampling.filtered import Filtered
 from jaxdecode.sampling.params import SamplingParams, params_or_default
 from jaxdecode.speculative import rejection
-from jaxdecode.speculative.paths import TreeVerdict, as_nodes, at_nodes, conclude_paths, match_paths
+from jaxdecode.speculative.paths import TreeVerdict, as_nodes, conclude_paths, match_paths
 from jaxdecode.speculative.scores import Scores, check_shapes
 from jaxdecode.speculative.verdict import Limits
 from jaxdecode.trees.tree import Tree, tree_per_request, with_batch_axis
@@ -129,7 +130,7 @@ def judge_tree(
         return match_paths(drafts, sampled, tree.paths, limits)
     draft = Scores._make(draft)
     node, token = rejection.walk(keys[:, 0], drafts, draft, target, tree, vocab_options)
-    passing = at_nodes(at_nodes(tree.mask, node, False), tree.paths[..., 1:], False)
+    passing = get_in_rows(get_in_rows(tree.mask, node, False), tree.paths[..., 1:], False)
     next_tokens = jnp.broadcast_to(token[:, None], drafts.shape)
     return conclude_paths(drafts, next_tokens, tree.paths, passing, limits)
 
@@ -179,12 +180,14 @@ def _typical(
     epsilon, alpha = typical[:, :1], typical[:, 1:]
     filtered = Filtered.of(flatten(logits, params, vocab_options)[0], vocab_options.implementation)
     entropies = filtered.entropy().reshape(drafts.shape)
-    thresholds = at_nodes(jnp.minimum(epsilon, alpha * jnp.exp(-entropies)), tree.parents, jnp.nan)
+    thresholds = get_in_rows(
+        jnp.minimum(epsilon, alpha * jnp.exp(-entropies)), tree.parents, jnp.nan
+    )
     # Score every draft under every node, and then keep each draft's score under its parent.
     table = filtered.score(jnp.repeat(drafts, drafts.shape[1], axis=0)).reshape(*drafts.shape, -1)
     logprobs = jnp.take_along_axis(table, jnp.maximum(tree.parents, 0)[:, None], axis=1)[:, 0]
-    passing = at_nodes(jnp.exp(logprobs) > thresholds, tree.paths[..., 1:], False)
+    passing = get_in_rows(jnp.exp(logprobs) > thresholds, tree.paths[..., 1:], False)
     best = sample(keys, logits, SamplingParams(temperature=0), **vocab_options._asdict())
     best = jnp.where(jnp.isnan(entropies), -1, best)
-    logprobs = at_nodes(logprobs, tree.paths[..., 1:], 0.0)
+    logprobs = get_in_rows(logprobs, tree.paths[..., 1:], 0.0)
     return conclude_paths(drafts, best, tree.paths, passing, limits, logprobs)

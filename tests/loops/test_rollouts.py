@@ -120,7 +120,9 @@ def test_gradients_are_those_of_a_full_pass():
         total = 0
         for prompt, row in zip(PROMPTS, continuations, strict=True):
             text = np.array([*prompt, *row[row >= 0]])
-            logprobs = jax.nn.log_softmax(decoders.full_pass(weights)(text[None]))
+            logprobs = jax.nn.log_softmax(
+                decoders.full_pass(weights)(text[None], np.arange(len(text))[None])
+            )
             logprobs = logprobs[0, len(prompt) - 1 : -1]
             total += logprobs[np.arange(len(logprobs)), text[len(prompt) :]].sum()
             total -= 0.3 * (jnp.exp(logprobs) * logprobs).sum()

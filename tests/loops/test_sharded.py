@@ -3,21 +3,24 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdecode as jd
-from tests import references, toys
+from tests import decoders, references, toys
+from tests.backends import HAS_KERNELS
+from tests.drafters import test_eagle
 from tests.test_devices import assert_same, collective_sizes
 
 KEY, PARAMS = jax.random.key(0), jd.SamplingParams(temperature=0.8, top_k=20)
 # Wide enough that a device's share of the logits, the cache or any matrix dwarfs an activation.
-CONFIG = {"model_type": "qwen3", "vocab_size": 4000, "hidden_size": 32, "intermediate_size": 1024}
+CONFIG = {"model_type": "qwen3", "vocab_size": 16000, "hidden_size": 32, "intermediate_size": 2048}
 CONFIG |= {"num_hidden_layers": 1, "num_attention_heads": 8, "num_key_value_heads": 4}
 CONFIG |= {"head_dim": 128, "max_position_embeddings": 64}
-PROMPTS = np.array([[1, 2, 3], [-1, -1, 3999], [4, 4, -1], [7, 8, 7]], np.int32)
+PROMPTS = np.array([[1, 2, 3], [-1, -1, 15999], [4, 4, -1], [7, 8, 7]], np.int32)
 TREE = jd.Tree.from_choices([[0], [1]])
 
 
@@ -67,8 +70,9 @@ def test_a_loop_gives_the_unsharded_result_and_moves_nothing_large(loop, kind):
     )
     compiled = jax.jit(loop).lower(*given).compile()
     assert_same(compiled(*given), unsharded(loop))
-    # One device's share of a step's logits is the smallest of the three, at 2 x 1,000.
-    assert 0 < max(collective_sizes(compiled)) < 2000 / 2
+    # The smallest of those is a device's share of a step's logits, at 2 x 4,000. The sampler
+    # exchanges 256 candidates for each row and device, whatever the vocabulary.
+    assert 0 < max(collective_sizes(compiled)) <= 2 * 4 * 256 * 2
 
 
 def test_weights_and_cache_are_split_and_steps_work_under_a_mesh_of_other_names(tmp_path):
@@ -93,6 +97,41 @@ def test_weights_and_cache_are_split_and_steps_work_under_a_mesh_of_other_names(
         )
         tokens = np.hstack([info.tokens for info in infos])
     assert [row[row >= 0].tolist() for row in tokens] == expected.tolist()
+
+
+def test_a_users_annotated_decoder_with_medusa_and_eagle(tmp_path, pretend_costs):
+    pretend_costs(0.0)
+    mesh, weights = mesh_of(AxisType.Explicit), decoders.weights()
+    after = decoders.next_logits(decoders.full_pass(weights))
+    expected = [decoders.greedy(after, prompt, 6) for prompt in decoders.PROMPTS]
+
+    def apply(w, tokens, positions, attention):
+        x = w["tokens"].at[tokens].get(out_sharding=P("data")) + w["places"][positions]
+        for i in range(decoders.LAYERS):
+            layer = {name: leaf[i] for name, leaf in w["layers"].items()}
+            x = jax.reshard(decoders.layer(attention.tap(x), layer, attention), P("data"))
+        return x
+
+    eagle, _ = test_eagle.load(tmp_path, jd.DynamicTree(num_nodes=3, depth=1, width=2))
+    medusa = jd.MedusaDrafter(toys.random_heads(decoders.WIDTH, decoders.VOCAB), TREE)
+    with jax.set_mesh(mesh):
+        weights = jax.device_put(weights, P())
+        weights["layers"]["out"] = jax.device_put(weights["layers"]["out"], P(None, "model"))
+        model = jd.from_decoder(apply, weights, head=decoders.head)
+        for drafter in jax.device_put((eagle, medusa), P()):
+            output = jd.speculative_generate(
+                KEY, model, drafter, decoders.PROMPTS, decoders.GREEDY, max_new_tokens=6
+            )
+            assert output.tokens.tolist() == expected and output.drafted.any()
+
+
+@pytest.mark.skipif(not HAS_KERNELS, reason="the kernels need JAX 0.11.2")
+def test_the_kernels_lower_for_cuda_on_a_mesh(pretend_gpu):
+    pretend_gpu(9)
+    jax.clear_caches()
+    model = jd.models.random_model(KEY, CONFIG, dtype=jnp.bfloat16, mesh=mesh_of(AxisType.Explicit))
+    loop = jax.jit(lambda model: jd.generate(KEY, model, PROMPTS, PARAMS, max_new_tokens=5))
+    assert "mosaic_gpu" in loop.trace(model).lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize(
