@@ -152,7 +152,7 @@ def test_two_processes(tmp_path):
     folder = folders.write(tmp_path)
     workers = [subprocess.Popen([*command, str(rank), folder], cwd=ROOT) for rank in range(2)]
     try:
-        assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
+        assert [worker.wait(timeout=200) for worker in workers] == [0, 0]
     finally:
         for worker in workers:
             worker.kill()

@@ -23,7 +23,7 @@ def compile_if_it_fits(jitted: Any, *args: Any, **keywords: Any) -> Any:
 
 def _memory() -> float:
     """The device's, in bytes."""
-    if limit := (jax.devices()[0].memory_stats() or {}).get("bytes_limit"):
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return limit
     if not hasattr(os, "sysconf"):  # Windows.
         return math.inf

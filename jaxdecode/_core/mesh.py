@@ -23,6 +23,11 @@ Result = TypeVar("Result")
 # All else is replicated, so that any process can index it and read it.
 _LARGE = {"cache", "_cache", "_drafter", "_history", "hidden", "kept", "kept_bitmask"}
 _LOGITS = {"logits", "_logits"}
+_ANNOTATED = (
+    "jaxdecode runs a model with every mesh axis automatic, and its weights stay where they are. "
+    "Leave out `out_sharding=` and `jax.reshard` in the function that you give it, or use "
+    "`jax.lax.with_sharding_constraint`."
+)
 
 
 @jax.tree_util.register_static
@@ -160,7 +165,12 @@ def _run_on(mesh: AbstractMesh, function: Callable[..., Any], args: Any, keyword
 
     with jax.sharding.use_abstract_mesh(automatic), _axes(on.axes):
         args, keywords = jax.tree.map(enter, (args, keywords))
-        result = jax.tree.map_with_path(pin, function(*args, **keywords))
+        try:
+            result = jax.tree.map_with_path(pin, function(*args, **keywords))
+        except ValueError as error:
+            if mesh.explicit_axes and "AxisType.Auto" in str(error):
+                error.add_note(_ANNOTATED)
+            raise
     if not mesh.explicit_axes:
         return result
     with jax.sharding.use_abstract_mesh(mesh):

@@ -10,7 +10,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdecode as jd
-from tests import decoders, references, toys
+from jaxdecode.attention import routes
+from tests import decoders, eagles, references, toys
 from tests.backends import HAS_KERNELS
 from tests.drafters import test_eagle
 from tests.test_devices import assert_same, collective_sizes
@@ -99,25 +100,23 @@ def test_weights_and_cache_are_split_and_steps_work_under_a_mesh_of_other_names(
     assert [row[row >= 0].tolist() for row in tokens] == expected.tolist()
 
 
-def test_a_users_annotated_decoder_with_medusa_and_eagle(tmp_path, pretend_costs):
+def test_a_users_decoder_with_medusa_and_eagle(tmp_path, pretend_costs):
     pretend_costs(0.0)
     mesh, weights = mesh_of(AxisType.Explicit), decoders.weights()
     after = decoders.next_logits(decoders.full_pass(weights))
     expected = [decoders.greedy(after, prompt, 6) for prompt in decoders.PROMPTS]
 
-    def apply(w, tokens, positions, attention):
-        x = w["tokens"].at[tokens].get(out_sharding=P("data")) + w["places"][positions]
-        for i in range(decoders.LAYERS):
-            layer = {name: leaf[i] for name, leaf in w["layers"].items()}
-            x = jax.reshard(decoders.layer(attention.tap(x), layer, attention), P("data"))
-        return x
+    def annotated(w, *arguments):
+        return jax.reshard(decoders.scanned(w, *arguments), P("data"))
 
     eagle, _ = test_eagle.load(tmp_path, jd.DynamicTree(num_nodes=3, depth=1, width=2))
     medusa = jd.MedusaDrafter(toys.random_heads(decoders.WIDTH, decoders.VOCAB), TREE)
     with jax.set_mesh(mesh):
         weights = jax.device_put(weights, P())
         weights["layers"]["out"] = jax.device_put(weights["layers"]["out"], P(None, "model"))
-        model = jd.from_decoder(apply, weights, head=decoders.head)
+        with pytest.raises(ValueError, match="every mesh axis automatic"):
+            jd.generate(KEY, jd.from_decoder(annotated, weights), [[1], [2]], max_new_tokens=2)
+        model = jd.from_decoder(eagles.tapped, weights, head=decoders.head)
         for drafter in jax.device_put((eagle, medusa), P()):
             output = jd.speculative_generate(
                 KEY, model, drafter, decoders.PROMPTS, decoders.GREEDY, max_new_tokens=6
@@ -126,8 +125,9 @@ def test_a_users_annotated_decoder_with_medusa_and_eagle(tmp_path, pretend_costs
 
 
 @pytest.mark.skipif(not HAS_KERNELS, reason="the kernels need JAX 0.11.2")
-def test_the_kernels_lower_for_cuda_on_a_mesh(pretend_gpu):
+def test_the_kernels_lower_for_cuda_on_a_mesh(pretend_gpu, monkeypatch):
     pretend_gpu(9)
+    monkeypatch.setattr(routes, "_prompt_in_cudnn", routes._in_xla)  # cuDNN is not installed.
     jax.clear_caches()
     model = jd.models.random_model(KEY, CONFIG, dtype=jnp.bfloat16, mesh=mesh_of(AxisType.Explicit))
     loop = jax.jit(lambda model: jd.generate(KEY, model, PROMPTS, PARAMS, max_new_tokens=5))
