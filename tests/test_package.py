@@ -14,6 +14,7 @@ import jaxdecode as jd
 from scripts import api_reference
 
 ROOT = Path(__file__).parent.parent
+RECIPES = ROOT / "docs/other-libraries.md"  # test_recipes.py runs these.
 SOURCES = sorted(
     path for name in ("jaxdecode", "pallas_kernels") for path in (ROOT / name).rglob("*.py")
 )
@@ -25,6 +26,10 @@ LAYERS += ["training", "__init__", "cli", "__main__"]
 
 def module_name(path):
     return ".".join(path.relative_to(ROOT).with_suffix("").parts)
+
+
+def examples(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
 
 
 def layer(name):
@@ -64,12 +69,11 @@ def test_docstring_examples(path):
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
 )
 def test_examples_in_the_docs_run(page):
-    text = page.read_text()
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists()
-    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.S))
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        exec(code, {"__name__": "__main__"})
+    if page != RECIPES:
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            exec(examples(page), {"__name__": "__main__"})
 
 
 def test_the_api_reference_is_current():

@@ -133,15 +133,22 @@ class Decoder(Runner):
     def teacher_forced(
         self, request: Prefill, tokens: Int32[Array, "rows length"]
     ) -> Float[Array, "rows length width"]:
-        """What `head` would get before each of the tokens that follow the prompts, in one pass."""
+        """What `head` would get before each of the tokens that follow the prompts."""
         prompts, context = self._start(request, f"continuations of {request.room}")
-        each_row = functools.partial(jnp.repeat, repeats=request.copies or 1, axis=0)
-        prompts, context = jax.tree.map(each_row, (prompts, context))
-        text = pad_on_the_right(jnp.concatenate([prompts, tokens[:, :-1]], axis=1))
-        last = jnp.maximum((prompts >= 0).sum(1, keepdims=True, dtype=jnp.int32) - 1, 0)
-        places = last + jnp.indices(tokens.shape, jnp.int32)[1]
-        output = self._read_afresh(text, context).output
-        return jnp.take_along_axis(output, places[..., None], axis=1, mode="clip")
+        counts = (prompts >= 0).sum(1, dtype=jnp.int32)
+        last = jnp.maximum(counts - 1, 0)[:, None]
+        if (copies := request.copies or 1) == 1:
+            text = pad_on_the_right(jnp.concatenate([prompts, tokens[:, :-1]], axis=1))
+            places = last + jnp.indices(tokens.shape, jnp.int32)[1]
+            return get_in_rows(self._read_afresh(text, context).output, places, 0)
+        # A prompt is read once, and all its samples attend to its keys and values.
+        result = self._read_afresh(prompts, context)
+        first = jnp.repeat(get_in_rows(result.output, last, 0), copies, axis=0)
+        if tokens.shape[1] == 1:
+            return first
+        filled = Filled.of(result.layers, counts, prompts.shape[1])
+        cache = KVCache(filled, None, None, context, self.mesh_axes).branch(copies, room=1)
+        return jnp.concatenate([first, self._read(tokens[:, :-1], cache).output], axis=1)
 
     def _start(self, request: Prefill, more: str) -> tuple[Int32[Array, "batch length"], Any]:
         """The decoder's prompts and the context, if the request fits. `more` names its room."""

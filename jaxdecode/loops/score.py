@@ -49,6 +49,7 @@ def score(
     """How likely each token of the continuations is, from one pass, with gradients for the model.
 
     A bundled model, or one from `from_decoder` with a `head`, never holds all the logits at once.
+    It reads a prompt only once for all its samples.
 
     Args:
       model: see `Model`.

@@ -107,9 +107,11 @@ def test_scores_are_the_samplers_and_kept_sets_outlast_an_update():
     np.testing.assert_allclose(listed, packed, atol=1e-5)
 
 
-def test_gradients_are_those_of_a_full_pass():
+@pytest.mark.parametrize("samples", [1, 2])
+def test_gradients_are_those_of_a_full_pass(samples):
     """On a user's own architecture, with a hole and left padding among the continuations."""
     weights, continuations = decoders.weights(), np.array([[3, -1, 4, 5], [-1, -1, 6, 2]])
+    continuations = np.stack([continuations, continuations[::-1]], axis=1)[:, :samples]
 
     def ours(weights):
         model = jd.from_decoder(decoders.scanned, weights, head=decoders.head)
@@ -118,7 +120,8 @@ def test_gradients_are_those_of_a_full_pass():
 
     def plain(weights):
         total = 0
-        for prompt, row in zip(PROMPTS, continuations, strict=True):
+        for index, sample in np.ndindex(2, samples):
+            prompt, row = PROMPTS[index], continuations[index, sample]
             text = np.array([*prompt, *row[row >= 0]])
             logprobs = jax.nn.log_softmax(
                 decoders.full_pass(weights)(text[None], np.arange(len(text))[None])

@@ -142,7 +142,7 @@ def test_the_kernels_lower_for_cuda_on_a_mesh(pretend_gpu, monkeypatch):
 def test_scores_and_their_gradients(config):
     def loss(model):
         return jd.score(
-            model, PROMPTS.clip(max=9), np.arange(80).reshape(4, 20) % 50
+            model, PROMPTS.clip(max=9), np.arange(80).reshape(4, 2, 10) % 50
         ).logprobs.mean()
 
     def step(model):  # Fused matrices are laid out for their mesh, so the losses are compared.
