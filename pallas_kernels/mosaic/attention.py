@@ -243,8 +243,8 @@ def _program(
         softmax.total, 1.0
     )  # The best key has weight 1, so only an empty sum moves.
     result = (softmax.weighted / _across(total, size)).astype(outputs.dtype)
-    scratch.outputs[...] = result
-    scratch.log_sums[...] = softmax.maximum * math.log(2) + jnp.log(total)
+    _store(scratch.outputs, result)
+    _store(scratch.log_sums, softmax.maximum * math.log(2) + jnp.log(total))
     plgpu.commit_smem()
     for buffer, target in ((scratch.outputs, outputs), (scratch.log_sums, log_sums)):
         count = min(target.shape[3], _TILE)
@@ -294,6 +294,14 @@ def _add_product(
     if is_interpreted():
         return sums + jnp.dot(a, b[...], preferred_element_type=jnp.float32)
     return pl.run_state(lambda sums: plgpu.wgmma(sums, a, b))(plgpu.ACC.init(sums))
+
+
+def _store(buffer: Ref, value: Array) -> None:
+    """Allows bank conflicts, which an assignment does in JAX 0.11 and refuses in later ones."""
+    if is_interpreted() or (store := getattr(plgpu, "store", None)) is None:
+        buffer[...] = value
+    else:
+        store(buffer, value, optimized=False)
 
 
 def _across(column: Array, width: int) -> Array:
