@@ -1,9 +1,10 @@
 """Ruling tokens out, and ending a request on a sequence."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Bool, Int32
 
 from jaxdecode._core.arguments import as_int32, jitted
 from jaxdecode._core.pytrees import checked_pytree
@@ -11,6 +12,31 @@ from jaxdecode._core.stopping import as_eos
 from jaxdecode.processors.history import History
 from jaxdecode.processors.matching import as_sequences, completions, repeat_lengths
 from jaxdecode.processors.settings import Logits, at_tokens, or_invalid, per_request
+
+
+class Banned(NamedTuple):
+    """The tokens that each row may not draw next, padded with -1, and whose settings are valid."""
+
+    tokens: Int32[Array, "batch some"]
+    is_valid: Bool[Array, " #batch"] | None
+
+    def in_logits(self, logits: Logits, history: History) -> Logits:
+        """-inf for these tokens."""
+        banned = at_tokens(logits, self.tokens, history).set(-jnp.inf, mode="drop")
+        return banned if self.is_valid is None else or_invalid(banned, self.is_valid)
+
+    def in_bitmask(self, bitmask: Int32[Array, "batch words"]) -> Int32[Array, "batch words"]:
+        """Clears their bits. A row with a bad setting allows nothing, which makes it invalid."""
+
+        def bits(tokens: Int32[Array, " some"]) -> Int32[Array, " words"]:
+            # A scatter can add but not `or`, so a token that is listed twice must count once.
+            tokens = jnp.sort(tokens)
+            is_new = (tokens >= 0) & (tokens != jnp.pad(tokens[:-1], (1, 0), constant_values=-1))
+            bit = jnp.where(is_new, jnp.int32(1) << (tokens & 31), 0)
+            return jnp.zeros(bitmask.shape[1], jnp.int32).at[tokens >> 5].add(bit, mode="drop")
+
+        allowed = bitmask & ~jax.vmap(bits)(self.tokens)
+        return allowed if self.is_valid is None else jnp.where(self.is_valid[:, None], allowed, 0)
 
 
 @checked_pytree
@@ -31,9 +57,11 @@ class MinLength:
 
     def __call__(self, logits: Logits, history: History) -> Logits:
         """See `Processor`."""
+        return self._banned(history).in_logits(logits, history)
+
+    def _banned(self, history: History) -> Banned:
         is_short = history.lengths - history.prompt_lengths < self.min_new_tokens
-        banned = _ban(logits, jnp.where(is_short[:, None], self.eos, -1), history)
-        return or_invalid(banned, self.min_new_tokens >= 0)
+        return Banned(jnp.where(is_short[:, None], self.eos, -1), self.min_new_tokens >= 0)
 
 
 @checked_pytree
@@ -90,7 +118,10 @@ class BannedWords:
 
     def __call__(self, logits: Logits, history: History) -> Logits:
         """See `Processor`."""
-        return _ban(logits, completions(history, self.words), history)
+        return self._banned(history).in_logits(logits, history)
+
+    def _banned(self, history: History) -> Banned:
+        return Banned(completions(history, self.words), is_valid=None)
 
 
 @checked_pytree
@@ -111,12 +142,13 @@ class NoRepeatNgram:
 
     def __call__(self, logits: Logits, history: History) -> Logits:
         """See `Processor`."""
-        lengths, size = (
-            repeat_lengths(history, self.size - 1, history.tokens >= 0),
-            self.size[:, None],
-        )
+        return self._banned(history).in_logits(logits, history)
+
+    def _banned(self, history: History) -> Banned:
+        lengths = repeat_lengths(history, self.size - 1, history.tokens >= 0)
+        size = self.size[:, None]
         tokens = jnp.where((size > 0) & (lengths >= size - 1), history.tokens, -1)
-        return or_invalid(_ban(logits, tokens, history), self.size >= 0)
+        return Banned(tokens, self.size >= 0)
 
 
 @checked_pytree
@@ -144,7 +176,3 @@ class StopSequences:
     def stops(self, history: History) -> Int32[Array, "batch sequences"]:
         """See `Processor`."""
         return completions(history, self.sequences, in_output=True)
-
-
-def _ban(logits: Logits, tokens: Int32[Array, "batch some"], history: History) -> Logits:
-    return at_tokens(logits, tokens, history).set(-jnp.inf, mode="drop")

@@ -20,6 +20,7 @@ from jaxdecode.processors.processor import (
     Processors,
     changing,
     in_order,
+    is_ban,
     needs_history,
     only_penalises,
 )
@@ -95,11 +96,12 @@ class Pipeline:
     def defer(
         self, logits: Float[Array, "*batch width"], columns: Columns
     ) -> tuple[Float[Array, "*batch width"], Edits | None]:
-        """As `apply`, but returns penalties and a bitmask as `Edits`, which need no copy."""
+        """As `apply`, but returns penalties, bans and a bitmask as `Edits`, which need no copy."""
         self._check(logits.shape[:-1], columns)
         history: Any = self.history
         is_counted = history is not None and history._counts is not None
         edits = Edits(strengths=None, counts=None, touched=None, bitmask=None)
+        bans = tuple(filter(is_ban, self.processors))
         if (
             is_counted
             and history.lengths.shape == logits.shape[:-1]
@@ -107,10 +109,18 @@ class Pipeline:
         ):
             strengths = Strengths(**vars(self.processors[0]))
             edits = Edits(strengths, _flat(history._counts), _flat(history._touched), bitmask=None)
-        elif changing(self.processors):
-            logits = dataclasses.replace(self, bitmask=None).apply(logits, columns)
-        if self.bitmask is not None:
-            edits = edits._replace(bitmask=_flat(self._spread_bitmask(logits)))
+        elif len(bans) < len(changing(self.processors)):
+            logits, bans = dataclasses.replace(self, bitmask=None).apply(logits, columns), ()
+        bitmask = None if self.bitmask is None else self._spread_bitmask(logits)
+        if bans:
+            everything = jnp.full((*logits.shape[:-1], -(-columns.vocab // 32)), -1, jnp.int32)
+            bitmask = _map_rows(
+                functools.partial(_clear_banned, bans),
+                everything if bitmask is None else bitmask,
+                history or _no_history(len(logits)),
+            )
+        if bitmask is not None:
+            edits = edits._replace(bitmask=_flat(bitmask))
         return logits, edits if jax.tree.leaves(edits) else None
 
     def _spread_bitmask(self, logits: Float[Array, "*batch width"]) -> Int32[Array, "*batch words"]:
@@ -218,6 +228,14 @@ def _map_rows(run: Callable[[Array, History], Array], rows: Array, history: Hist
         return run(rows, history)
     axes = 1, 1 if history.lengths.ndim > 1 else None
     return jax.vmap(functools.partial(_map_rows, run), axes, 1)(rows, history)
+
+
+def _clear_banned(
+    bans: tuple[Any, ...], bitmask: Int32[Array, "batch words"], history: History
+) -> Int32[Array, "batch words"]:
+    for each in bans:
+        bitmask = each._banned(history).in_bitmask(bitmask)
+    return bitmask
 
 
 def _flat(rows: Array) -> Array:

@@ -68,8 +68,13 @@ def in_order(processors: Processors) -> tuple[Any, ...]:
 
 
 def only_penalises(processors: tuple[Any, ...]) -> bool:
-    """Whether one `Penalties` is all that changes the logits."""
-    return [type(each) for each in changing(processors)] == [Penalties]
+    """Whether one `Penalties` is all that changes the logits, apart from bans."""
+    return [type(each) for each in changing(processors) if not is_ban(each)] == [Penalties]
+
+
+def is_ban(processor: Any) -> bool:
+    """Whether it only rules some tokens out, which a bitmask can do in its place."""
+    return type(processor) in (NoRepeatNgram, BannedWords, MinLength)
 
 
 def changing(processors: tuple[Any, ...]) -> tuple[Any, ...]:

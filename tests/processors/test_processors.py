@@ -113,6 +113,30 @@ def check_edits(backend, vocab, dtype, count):
     )
 
 
+@pytest.mark.parametrize("bitmask", [None, [-1, -3]])
+def test_a_draw_turns_bans_into_a_bitmask(bitmask):
+    """Tokens are banned twice over, at a word's sign bit, and past the vocabulary's end."""
+    vocab, prompts = 70, [[5, 31, 5, 31, 5], [4, 4, 63], [1], [2]]
+    bans = [jd.BannedWords([[0], [0], [63, 69], [64], [99]]), jd.MinLength(1, eos=[32, 0])]
+    bans.append(jd.NoRepeatNgram(jnp.array([2, 1, 0, -1])))
+    banned = [{31}, {4, 63, 69}, set()]
+    # The logits' second axis has a row that favours each token, so each ban gets its turn.
+    logits = np.tile(np.eye(vocab, dtype="f4"), (4, 1, 1))
+    history, greedy = jd.history_init(prompts, 1), jd.SamplingParams(temperature=0)
+    drawn = jd.sample(
+        KEY,
+        logits,
+        greedy,
+        processors=bans,
+        history=history,
+        bitmask=None if bitmask is None else [bitmask] * 4,
+    )
+    shared = {0, 32, 64} | ({33, *range(64, vocab)} if bitmask else set())
+    for row, own in zip(drawn, banned, strict=False):
+        assert set(np.flatnonzero(np.asarray(row) != np.arange(vocab))) == own | shared
+    assert (drawn[3] == -1).all()
+
+
 def test_a_bitmask_under_vmap_with_rows_and_with_logprobs(compiled):
     logits, masks = jnp.log(jnp.array([[0.5, 0.25, 0.25]])), jnp.array([[[0b010]], [[0b100]]])
     assert jax.vmap(lambda mask: compiled.sample(KEY, logits, bitmask=mask))(masks).tolist() == [

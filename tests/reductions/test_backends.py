@@ -30,7 +30,8 @@ def draw(logits, **options):
 
 def edited_draw(logits, **options):
     history = jd.history_init([[0]] * 3, 1, vocab_size=logits.shape[1])
-    edits = {"processors": [jd.Penalties()], "history": history, "bitmask": jnp.ones((3, 9), int)}
+    processors = [jd.Penalties(), jd.BannedWords([[0]]), jd.NoRepeatNgram(2), jd.MinLength(1, 0)]
+    edits = {"processors": processors, "history": history, "bitmask": jnp.ones((3, 9), int)}
     return jd.sample(KEY, logits, jd.SamplingParams(top_p=0.9), **edits, **options)
 
 
