@@ -101,9 +101,11 @@ def pretend_gpu(monkeypatch):
     def pretend(capability):
         monkeypatch.setattr(backends, "gpu_generations", lambda: [capability])
         backends._default.cache_clear()
+        backends._trial_failure.cache_clear()
 
     yield pretend
     backends._default.cache_clear()
+    backends._trial_failure.cache_clear()
     jax.clear_caches()
 
 

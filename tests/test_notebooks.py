@@ -45,7 +45,7 @@ def first_cell(path):
     [
         ("0.11.1", [13], "9.0", ["[notebooks] jax[cuda13]==0.11.2"]),
         ("0.11.1", [13], "8.9", ["[notebooks,triton] jax[cuda13]==0.11.2"]),
-        ("0.7.2", [12], "7.5", ["[notebooks] jax[cuda12]==0.11.2"]),
+        ("0.7.2", [12], "7.5", ["[notebooks,triton] jax[cuda12]==0.11.2"]),
         ("0.12.1", [12, 13], "9.0", ["jax-cuda12-plugin jax-cuda12-pjrt", "] jax[cuda13]"]),
         ("0.11.1", [], None, ["[notebooks] jax"]),
     ],

@@ -1,7 +1,7 @@
 """Stand-ins for `jax_triton.triton_call`, which needs a GPU: one interprets, and one only compiles.
 
-`python -m tests.triton_on_cpu` compiles every kernel for Ampere and Ada. It needs its own process,
-since Triton settles on import whether it interprets.
+`python -m tests.triton_on_cpu` compiles every kernel for Turing, Ampere and Ada. It needs its own
+process, since Triton settles on import whether it interprets.
 """
 
 import functools
@@ -81,6 +81,7 @@ def compile_for(capability, *inputs, kernel, out_type, grid, num_warps, backend_
         {"num_warps": num_warps, **backend_options},
     )
     assert f".target sm_{capability}" in compiled.asm["ptx"] and compiled.asm["cubin"]
+    assert compiled.metadata.shared <= 48 * 1024  # What every one of these GPUs gives a program.
     print(capability, kernel.__name__)
     return tuple(jnp.zeros(each.shape, each.dtype) for each in out_type)
 
@@ -99,6 +100,7 @@ def every_kernel(logits):
 if __name__ == "__main__":
     import jax_triton
 
-    for capability, dtype, vocab in [(80, jnp.bfloat16, 131072), (89, jnp.float16, 50257)]:
+    cases = [(75, jnp.bfloat16, 151936), (80, jnp.bfloat16, 131072), (89, jnp.float16, 50257)]
+    for capability, dtype, vocab in cases:
         jax_triton.triton_call = functools.partial(compile_for, capability)
         jax.eval_shape(every_kernel, jax.ShapeDtypeStruct((2, 2, vocab), dtype))

@@ -149,7 +149,9 @@ def _gpu_route(
         is_plain = weighting.window is None and weighting.softcap is None
         has_cudnn = min(backends.gpu_generations(), default=0) >= 8
         return _prompt_in_cudnn if has_cudnn and is_plain and size in range(8, 129, 8) else None
-    if (implementation or backends.default_backend().name) != "mosaic":
+    # The kernel multiplies with `wgmma`, which GPUs after Hopper no longer have.
+    is_default = backends.is_hopper() and backends.default_backend().name == "mosaic"
+    if implementation != "mosaic" and not is_default:
         return None
     return _in_mosaic if size in _kernel().SIZES else None
 

@@ -6,15 +6,18 @@ import importlib
 import importlib.util
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeAlias, cast, get_args
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxdecode.reductions import xla
 from jaxdecode.reductions.interface import Kernels, Passes
+from jaxdecode.reductions.rows import Rows
 from jaxdecode.reductions.sharding import vary_like
 
 Implementation: TypeAlias = Literal["xla", "mosaic", "triton"]
@@ -23,7 +26,7 @@ Select: TypeAlias = Callable[[Passes], Callable[..., Any]]
 
 _KERNELS_NEED_JAX = (0, 11, 2)
 # The oldest GPUs that each kind of kernel runs on.
-_OLDEST = {"mosaic": (9.0, "a Hopper GPU or later"), "triton": (8.0, "an Ampere GPU or later")}
+_OLDEST = {"mosaic": (9.0, "a Hopper GPU or later"), "triton": (7.5, "a Turing GPU or later")}
 
 
 def run(
@@ -76,6 +79,11 @@ def gpu_generations() -> list[float]:
     return [float(device.compute_capability) for device in cuda]
 
 
+def is_hopper() -> bool:
+    """Whether this process's GPUs are all of the one generation that the kernels have run on."""
+    return set(gpu_generations()) == {9.0}
+
+
 def _obstacle(kind: str) -> str | None:
     """Why these kernels cannot be built in this process, if they cannot."""
     needed, gpus = _OLDEST[kind]
@@ -89,6 +97,26 @@ def _obstacle(kind: str) -> str | None:
         except (ImportError, AttributeError) as error:  # The second, if JAX is too new for it.
             return f"jax-triton, which jaxdecode's `triton` extra installs, did not load ({error})"
     return None
+
+
+@functools.cache
+def _trial_failure(kind: Implementation) -> str | None:
+    """What goes wrong with a small pass on this GPU, if anything does."""
+
+    def best_token() -> int:
+        scores = jnp.eye(1, 256, 77, dtype=jnp.bfloat16)
+        batch = Rows(scores, None, {}, count=1, vocab=256, joint=False, from_probs=False)
+        best = jax.jit(lambda batch: run(lambda passes: passes.best, kind, (batch,), k=1))
+        return int(jax.device_get(best(batch)[1])[0, 0])
+
+    try:
+        # The caller may be under `jit`, where nothing runs. Another thread is not under it.
+        with ThreadPoolExecutor(1) as worker:
+            token = worker.submit(jax.transfer_guard("allow")(best_token)).result()
+    except Exception as error:  # Triton, ptxas, XLA and the driver each raise their own kinds.
+        cause = str(error).strip().partition("\n")[0]
+        return f"the {kind} kernels failed on this GPU ({type(error).__name__}: {cause})"
+    return None if token == 77 else f"the {kind} kernels gave a wrong result on this GPU"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,6 +139,7 @@ def default_backend() -> Backend:
     """The back end that steps use in this process unless `implementation=` names one, and why.
 
     A step that the kernels do not cover, such as one on a sharded vocabulary, still runs on XLA.
+    On a GPU other than Hopper, the kernels must first compile and pass a small trial.
 
     Example:
       >>> jd.default_backend().name in ("xla", "mosaic", "triton")
@@ -119,7 +148,7 @@ def default_backend() -> Backend:
     if not (generations := gpu_generations()):
         return Backend("xla", f"JAX sees no NVIDIA GPU, and runs on {jax.default_backend()}")
     kind: Implementation = "mosaic" if min(generations) >= _OLDEST["mosaic"][0] else "triton"
-    if obstacle := _obstacle(kind):
+    if obstacle := _obstacle(kind) or (None if is_hopper() else _trial_failure(kind)):
         return Backend("xla", obstacle)
     return Backend(kind, f"the GPU has capability {min(generations)}, and JAX is {jax.__version__}")
 

@@ -156,6 +156,16 @@ def test_beside_a_gpu_a_cpu_an_export_and_vmap_get_xla(pretend_gpu):
         np.testing.assert_allclose(wide(found), expected, atol=0.03)
 
 
+def test_a_gpu_after_hopper_gets_xla(pretend_gpu, monkeypatch):
+    monkeypatch.setattr(
+        routes.backends, "default_backend", lambda: routes.backends.Backend("mosaic", "")
+    )
+    pretend_gpu(10.0)
+    jax.clear_caches()
+    traced = attend.trace(*make(jnp.bfloat16, **CASES["chain"])[0])
+    assert "mosaic_gpu" not in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
 @pytest.mark.skipif(not HAS_KERNELS, reason="the kernel needs JAX 0.11.2")
 def test_the_kernel_lowers_under_shard_map(pretend_gpu):
     pretend_gpu(9)

@@ -12,6 +12,7 @@ import pytest
 
 import jaxdecode as jd
 from jaxdecode.reductions import backends, interface
+from tests import triton_on_cpu
 from tests.backends import HAS_KERNELS, HAS_TRITON, ON_HOPPER
 from tests.test_package import ROOT
 
@@ -104,16 +105,33 @@ def test_the_default_is_the_kernel_on_hopper_and_xla_elsewhere(pretend_gpu):
 
 
 def test_older_gpus_use_xla_and_refuse_the_kernels(pretend_gpu):
-    pretend_gpu(7.5)
+    pretend_gpu(7.0)
     assert "mosaic_gpu" not in lowered(draw, jnp.zeros(78), "cuda")
     for kind in ("mosaic", "triton"):
-        with pytest.raises(ValueError, match=rf"'{kind}' cannot run.*has capability 7\.5"):
+        with pytest.raises(ValueError, match=rf"'{kind}' cannot run.*has capability 7\.0"):
             draw(jnp.zeros(78), implementation=kind)
 
 
-@pytest.mark.skipif(not HAS_TRITON, reason="needs jax-triton")
-@pytest.mark.parametrize("capability", [8.0, 8.9])
-def test_triton_is_the_default_on_ampere_and_ada_if_installed(pretend_gpu, monkeypatch, capability):
+@pytest.mark.skipif(not HAS_TRITON or ON_HOPPER, reason="needs jax-triton, and is for CPUs")
+@pytest.mark.parametrize("fault", ["failed on this GPU .RuntimeError: no ptxas", "wrong result"])
+def test_xla_takes_over_from_kernels_that_fail_with_one_warning(pretend_gpu, monkeypatch, fault):
+    def broken(*inputs, out_type, **options):
+        if fault != "wrong result":
+            raise RuntimeError("no ptxas")
+        return tuple(jnp.zeros(each.shape, each.dtype) for each in out_type)
+
+    monkeypatch.setattr("jax_triton.triton_call", broken)
+    pretend_gpu(7.5)
+    jax.clear_caches()
+    with pytest.warns(UserWarning, match=fault) as caught:
+        assert [jax.jit(draw)(99 * jnp.eye(1, vocab, 3))[0] for vocab in (81, 82)] == [3, 3]
+    assert len(caught) == 1 and jd.default_backend().name == "xla"
+
+
+@pytest.mark.skipif(not HAS_TRITON or ON_HOPPER, reason="needs jax-triton, and is for CPUs")
+@pytest.mark.parametrize("capability", [7.5, 8.9])
+def test_triton_is_the_default_before_hopper_if_installed(pretend_gpu, monkeypatch, capability):
+    monkeypatch.setattr("jax_triton.triton_call", triton_on_cpu.interpret)
     pretend_gpu(capability)
     assert backends._default() == "triton"
     pretend_gpu(capability)
@@ -124,10 +142,10 @@ def test_triton_is_the_default_on_ampere_and_ada_if_installed(pretend_gpu, monke
 
 
 @pytest.mark.skipif(not HAS_TRITON or ON_HOPPER, reason="needs jax-triton, and is for CPUs")
-def test_triton_kernels_compile_for_ampere_and_ada():
+def test_triton_kernels_compile_for_turing_ampere_and_ada():
     command, environment = [sys.executable, "-m", "tests.triton_on_cpu"], {"TRITON_INTERPRET": "0"}
     lines = subprocess.check_output(command, cwd=ROOT, env=os.environ | environment, text=True)
-    assert len(set(lines.splitlines())) == 2 * 6
+    assert len(set(lines.splitlines())) == 3 * 6
 
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
@@ -180,8 +198,8 @@ def test_export_with_a_symbolic_batch_says_what_to_pass():
 
 def test_the_default_back_end_is_named_with_its_reason(pretend_gpu, monkeypatch):
     assert ON_HOPPER or "xla back end: JAX sees no NVIDIA GPU" in str(jd.default_backend())
-    pretend_gpu(7.5)
-    assert jd.default_backend().name == "xla" and "capability 7.5" in jd.default_backend().reason
+    pretend_gpu(7.0)
+    assert jd.default_backend().name == "xla" and "capability 7.0" in jd.default_backend().reason
     pretend_gpu(9.0)
     assert jd.default_backend().name == ("mosaic" if HAS_KERNELS else "xla")
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 1))
