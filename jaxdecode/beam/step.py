@@ -16,7 +16,7 @@ from jaxdecode._core.pytrees import pytree
 from jaxdecode._core.sharding import over_devices
 from jaxdecode._core.stopping import is_eos
 from jaxdecode.beam.params import NEVER, WHEN_FULL, BeamParams, Settings
-from jaxdecode.beam.ranking import join, keep_best
+from jaxdecode.beam.ranking import are_best, join, keep_best
 from jaxdecode.beam.state import BeamState, Hypotheses, Links, check_state
 from jaxdecode.processors.history import History
 from jaxdecode.processors.pipeline import Pipeline, stop_tokens
@@ -171,26 +171,29 @@ def _merge(
         tokens = jnp.where(ended, last[:, None], tokens)
     is_live = state.scores[:, None] > -jnp.inf
     failed = (is_live & jnp.isnan(logprobs)).any() | ~settings.is_valid
-    totals = jnp.where(is_live & ~failed, state.scores[:, None] + logprobs, -jnp.inf)
+    totals = jnp.where(is_live & ~jnp.isnan(logprobs), state.scores[:, None] + logprobs, -jnp.inf)
     keys = totals + settings.diversity_rate * parents.astype(jnp.float32)
     keys = jnp.where(totals > -jnp.inf, keys, -jnp.inf).ravel()
     candidates = jax.tree.map(jnp.ravel, _Candidates(totals, Links(tokens, logprobs, parents)))
 
+    def unless_failed(best: _Candidates) -> _Candidates:
+        return best._replace(totals=jnp.where(failed, -jnp.inf, best.totals))
+
     is_last = length >= settings.budget
     if state._pool is None:
-        pool, live = None, keep_best(keys, beams, candidates)
+        pool, live = None, unless_failed(keep_best(keys, beams, candidates))
         done = (is_eos(live.links.tokens, settings.eos) | (live.totals == -jnp.inf)).all()
     else:
         ends = is_eos(candidates.links.tokens, settings.eos) | stops.ravel()
         going_on = candidates._replace(totals=jnp.where(ends, -jnp.inf, candidates.totals))
-        live = keep_best(jnp.where(ends, -jnp.inf, keys), beams, going_on)
-        leading, leader_ends = keep_best(keys, beams, (candidates, ends))
-        scores = jnp.where(
-            leader_ends | is_last, settings.normalise(leading.totals, length), -jnp.inf
+        live = unless_failed(keep_best(jnp.where(ends, -jnp.inf, keys), beams, going_on))
+        finishes = are_best(keys, beams) & (ends | is_last)
+        scores = jnp.where(finishes, settings.normalise(candidates.totals, length), -jnp.inf)
+        merged = join(
+            state._pool, Hypotheses(scores, jnp.full(len(scores), length), candidates.links)
         )
-        old = state._pool._replace(scores=jnp.where(failed, -jnp.inf, state._pool.scores))
-        merged = join(old, Hypotheses(scores, jnp.full(beams, length), leading.links))
         pool = keep_best(merged.scores, beams, merged)
+        pool = pool._replace(scores=jnp.where(failed, -jnp.inf, pool.scores))
         done = _is_settled(pool.scores[-1], live.totals.max(), length, settings)
 
     def unless_done(new: Array, old: Array) -> Array:

@@ -11,7 +11,7 @@ from jaxdecode.beam import ranking
 def test_each_way_to_rank_is_a_stable_sort(way):
     values = np.array([-np.inf, -1.5, -0.0, 0.0, 2.0], np.float32)
     keys = np.random.default_rng(0).choice(values, (50, 24))
-    order = jax.jit(jax.vmap(lambda row: way(row, 20)))(jnp.asarray(keys))
+    order = jax.jit(jax.vmap(lambda row: way(row, 20, jnp.arange(24))))(jnp.asarray(keys))
     np.testing.assert_array_equal(order, np.argsort(-keys, kind="stable")[:, :20])
 
 
