@@ -84,8 +84,8 @@ def best_guesses(
 def grow(request: DraftRequest, expand: Expand, carry: Any, unroll: bool = False) -> Draft:
     """Fills the request's tree, where `expand` guesses what follows each frontier.
 
-    Levels that no row wants are skipped. With `unroll` they are computed and then left out, which
-    is quicker if `expand` costs little.
+    Levels that no row wants may be skipped. With `unroll` they are computed and then left out,
+    which is quicker if `expand` costs little.
     """
     tree = request.tree
     assert tree is not None
@@ -95,7 +95,7 @@ def grow(request: DraftRequest, expand: Expand, carry: Any, unroll: bool = False
 
     def over_levels(level: Callable[[Any], Any], start: Any) -> Any:
         start = vary_like(start, (request, start))
-        levels = tree.depth if unroll else request.counts.max()
+        levels = tree.depth if unroll or request.is_steady else request.counts.max()
         return lax.fori_loop(0, levels, lambda _, old: level(old), start, unroll=unroll or None)
 
     if isinstance(tree, Tree):

@@ -31,6 +31,8 @@ class DraftRequest:
       hidden: with a tree, the target's last hidden state before each row's newest token. A model
         with its own cache gives it only after a tree, so in a row's first step and after a plain
         step it is then all zeros.
+      is_steady: whether nearly every step asks for the whole tree. A branch round the work of
+        drafting then costs a GPU more than it saves.
     """
 
     key: PRNGKeyArray
@@ -43,6 +45,7 @@ class DraftRequest:
     implementation: Implementation | None = static()
     tree: AnyTree | None = None
     hidden: Float[Array, "batch width"] | None = None
+    is_steady: bool = static(default=False)
 
 
 @pytree

@@ -73,6 +73,8 @@ class MedusaDrafter:
             blank = jnp.full((len(hidden), tree.num_nodes), -1, jnp.int32)
             return Draft(blank, parents=None if isinstance(tree, Tree) else blank)
 
+        if request.is_steady:
+            return guess(), None
         branches = (
             lambda each=each: vary_like(each(), (request, self)) for each in (guess, nothing)
         )

@@ -200,6 +200,7 @@ def _request(state: SpeculativeState, length: Int32[Array, ""]) -> DraftRequest:
     # The target adds a token of its own, so a draft of the last token would be wasted.
     counts = jnp.clip(jnp.minimum(length, request.budget - output.lengths - 1), 0, width)
     assert request.vocab_size is not None
+    policy, depth = state._options.policy, 0 if state._tree is None else state._tree.depth
     return DraftRequest(
         key=_keys(state._target)[0],
         tokens=output.tokens,
@@ -211,6 +212,7 @@ def _request(state: SpeculativeState, length: Int32[Array, ""]) -> DraftRequest:
         implementation=request.implementation,
         tree=state._tree,
         hidden=state._hidden,
+        is_steady=isinstance(policy, FixedPolicy) and 0 < depth <= policy.max_length,
     )
 
 
