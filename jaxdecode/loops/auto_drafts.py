@@ -26,7 +26,7 @@ from jaxdecode.trees.dynamic import DynamicTree
 
 Run: TypeAlias = Callable[[Runner, Drafter, SpeculativeState, Int32[Array, ""]], SpeculativeState]
 
-_SECONDS_PER_TIMING, _MOST_STEPS, _ROUNDS = 0.02, 8, 3
+_SECONDS_PER_TIMING, _MOST_STEPS, _ROUNDS = 0.02, 8, 5
 _LEAST_EXTRA = 0.02  # Whatever a noisy clock says, a wider step costs this much more at least.
 _measured: dict[Any, Float32[np.ndarray, " sizes"]] = {}
 
@@ -108,7 +108,7 @@ def _measure_on_stand_ins(
 def _measure(
     runner: Runner, drafter: Drafter, state: SpeculativeState, run: Run
 ) -> Float32[np.ndarray, " sizes"]:
-    """The least time that a step of each size takes, over that of a plain step."""
+    """The time that a step of each size takes, over that of a plain step."""
     assert isinstance(state._options.policy, AutoPolicy)
     count = len(state._options.policy.sizes)
 
@@ -128,13 +128,21 @@ def _measure(
     timed(0, steps=0)  # Compiles.
     overhead = min(timed(0, steps=0)[0] for _ in range(_ROUNDS))
     steps = int(agreed(np.clip(_SECONDS_PER_TIMING / timed(0, steps=1)[0], 1, _MOST_STEPS)))
-    least = np.full(count, np.inf)
-    # All costs are relative to the plain step, so it is timed twice as often.
-    for size in [*range(count), 0] * _ROUNDS:
+
+    def per_step(size: int) -> float:
         seconds, taken = timed(size, steps)
-        least[size] = min(least[size], max(seconds - overhead, 1e-7) / taken)
+        return max(seconds - overhead, 1e-7) / taken
+
+    def ratios() -> Float32[np.ndarray, " sizes"]:
+        # A shared machine's speed drifts, so each round has plain steps of its own. They are next
+        # to the narrowest pass, whose cost decides whether to draft at all.
+        *wider, before = (per_step(size) for size in [*range(count - 1, 1, -1), 0])
+        narrowest, after = per_step(min(1, count - 1)), per_step(0)
+        return np.array([narrowest, *wider[::-1]])[: count - 1] / ((before + after) / 2)
+
+    costs = np.r_[1, np.median([ratios() for _ in range(_ROUNDS)], axis=0)]
     margins = _LEAST_EXTRA * np.arange(count)
-    return agreed(np.maximum.accumulate(least / least[0] - margins) + margins)
+    return agreed(np.maximum.accumulate(costs - margins) + margins)
 
 
 @program()
