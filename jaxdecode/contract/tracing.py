@@ -238,7 +238,11 @@ def _attend(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any],
         return heads.reshape(*past.positions.shape, *heads.shape[2:]).swapaxes(1, 2)[:, None]
 
     output = attend(query, key, value, past, jnp.int32(layer), weighting)
-    return [output], _Collected({shape: KeysAndValues(as_layer(key), as_layer(value))}, taps=[])
+    new = KeysAndValues(as_layer(key), as_layer(value))
+    if past.own is None:
+        # With the barrier, XLA packs a long prompt's scratch memory on a GPU into half as much.
+        new = lax.optimization_barrier(new)
+    return [output], _Collected({shape: new}, taps=[])
 
 
 def _tap(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any], _Collected]:
