@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -15,12 +14,9 @@ from jaxtyping import Array, PRNGKeyArray
 import jaxdecode as jd
 from benchmarks import inputs, recipes
 from benchmarks.inputs import BEAMS, Rows
+from jaxdecode.reductions.xla.top_k import UNSTABLE
 
 K, TOP_P, MIN_P = 50, 0.9, 0.05
-# Newer JAX has a much faster top-k on GPUs for callers that do not mind how ties are ordered.
-_FASTEST_TOP_K = (
-    {"is_stable": False} if "is_stable" in inspect.signature(lax.top_k).parameters else {}
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,12 +60,11 @@ def operations(backend: Any = None) -> list[Operation]:
         jd.Penalties(repetition=1.1, presence=0.2, frequency=0.05),
         jd.BannedWords([[1], [2, 3]]),
     )
+    biases = jd.LogitBias({1000 * i: 1.0 for i in range(16)})
     sample, in_beams = functools.partial(jd.sample, implementation=backend), range(0, 2**31, BEAMS)
 
-    def draw(label: str, *given: Any, **more: Any) -> Operation:
-        return dataclasses.replace(
-            Operation(f"`sample`{label}", sample, *given, **more), peer="sample"
-        )
+    def draw(label: str, *given: Any, peer: str = "sample", **more: Any) -> Operation:
+        return dataclasses.replace(Operation(f"`sample`{label}", sample, *given, **more), peer=peer)
 
     def hard(label: str, *given: Any) -> Operation:
         return dataclasses.replace(draw("", *given), name=f"Hard: {label}", batches=(16, 256))
@@ -84,9 +79,17 @@ def operations(backend: Any = None) -> list[Operation]:
         Operation("`jnp.argmax` (one read)", lambda _, x, __: x.argmax(1)),
         draw("", is_main=True),
         draw(", top-p", top_p, is_main=True),
+        draw(
+            ", top-p, with top-k compiled in and off",
+            jd.SamplingParams(top_k=0, top_p=TOP_P),
+            peer="",
+        ),
         draw(", min-p", min_p),
+        draw(", typical", jd.SamplingParams(typical_p=TOP_P), peer=""),
+        draw(", top-n-sigma", jd.SamplingParams(top_n_sigma=1.0), peer=""),
         draw(", top-k then top-p", both, is_main=True),
         draw(", joint", joint),
+        draw(", k = 1,000 then top-p", jd.SamplingParams(top_k=1000, top_p=TOP_P)),
         draw(", float32", None, inputs.wide),
         draw(", top-p, float32", top_p, inputs.wide),
         draw(", top-k then top-p, float32", both, inputs.wide),
@@ -94,6 +97,7 @@ def operations(backend: Any = None) -> list[Operation]:
         limited(", top-p, penalties, bitmask", top_p, penalties),
         limited(", top-k then top-p, penalties, bitmask", both, penalties),
         limited(", the same with banned words", both, penalties, bans),
+        limited(", the same with 16 biases too", both, penalties, bans, biases),
         Operation(
             "`sample_from_probs`, top-p, float32",
             jd.sample_from_probs,
@@ -102,6 +106,11 @@ def operations(backend: Any = None) -> list[Operation]:
             "from_probs",
         ),
         Operation("`sample_with_logprobs`, top-p", jd.sample_with_logprobs, top_p),
+        Operation(
+            "`sample_with_logprobs`, top-p, `max_kept=128`",
+            functools.partial(jd.sample_with_logprobs, max_kept=128),
+            top_p,
+        ),
         Operation("`top_k`", lambda _, x, __: jd.top_k(x, K), peer="top_k"),
         Operation("`softmax`", _keyless(jd.softmax), peer="softmax"),
         Operation("`filter_logits`, top-k", _keyless(jd.filter_logits), top_k, peer="filter"),
@@ -126,7 +135,6 @@ def operations(backend: Any = None) -> list[Operation]:
         hard("flat rows, top-k then top-p", both, inputs.flat),
         hard("ties, top-p", top_p, inputs.tied),
         hard("ties, top-k then top-p", both, inputs.tied),
-        hard("k = 1,000 then top-p", jd.SamplingParams(top_k=1000, top_p=TOP_P)),
         *(hard(f"top-p = {p}", jd.SamplingParams(top_p=p)) for p in (0.01, 0.999)),
         hard("temperature 2, top-p", jd.SamplingParams(temperature=2, top_p=TOP_P)),
         hard("mixed settings", _mixed),
@@ -141,12 +149,12 @@ def operations(backend: Any = None) -> list[Operation]:
         Operation("JAX: top-p by bisection", recipes.top_p_by_bisection, top_p.top_p),
         Operation(
             "JAX: `lax.top_k` then top-p",
-            lambda key, x, p: recipes.top_k_then_top_p(key, x, K, p, **_FASTEST_TOP_K),
+            lambda key, x, p: recipes.top_k_then_top_p(key, x, K, p, **UNSTABLE),
             top_p.top_p,
         ),
         Operation(
             "JAX: log-softmax then `lax.top_k`, for beams",
-            lambda _, x, __: recipes.beam_candidates(x, BEAMS, **_FASTEST_TOP_K),
+            lambda _, x, __: recipes.beam_candidates(x, BEAMS, **UNSTABLE),
             batches=in_beams,
         ),
     ]

@@ -7,7 +7,7 @@ therefore never right.
 import argparse
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,16 @@ import numpy as np
 
 import jaxdecode as jd
 from benchmarks import random_drafters, report
-from benchmarks.whole_loop import CONFIG, FEW, MANY, per_pass, prompts_of, sampling
+from benchmarks.whole_loop import (
+    CONFIG,
+    FEW,
+    MANY,
+    per_pass,
+    prompts_of,
+    random_llama,
+    sampling,
+    worker,
+)
 
 _DRAFT_VOCAB = 32_000
 _8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
@@ -55,8 +64,11 @@ _CASES = [
 ]
 
 
-def _compiled(case: _Case, model: Any) -> Callable[[], float]:
-    """A function that gives the seconds of one step."""
+@functools.cache
+def _compiled(index: int) -> Callable[[int], Any]:
+    """A case's loop, as a function of the budget."""
+    case = _CASES[index]
+    model = random_llama(_CONFIGS[case.model])
 
     def loop(model: Any, drafter: Any, prompts: Any, params: Any, budget: Any) -> Any:
         given: dict[str, Any] = {"prompts": prompts, "params": params, "budget": budget}
@@ -69,14 +81,17 @@ def _compiled(case: _Case, model: Any) -> Callable[[], float]:
     fixed = model, drafter, jnp.asarray(prompts_of(case.batch)), sampling()
     program = jax.jit(loop).lower(*fixed, np.int32(1)).compile()
 
-    def run(budget: int) -> Any:
-        return program(*fixed, np.int32(budget))
+    return lambda budget: program(*fixed, np.int32(budget))
 
-    def seconds() -> float:
-        passes = int(run(MANY).target_calls.max() - run(FEW).target_calls.max())
-        return per_pass(run) * (MANY - FEW) / passes
 
-    return seconds
+def _compile(index: int) -> None:
+    _compiled(index)
+
+
+def _seconds(index: int) -> float:
+    run = _compiled(index)
+    passes = int(run(MANY).target_calls.max() - run(FEW).target_calls.max())
+    return per_pass(run) * (MANY - FEW) / passes
 
 
 def main() -> None:
@@ -86,17 +101,12 @@ def main() -> None:
     )
     parser.add_argument("--write", type=Path, help="a Markdown page to put the table in")
     options = parser.parse_args()
-    models = {
-        name: jd.models.random_model(
-            jax.random.key(0), config | {"model_type": "llama"}, dtype=jnp.bfloat16
-        )
-        for name, config in _CONFIGS.items()
-    }
-    with ThreadPoolExecutor(8) as pool:
-        timers = list(pool.map(lambda case: _compiled(case, models[case.model]), _CASES))
+    workers = [worker() for _ in _CASES]
+    wait([each.submit(_compile, index) for index, each in enumerate(workers)])
     rows, plain = [], 1.0
-    for case, timer in zip(_CASES, timers, strict=True):
-        seconds = timer()
+    for index, case in enumerate(_CASES):
+        with workers[index]:
+            seconds = workers[index].submit(_seconds, index).result()
         plain = seconds if case.drafter is None else plain
         label = f"{case.model}, batch {case.batch}: {case.name}"
         rows.append([label, f"{seconds * 1e6:,.0f}", f"{seconds / plain:.2f}x"])

@@ -52,6 +52,17 @@ def prompts_of(batch: int, length: int = PROMPT) -> np.ndarray:
     return np.random.default_rng(0).integers(10**4, size=(batch, length), dtype=np.int32)
 
 
+def random_llama(sizes: dict[str, Any] = CONFIG) -> Any:
+    """In bfloat16."""
+    config = sizes | {"model_type": "llama"}
+    return jd.models.random_model(jax.random.key(0), config, dtype=jnp.bfloat16)
+
+
+def worker() -> ProcessPoolExecutor:
+    """A process for one case. XLA can crash if one thread runs cuDNN while another compiles."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def per_pass(run: Callable[[int], Any]) -> float:
     """The seconds of one pass, from a function of the budget."""
     return (best(lambda: run(MANY)) - best(lambda: run(FEW))) / (MANY - FEW)
@@ -173,14 +184,9 @@ def _prepared(name: str) -> tuple[Case, float]:
         run = transformers_peer.compiled_generate(CONFIG, prompts, TEMPERATURE, TOP_P, MANY)
         tokens = len(prompts) * (PROMPT + (FEW + MANY) / 2)
         return Case(functools.partial(per_pass, run), tokens, transformers_peer.VERSIONS), 0.0
-    model = jax.block_until_ready(_model())
+    model = jax.block_until_ready(random_llama())
     started = time.perf_counter()
     return CASES[name](model), time.perf_counter() - started
-
-
-def _model() -> Any:
-    config = CONFIG | {"model_type": "llama"}
-    return jd.models.random_model(jax.random.key(0), config, dtype=jnp.bfloat16)
 
 
 def _compile(name: str) -> float:
@@ -203,18 +209,16 @@ def main() -> None:
     options = parser.parse_args()
     names = [name for name in CASES if re.search(options.only, name)]
     names += _PEERS if options.transformers else []
-    # A process for each, since XLA can crash if one thread runs cuDNN while another compiles.
-    spawn = multiprocessing.get_context("spawn")
-    workers = {name: ProcessPoolExecutor(1, spawn) for name in names}
+    workers = {name: worker() for name in names}
     compiling = workers[names[0]].submit(_compile, names[0]).result()
     caption = f"{report.hardware()}. Compiling the first row took {compiling:.0f} s."
     print(caption, flush=True)
-    wait([worker.submit(_compile, name) for name, worker in workers.items()])
-    weights = jax.tree.leaves(jax.eval_shape(_model))
+    wait([each.submit(_compile, name) for name, each in workers.items()])
+    weights = jax.tree.leaves(jax.eval_shape(random_llama))
     weight_bytes, rows = sum(leaf.size * leaf.dtype.itemsize for leaf in weights), []
-    for name, worker in workers.items():
-        with worker:
-            seconds, cached_tokens, remark = worker.submit(_measure, name).result()
+    for name, each in workers.items():
+        with each:
+            seconds, cached_tokens, remark = each.submit(_measure, name).result()
         remarks = [remark] if remark else []
         if cached_tokens is not None:
             share = (weight_bytes + cached_tokens * _CACHED_BYTES) / seconds / options.bandwidth

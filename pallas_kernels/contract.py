@@ -22,6 +22,7 @@ class Constants(Protocol):
 
     BLOCK: int
     ROUNDS: int
+    INDEPENDENT_TOP_P: float
     RESIDUAL_ATTEMPT: int
     FIRST_STREAM: int
     ROUNDING: float
@@ -40,13 +41,16 @@ class Rule(Protocol):
     is_filtered: Flags
     is_nested: Flags
     has_top_k: Flags
+    has_top_p: Flags
     count_limit: Ints
 
     def read(self, stored: Float[Array, "..."]) -> Floats: ...
     def is_valid(self, peak: Floats) -> Flags: ...
     def weight(self, scores: Floats, peak: Floats) -> Floats: ...
+    def finite_weight(self, scores: Floats, peak: Floats) -> Floats: ...
     def log_weight(self, scores: Floats, peak: Floats) -> Floats: ...
     def least(self, peak: Floats) -> Floats: ...
+    def ruled_out(self, rejected: Floats) -> Floats: ...
     def mass_limit(self, mass: Floats) -> Floats: ...
     def surely_under(self, mass: Floats, limit: Floats) -> Flags: ...
     def surely_over(self, mass: Floats, limit: Floats) -> Flags: ...
@@ -59,6 +63,8 @@ class Edits(Protocol):
     counts: Any | None
     touched: Any | None
     bitmask: Any | None
+    biases: Any | None  # A pytree with `runs` and `table`.
+    band: Any | None  # A pytree of entries, with `apply(scores)`.
 
     def allows(self, words: Ints, tokens: Ints) -> Flags: ...
 
@@ -106,6 +112,12 @@ class Keys(Protocol):
     shared: bool
 
     def noise(self, threefry: Callable[[Pair, Pair], Pair], key: Pair, place: Ints) -> Noise: ...
+
+
+def changes_scores(batch: Rows) -> bool:
+    """Whether its edits make scores that the stored dtype cannot hold."""
+    edits = batch.edits
+    return edits is not None and (edits.counts is not None or edits.biases is not None)
 
 
 def shares_summary(batch: Rows) -> bool:

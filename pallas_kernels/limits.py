@@ -9,10 +9,12 @@ NO_TOKEN = 2**31 - 1
 STEPS_BY_VALUE = 12
 # Bisection on the summary stops after this many steps, or with at most this many blocks too many.
 SUMMARY_STEPS, SPARE_BLOCKS = 12, 12
+# Listing 1,024 kept tokens takes one more, to see whether they are all.
+_MAX_K = 1025
 
 
-def too_large(vocab: int, k: int, *, max_vocab: int, max_k: int) -> str | None:
+def too_large(vocab: int, k: int, *, max_vocab: int) -> str | None:
     """Why a row's summary or its k best would not fit on one multiprocessor, if they would not."""
     if vocab > max_vocab:
         return f"the kernels take at most {max_vocab:,} tokens, and the vocabulary has {vocab:,}"
-    return f"the top-k kernel returns at most {max_k:,} values, not {k:,}" if k > max_k else None
+    return f"the top-k kernel returns at most {_MAX_K:,} values, not {k:,}" if k > _MAX_K else None

@@ -31,6 +31,21 @@ def kept(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, joint=False, sl
     return keep & ((weight >= min_p * (1 - slack)) | (larger == 0))
 
 
+def typical(probs, share, slack=0.0):
+    """Which tokens typical sampling keeps. `slack` loosens both what is nearer, and the share."""
+    possible = probs > 0
+    surprise = -np.log(np.where(possible, probs, 1))
+    distance = np.where(possible, np.abs(surprise - probs @ surprise), np.inf)
+    order = np.argsort(distance)
+    nearer = np.searchsorted(distance[order], distance - slack, "left" if slack >= 0 else "right")
+    mass = np.concatenate([[0], np.cumsum(probs[order])])
+    if slack < 0:  # Tokens with the very same score never count against each other.
+        values, inverse = np.unique(probs, return_inverse=True)
+        own = (values * np.bincount(inverse))[inverse]
+        return possible & (mass[nearer] - own < share + slack)
+    return possible & ((mass[nearer] < share + slack) | (nearer == 0))
+
+
 def probabilities(logits, temperature=1.0, keep=None, **filters):
     keep = kept(logits, temperature, **filters) if keep is None else keep
     weight = weights(logits, temperature) * keep

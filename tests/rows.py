@@ -50,7 +50,7 @@ def make(kinds, vocab, dtype=jnp.float32, seed=0):
 
 def misleading(vocab, shifts):
     """Wide rows, shifted at just the tokens that a Mosaic kernel samples to guess a threshold."""
-    is_sampled = np.arange(vocab) % (4 * (vocab // 4096)) < 4
+    is_sampled = np.arange(vocab) % 32 < 4
     shifted = np.where(is_sampled, np.array(shifts)[:, None], 0)
     return jnp.asarray((np.asarray(make(["wide"] * len(shifts), vocab)) + shifted).astype("f"))
 

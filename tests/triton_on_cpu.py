@@ -90,8 +90,13 @@ def every_kernel(logits):
     key, options = jax.random.key(0), {"implementation": "triton"}
     params = jd.SamplingParams(temperature=0.7, top_k=50, top_p=0.9, min_p=0.01)
     history = jd.history_init([[0]] * 2, 1, vocab_size=logits.shape[2])
-    edits = {"processors": [jd.Penalties()], "history": history, "bitmask": jnp.ones((2, 9), int)}
+    edits = {
+        "processors": [jd.LogitBias({5: 1.0}), jd.Penalties()],
+        "history": history,
+        "bitmask": jnp.ones((2, 9), int),
+    }
     jd.sample(key, logits[:, 0], params, **edits, **options)
+    jd.sample(key, logits[:, 0], jd.SamplingParams(typical_p=0.9), **options)
     jd.verify_chain(key, [[0]] * 2, logits[:, :1], logits, params, **options)
     jd.top_k(logits, 50, **options)
     jd.head_top_k(logits, 5, **options)

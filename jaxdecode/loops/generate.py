@@ -22,7 +22,7 @@ from jaxdecode.loops.repeat import until_done
 from jaxdecode.loops.request import Request, aligned
 from jaxdecode.processors.history import History, history_init
 from jaxdecode.processors.pipeline import Pipeline, as_bitmask, run_pipeline, stop_tokens
-from jaxdecode.processors.processor import Processors, only_penalises
+from jaxdecode.processors.processor import Processors, reads_counts
 from jaxdecode.reductions import Implementation
 from jaxdecode.sampling.draw import sample_with_logprobs
 from jaxdecode.sampling.params import SamplingParams
@@ -205,7 +205,7 @@ def start_with_hidden(
     request = request.per_row(len(logits), check_scores("logits", own, request.vocab_size))
     if request.processors:
         # Only a draw of one token at a time can use the counts.
-        counts = only_penalises(request.processors) and prefill.room == request.max_new_tokens
+        counts = reads_counts(request.processors) and prefill.room == request.max_new_tokens
         seen = jnp.repeat(runner.decoder_prompts(prefill), copies, axis=0)
         history = history_init(
             seen, request.max_new_tokens, vocab_size=own.shape[1] if counts else None

@@ -1,5 +1,6 @@
 """Ruling tokens out, and ending a request on a sequence."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,9 @@ from jaxdecode._core.stopping import as_eos
 from jaxdecode.processors.history import History
 from jaxdecode.processors.matching import as_sequences, completions, repeat_lengths
 from jaxdecode.processors.settings import Logits, at_tokens, or_invalid, per_request
+
+# Up to so many tokens are compared with every word, which a GPU does in one launch and not four.
+_FEW = 16
 
 
 class Banned(NamedTuple):
@@ -28,13 +32,19 @@ class Banned(NamedTuple):
     def in_bitmask(self, bitmask: Int32[Array, "batch words"]) -> Int32[Array, "batch words"]:
         """Clears their bits. A row with a bad setting allows nothing, which makes it invalid."""
 
-        def bits(tokens: Int32[Array, " some"]) -> Int32[Array, " words"]:
+        def by_comparing(tokens: Int32[Array, " some"]) -> Int32[Array, " words"]:
+            words = jnp.arange(bitmask.shape[1], dtype=jnp.int32)
+            each = (jnp.where(words == token >> 5, 1 << (token & 31), 0) for token in tokens)
+            return functools.reduce(jnp.bitwise_or, each)
+
+        def by_scatter(tokens: Int32[Array, " some"]) -> Int32[Array, " words"]:
             # A scatter can add but not `or`, so a token that is listed twice must count once.
             tokens = jnp.sort(tokens)
             is_new = (tokens >= 0) & (tokens != jnp.pad(tokens[:-1], (1, 0), constant_values=-1))
             bit = jnp.where(is_new, jnp.int32(1) << (tokens & 31), 0)
             return jnp.zeros(bitmask.shape[1], jnp.int32).at[tokens >> 5].add(bit, mode="drop")
 
+        bits = by_comparing if 0 < self.tokens.shape[1] <= _FEW else by_scatter
         allowed = bitmask & ~jax.vmap(bits)(self.tokens)
         return allowed if self.is_valid is None else jnp.where(self.is_valid[:, None], allowed, 0)
 

@@ -13,8 +13,11 @@ from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 from jaxdecode._core.arguments import check_leading, to_device
 from jaxdecode._core.pytrees import pytree, replace
 from jaxdecode._core.sharding import over_devices
+from jaxdecode.processors.bias import LogitBias
 from jaxdecode.processors.guidance import Guidance, guide
 from jaxdecode.processors.history import History
+from jaxdecode.processors.matching import completions
+from jaxdecode.processors.penalties import Penalties
 from jaxdecode.processors.processor import (
     BUILT_IN,
     Processors,
@@ -22,10 +25,9 @@ from jaxdecode.processors.processor import (
     in_order,
     is_ban,
     needs_history,
-    only_penalises,
 )
 from jaxdecode.processors.settings import Logits
-from jaxdecode.reductions import AxisName, Columns, Edits, Strengths, mask
+from jaxdecode.reductions import AxisName, Biases, Columns, Edits, Strengths, mask
 
 
 @pytree
@@ -96,21 +98,16 @@ class Pipeline:
     def defer(
         self, logits: Float[Array, "*batch width"], columns: Columns
     ) -> tuple[Float[Array, "*batch width"], Edits | None]:
-        """As `apply`, but returns penalties, bans and a bitmask as `Edits`, which need no copy."""
+        """As `apply`, but returns what it can as `Edits`, which need no copy of the logits."""
         self._check(logits.shape[:-1], columns)
         history: Any = self.history
-        is_counted = history is not None and history._counts is not None
-        edits = Edits(strengths=None, counts=None, touched=None, bitmask=None)
         bans = tuple(filter(is_ban, self.processors))
-        if (
-            is_counted
-            and history.lengths.shape == logits.shape[:-1]
-            and only_penalises(self.processors)
-        ):
-            strengths = Strengths(**vars(self.processors[0]))
-            edits = Edits(strengths, _flat(history._counts), _flat(history._touched), bitmask=None)
-        elif len(bans) < len(changing(self.processors)):
-            logits, bans = dataclasses.replace(self, bitmask=None).apply(logits, columns), ()
+        edits = self._as_edits(
+            [p for p in changing(self.processors) if not is_ban(p)], logits, columns
+        )
+        if edits is None:
+            edits, bans = Edits(), ()
+            logits = dataclasses.replace(self, bitmask=None).apply(logits, columns)
         bitmask = None if self.bitmask is None else self._spread_bitmask(logits)
         if bans:
             everything = jnp.full((*logits.shape[:-1], -(-columns.vocab // 32)), -1, jnp.int32)
@@ -122,6 +119,29 @@ class Pipeline:
         if bitmask is not None:
             edits = edits._replace(bitmask=_flat(bitmask))
         return logits, edits if jax.tree.leaves(edits) else None
+
+    def _as_edits(
+        self, processors: list[Any], logits: Float[Array, "*batch width"], columns: Columns
+    ) -> Edits | None:
+        """These processors as edits, if they are at most a short `LogitBias` and `Penalties`."""
+        edits, history = Edits(), self.history
+        for each in processors:
+            if type(each) is LogitBias and edits.biases is None:
+                if 32 * each.values.shape[1] > columns.vocab:  # A copy would be smaller.
+                    return None
+                find = functools.partial(_find_biases, each, columns.vocab)
+                biases = _map_rows(find, logits, history or _no_history(len(logits)))
+                edits = edits._replace(biases=jax.tree.map(_flat, biases))
+            elif type(each) is Penalties and edits.strengths is None and history is not None:
+                if history._counts is None or history.lengths.shape != logits.shape[:-1]:
+                    return None
+                counts, touched = jax.tree.map(_flat, (history._counts, history._touched))
+                edits = edits._replace(
+                    strengths=Strengths(**vars(each)), counts=counts, touched=touched
+                )
+            else:
+                return None
+        return edits
 
     def _spread_bitmask(self, logits: Float[Array, "*batch width"]) -> Int32[Array, "*batch words"]:
         assert self.bitmask is not None
@@ -221,7 +241,7 @@ def run_pipeline(
     return pipeline.apply(logits, Columns.of("logits", logits, vocab_size, axis_name))
 
 
-def _map_rows(run: Callable[[Array, History], Array], rows: Array, history: History) -> Array:
+def _map_rows(run: Callable[[Array, History], Any], rows: Array, history: History) -> Any:
     """Maps `run` over every batch axis but the first."""
     history = dataclasses.replace(history, _counts=None, _touched=None)
     if rows.ndim == 2:
@@ -236,6 +256,12 @@ def _clear_banned(
     for each in bans:
         bitmask = each._banned(history).in_bitmask(bitmask)
     return bitmask
+
+
+def _find_biases(bias: LogitBias, vocab: int, _: Array, history: History) -> Biases:
+    tokens = completions(history, bias.sequences)
+    values = jnp.broadcast_to(bias.values, tokens.shape)
+    return jax.vmap(functools.partial(Biases.of, vocab=vocab))(tokens, values)
 
 
 def _flat(rows: Array) -> Array:

@@ -67,9 +67,10 @@ def in_order(processors: Processors) -> tuple[Any, ...]:
     return tuple(sorted(processors, key=lambda each: ranks.get(type(each), len(ranks))))
 
 
-def only_penalises(processors: tuple[Any, ...]) -> bool:
-    """Whether one `Penalties` is all that changes the logits, apart from bans."""
-    return [type(each) for each in changing(processors) if not is_ban(each)] == [Penalties]
+def reads_counts(processors: tuple[Any, ...]) -> bool:
+    """Whether a draw could apply their penalties from a history's counts, with no copy."""
+    kinds = [type(each) for each in changing(processors) if not is_ban(each)]
+    return kinds in ([Penalties], [LogitBias, Penalties])
 
 
 def is_ban(processor: Any) -> bool:

@@ -3,9 +3,9 @@
 from jaxdecode.reductions.backends import Implementation
 from jaxdecode.reductions.columns import AxisName, Columns
 from jaxdecode.reductions.constants import BLOCK, RESIDUAL_FLOOR
-from jaxdecode.reductions.edits import Edits, Strengths, mask
+from jaxdecode.reductions.edits import Band, Biases, Edits, Strengths, mask
 from jaxdecode.reductions.noise import Keys
-from jaxdecode.reductions.passes import best, cut, draw, residual, top_k
+from jaxdecode.reductions.passes import best, cut, draw, radius, residual, top_k
 from jaxdecode.reductions.residuals import Residuals
 from jaxdecode.reductions.rows import Cut, Rows
 from jaxdecode.reductions.rule import Rule
@@ -17,6 +17,8 @@ __all__ = [
     "BLOCK",
     "RESIDUAL_FLOOR",
     "AxisName",
+    "Band",
+    "Biases",
     "Columns",
     "Cut",
     "Edits",
@@ -31,6 +33,7 @@ __all__ = [
     "draw",
     "mask",
     "noise_of",
+    "radius",
     "residual",
     "row_sum",
     "top_k",

@@ -4,6 +4,9 @@
 BLOCK = 128
 # Attempts at rejection sampling, before a row finds its exact threshold instead.
 ROUNDS = 8
+# From this top-p up, rejections are rare, so every attempt is offered the same blocks. XLA can then
+# make all the attempts at once.
+INDEPENDENT_TOP_P = 0.75
 # The attempt whose noise draws from a residual. No other draw reaches it, so a caller may draft
 # and verify with one key.
 RESIDUAL_ATTEMPT = ROUNDS + 1

@@ -16,13 +16,22 @@ from jaxdecode.reductions.rows import Cut, Rows
 
 
 class Passes(Protocol):
-    """The five passes over the vocabulary."""
+    """The six passes over the vocabulary."""
 
     def draw(self, batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
         """A token from each row's filtered distribution, or -1 from an invalid row."""
 
     def cut(self, batch: Rows) -> Cut:
         """Which tokens of each row the filters keep, and their mass."""
+
+    def radius(
+        self, batch: Rows, center: Float32[Array, " rows"], mass: Float32[Array, " rows"]
+    ) -> Float32[Array, " rows"]:
+        """The least distance from `center` within which the kept tokens have `mass`.
+
+        The rows are logits, with no filter but a floor. Their peak weighs 1. The distance may be
+        any that takes in just those tokens, and it is +inf where `mass` is.
+        """
 
     def top_k(
         self, batch: Rows, *, k: int

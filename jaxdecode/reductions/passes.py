@@ -35,6 +35,16 @@ def cut(batch: Rows, implementation: Implementation | None) -> Cut:
     return _run(lambda backend: backend.cut, implementation, (batch,))
 
 
+def radius(
+    batch: Rows,
+    center: Float32[Array, " rows"],
+    mass: Float32[Array, " rows"],
+    implementation: Implementation | None,
+) -> Float32[Array, " rows"]:
+    """The least distance from `center` within which the kept tokens have `mass`."""
+    return _run(lambda backend: backend.radius, implementation, (batch, center, mass))
+
+
 def top_k(
     batch: Rows, k: int, implementation: Implementation | None
 ) -> tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]:

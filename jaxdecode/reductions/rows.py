@@ -1,5 +1,6 @@
 """What the passes over the vocabulary take and return."""
 
+import dataclasses
 from types import ModuleType
 from typing import ClassVar, NamedTuple
 
@@ -53,6 +54,13 @@ class Rows:
     def has_filters(self) -> bool:
         """Whether any setting but the temperature is compiled in."""
         return bool(self.settings.keys() - {"temperature"})
+
+    def edited(self) -> "Rows":
+        """The same rows, with any edits made to a copy of the scores."""
+        if self.edits is None:
+            return self
+        scores = self.edits.apply(self.scores, self.columns)
+        return dataclasses.replace(self, scores=scores, edits=None)
 
     def rule(self, settings: dict[str, Shaped[Array, "..."]]) -> Rule:
         """The rule of the rows whose entries of `self.settings` are given."""

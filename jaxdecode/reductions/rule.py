@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
-from jaxdecode.reductions.constants import NO_LIMIT, ROUNDING
+from jaxdecode.reductions.constants import INDEPENDENT_TOP_P, NO_LIMIT, ROUNDING
 
 Floats: TypeAlias = Float32[Array, "..."]
 Flags: TypeAlias = Bool[Array, "..."]
@@ -108,6 +108,15 @@ class Rule:
             return jnp.full_like(mass, np.inf)
         return jnp.where(self.has_top_p, self.top_p * mass, np.inf)
 
+    def ruled_out(self, rejected: Floats) -> Floats:
+        """The score that a block must beat to be offered again, once `rejected` was rejected.
+
+        All kept tokens score above a rejected one, so a small top-p takes few attempts.
+        """
+        if self.top_p is None:
+            return rejected
+        return jnp.where(self.top_p < INDEPENDENT_TOP_P, rejected, -np.inf)
+
     @staticmethod
     def surely_under(mass: Floats, limit: Floats) -> Flags:
         """Whether `mass < limit`, whatever the order in which the mass was summed."""
@@ -151,6 +160,12 @@ class Rule:
         if self.from_probs and self.temperature is None:
             return jnp.where(scores == peak, 1.0, scores * (1 / peak))
         return jnp.exp(self.log_weight(scores, peak))
+
+    def finite_weight(self, scores: Floats, peak: Floats) -> Floats:
+        """`weight` in fewer instructions. It may give NaN for a score of +inf."""
+        if not self.from_probs:
+            return jnp.exp(self.apply_temperature(scores - peak))
+        return scores * (1 / peak) if self.temperature is None else self.weight(scores, peak)
 
     def apply_temperature(self, gap: Floats) -> Floats:
         """A difference of logits, divided by the temperature."""

@@ -33,9 +33,24 @@ def flatten(
     *,
     from_probs: bool = False,
     rows: Int32[Array, "..."] | None = None,
-    edits: Edits | None = None,
 ) -> tuple[Rows, tuple[int, ...]]:
     """Checks the arguments. Returns the flat batch, and the shape of a result with one per row."""
+    batch, shape = flatten_to_draw(
+        scores, params, vocab_options, from_probs=from_probs, rows=rows, edits=None
+    )
+    return batch.edited(), shape
+
+
+def flatten_to_draw(
+    scores: Float[Array, "*batch width"],
+    params: SamplingParams | None,
+    vocab_options: VocabOptions,
+    *,
+    from_probs: bool,
+    rows: Int32[Array, "..."] | None,
+    edits: Edits | None,
+) -> tuple[Rows, tuple[int, ...]]:
+    """As `flatten`, but the batch may have edits left to make, which only a draw takes."""
     columns = vocab_options.columns(scores, "probs" if from_probs else "logits")
     params = params_or_default(params)
     shape, source = scores.shape[:-1], None
@@ -55,7 +70,7 @@ def flatten(
             check_leading(name, jnp.shape(value), shape)
             settings[name] = jnp.ravel(value).astype(jnp.int32 if name == "top_k" else jnp.float32)
     flat, extra = scores.reshape(-1, columns.width), sorted(settings.keys() - BASIC.keys())
-    if edits is not None and (extra or rows is not None):
+    if edits is not None and rows is not None:
         flat, edits = edits.apply(flat, columns), None
     batch = Rows(
         scores=flat,

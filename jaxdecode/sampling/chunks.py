@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 from jaxdecode._core.arguments import as_int32, spread
+from jaxdecode._core.indexing import set_in_rows
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode._core.sharding import over_devices
 from jaxdecode.processors.pipeline import as_bitmask
@@ -172,12 +173,8 @@ def _among_kept(
 ) -> Float[Array, "rows width"]:
     """-inf for all but the given kept set and the scored token."""
     if targets.kept is not None:
-        rows = jnp.arange(len(logits), dtype=jnp.int32)[:, None]
-        is_kept = (
-            jnp.zeros_like(logits, bool)
-            .at[rows, columns.local(targets.kept)]
-            .set(True, mode="drop")
-        )
+        places = columns.local(targets.kept)
+        is_kept = set_in_rows(jnp.zeros_like(logits, bool), places, jnp.ones_like(places, bool))
         masked = jnp.where(is_kept, logits, -jnp.inf)
     elif targets.kept_bitmask is not None:
         if (words := targets.kept_bitmask.shape[1]) != -(-columns.vocab // 32):

@@ -13,7 +13,7 @@ from jaxdecode.processors.history import History
 from jaxdecode.processors.pipeline import Pipeline
 from jaxdecode.processors.processor import Processors
 from jaxdecode.reductions import AxisName, Implementation
-from jaxdecode.sampling.batch import VocabOptions, flatten, flatten_keys
+from jaxdecode.sampling.batch import VocabOptions, flatten, flatten_keys, flatten_to_draw
 from jaxdecode.sampling.filtered import Filtered
 from jaxdecode.sampling.kept import KeptSets
 from jaxdecode.sampling.params import SamplingParams
@@ -62,8 +62,9 @@ def sample(
       params: the temperature and filters.
       rows: draws from `logits[rows]` without building it, so that many draws can share a row.
         Keys and parameters then align with the result.
-      processors: as in `process`, and so are `history` and `bitmask`. A bitmask, and `Penalties`
-        alone on a history that counts, are applied as the logits are read, with no copy.
+      processors: as in `process`, and so are `history` and `bitmask`. A bitmask, bans, a
+        `LogitBias`, and `Penalties` on a history that counts, are applied as the logits are read.
+        Any other processor makes a copy.
       vocab_size: columns from here on are padding. Static.
       implementation: forces a back end. Static.
       axis_name: the mesh axis that the vocabulary is split over, if JAX cannot tell. Static.
@@ -203,7 +204,7 @@ def _draw(
     vocab_options, edits = VocabOptions(vocab_size, implementation, axis_name), None
     if not pipeline.is_empty:
         scores, edits = pipeline.defer(scores, vocab_options.columns(scores))
-    batch, shape = flatten(
+    batch, shape = flatten_to_draw(
         scores, params, vocab_options, from_probs=from_probs, rows=rows, edits=edits
     )
     return reductions.draw(batch, flatten_keys(key, shape), implementation).reshape(shape)

@@ -38,10 +38,11 @@ class KeptSets(NamedTuple):
         bitmask = None if bitmask is None else bitmask.reshape(*shape, bitmask.shape[1])
         if max_kept is None:
             return cls(None, None, bitmask)
-        best = reductions.best(batch, min(max_kept, batch.vocab), implementation)[1]
+        # One more than is asked for shows whether there are too many.
+        best = reductions.best(batch, min(max_kept + 1, batch.vocab), implementation)[1]
         kept = jnp.where(filtered.keeps(batch.columns.take(batch.scores, best), best), best, -1)
-        kept = jnp.pad(kept, ((0, 0), (0, max_kept - kept.shape[1])), constant_values=-1)
-        overflow = batch.columns.sum(is_kept) > max_kept
+        kept = jnp.pad(kept, ((0, 0), (0, max_kept + 1 - kept.shape[1])), constant_values=-1)
+        kept, overflow = kept[:, :-1], kept[:, -1] >= 0
         return cls(kept.reshape(*shape, max_kept), overflow.reshape(shape), bitmask)
 
 

@@ -6,7 +6,12 @@ from jax import lax
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.contract import Cut, Rows
-from pallas_kernels.mosaic.filters import FilteredRow, scratch_type, warpgroups_per_row
+from pallas_kernels.mosaic.filters import (
+    FilteredRow,
+    members_per_row,
+    scratch_type,
+    warpgroups_per_row,
+)
 from pallas_kernels.mosaic.launch import launch
 from pallas_kernels.mosaic.primitives import Ref
 from pallas_kernels.mosaic.row import Scratch
@@ -47,9 +52,8 @@ def cut(batch: Rows) -> Cut:
     dtypes = (jnp.float32, jnp.float32, jnp.float32, jnp.int32)
     outputs = tuple(jax.ShapeDtypeStruct((batch.count,), dtype) for dtype in dtypes)
     inputs, scratch = (batch, summarise(batch)), (scratch_type(batch),)
-    peak, floor, mass, greedy_token = launch(
-        cut, batch.count, inputs, outputs, scratch, warpgroups_per_row(batch)
-    )
+    sizes = {"num_warpgroups": warpgroups_per_row(batch), "cluster_size": members_per_row(batch)}
+    peak, floor, mass, greedy_token = launch(cut, batch.count, inputs, outputs, scratch, **sizes)
     return batch.make_cut(peak=peak, floor=floor, mass=mass, greedy_token=greedy_token)
 
 

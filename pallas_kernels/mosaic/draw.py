@@ -11,7 +11,13 @@ from pallas_kernels.contract import Keys, Noise, Rows
 from pallas_kernels.limits import NO_TOKEN
 from pallas_kernels.mosaic import warpgroups
 from pallas_kernels.mosaic.counting import Count, Flag, Mass, mass_above
-from pallas_kernels.mosaic.filters import FilteredRow, Kept, scratch_type, warpgroups_per_row
+from pallas_kernels.mosaic.filters import (
+    FilteredRow,
+    Kept,
+    members_per_row,
+    scratch_type,
+    warpgroups_per_row,
+)
 from pallas_kernels.mosaic.launch import launch, noise_of
 from pallas_kernels.mosaic.primitives import Layout, Ref
 from pallas_kernels.mosaic.row import Scratch, first_best, per_thread
@@ -61,7 +67,8 @@ def draw(batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
 
     output = jax.ShapeDtypeStruct((batch.count,), jnp.int32)
     inputs, scratch = (batch, keys, summarise(batch)), (scratch_type(batch),)
-    return launch(draw, batch.count, inputs, (output,), scratch, warpgroups_per_row(batch))[0]
+    sizes = {"num_warpgroups": warpgroups_per_row(batch), "cluster_size": members_per_row(batch)}
+    return launch(draw, batch.count, inputs, (output,), scratch, **sizes)[0]
 
 
 def _draw_filtered(filtered: FilteredRow, noise: Noise, rounds: int) -> Int32[Array, ""]:
@@ -86,8 +93,8 @@ def _rejection_rounds(filtered: FilteredRow, noise: Noise, rounds: int) -> _Prop
 
     def attempt(state: tuple[Count, _Proposal]) -> tuple[Count, _Proposal]:
         number, last = state
-        # All kept tokens score above a rejected one, so other blocks need not be offered again.
-        token, score = _propose(filtered, noise, number, (top > last.score) & (top >= least))
+        offered = (top > rule.ruled_out(last.score)) & (top >= least)
+        token, score = _propose(filtered, noise, number, offered)
         accepted, rejected = _judge(filtered, score, (score > last.score) & (score >= least))
         return number + 1, _Proposal(token, jnp.maximum(score, last.score), accepted, rejected)
 
@@ -115,8 +122,9 @@ def _judge(filtered: FilteredRow, score: Float32[Array, ""], possible: Flag) -> 
     if rule.top_p is None:
         return possible, ~possible
     limit, higher = rule.mass_limit(filtered.mass), row.top > score
-    at_most = warpgroups.reduce_sum(jnp.where(higher, weights.blocks, 0.0))
-    at_least = warpgroups.reduce_sum(jnp.where(higher, weights.lower_bound(row.top, score), 0.0))
+    assert weights.blocks is not None
+    bounds = weights.lower_bound(row.top, score), weights.blocks
+    at_least, at_most = warpgroups.reduce_sums(*(jnp.where(higher, each, 0.0) for each in bounds))
     is_best = score == filtered.peak
     decided = is_best | rule.surely_under(at_most, limit) | rule.surely_over(at_least, limit)
 

@@ -6,12 +6,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.contract import Rows, Rule, shares_summary
 from pallas_kernels.limits import NO_TOKEN
-from pallas_kernels.mosaic import warpgroups
+from pallas_kernels.mosaic import cluster, warpgroups
 from pallas_kernels.mosaic.counting import (
     Count,
     CountAndMass,
@@ -32,9 +31,12 @@ from pallas_kernels.mosaic.row import (
     Row,
     Scratch,
     first_best,
+    from_bits,
     iota,
+    load,
     load_summary,
     per_thread,
+    to_bits,
 )
 from pallas_kernels.mosaic.search import search
 from pallas_kernels.mosaic.summary import Summary, max_warpgroups
@@ -65,6 +67,13 @@ def warpgroups_per_row(batch: Rows) -> int:
     return max_warpgroups(batch) if is_top_p_alone else 1
 
 
+def members_per_row(batch: Rows) -> int:
+    """How many multiprocessors work on each row."""
+    if not batch.settings.keys() & {"top_k", "top_p"}:
+        return 1
+    return cluster.size_for(batch.count, batch.vocab)
+
+
 @dataclasses.dataclass(frozen=True)
 class FilteredRow:
     """One row in stage 2.
@@ -75,7 +84,6 @@ class FilteredRow:
       peak: its largest score.
       total: each block's sum of weights, where the block's largest score weighs 1.
       weights: weights where the peak weighs 1.
-      mass: their sum.
       is_valid: whether it has a token to draw.
     """
 
@@ -84,7 +92,6 @@ class FilteredRow:
     peak: Float32[Array, ""]
     total: Float32[Array, " blocks"]
     weights: Weights
-    mass: Mass
     is_valid: Flag
 
     @classmethod
@@ -106,14 +113,21 @@ class FilteredRow:
             scratch=scratch,
         )
         peak = warpgroups.reduce_max(top)
+        blocks = rule.weight(top, peak) * total
+        mass = warpgroups.reduce_sum(blocks)
         weights = Weights(
-            of=lambda scores: rule.weight(scores, peak),
-            blocks=rule.weight(top, peak) * total,
+            of=lambda scores: rule.finite_weight(scores, peak),
+            whole=mass,
+            blocks=blocks,
             block_size=row.block_size,
         )
-        mass = warpgroups.reduce_sum(weights.blocks)
         is_valid = exists & rule.is_valid(peak) & (mass > 0)  # A NaN anywhere reaches the mass.
-        return cls(row, rule, peak, total, weights, mass, is_valid)
+        return cls(row, rule, peak, total, weights, is_valid)
+
+    @property
+    def mass(self) -> Mass:
+        """The sum of all the row's weights."""
+        return self.weights.whole
 
     def best_token(self) -> Int32[Array, ""]:
         """The lowest token among the maxima."""
@@ -124,9 +138,14 @@ class FilteredRow:
         """Applies the filters. Top-p within top-k takes a second search, on the same pool."""
         row, rule = self.row, self.rule
         nested, peak = rule.is_nested, row.order.level(self.peak)
+        # Tokens at +inf hold all the mass, so top-p keeps just them. `weights.of` gives them NaN.
+        is_infinite = self.peak == jnp.inf
         least = row.order.ceiling(rule.least(self.peak))
+        least = jnp.where(is_infinite & rule.has_top_p, peak, least)
         lowest = row.order.ceiling(jnp.float32(rule.lowest))
         stages = 1 + nested.astype(jnp.int32)
+        # With these the peak weighs exactly 1, so a lone kept token has a probability of exactly 1.
+        exact = self.weights._replace(of=lambda scores: rule.weight(scores, self.peak))
 
         def apply(state: tuple[Count, Kept]) -> tuple[Count, Kept]:
             stage, kept = state
@@ -144,7 +163,7 @@ class FilteredRow:
                 tied = span.inside.astype(jnp.float32) * self.weights.of(row.order.score(span.low))
                 mass = lax.cond(
                     pool.size <= POOL,
-                    lambda: measure_pool(row, self.weights, pool, span.low).mass,
+                    lambda: measure_pool(row, exact, pool, span.low).mass,
                     lambda: span.above.mass + tied,
                 )
                 return stage + 1, Kept(span.low, mass, pool)
@@ -162,22 +181,22 @@ class FilteredRow:
             return lax.cond(pool.is_complete & (span.reaching <= few), finish, go_on)
 
         start = jnp.int32(0), Kept(lowest, self.mass, Pool.unfilled())
-        return lax.while_loop(lambda state: state[0] < stages, apply, start)[1]
+        kept = lax.while_loop(lambda state: state[0] < stages, apply, start)[1]
+        return kept._replace(mass=jnp.where(is_infinite, self.mass, kept.mass))
 
     def _keep_among_few(self, size: Count, least: Level) -> Kept:
         """Applies all the filters at once, to a pool with a thread for each of its tokens."""
         rule, layout = self.rule, strided(THREADS)
-        lists = [self.row.scratch.scores.at[pl.ds(start, THREADS)] for start in (0, THREADS)]
+        lists = [self.row.scratch.pool.at[pl.ds(start, THREADS)] for start in (0, THREADS)]
         used = iota(THREADS, layout) < size
-        scores = jnp.where(used, plgpu.load(lists[0], layout=layout, optimized=False), -jnp.inf)
-        weights = jnp.where(used, self.weights.of(scores), 0.0)
-        lists[0][...], lists[1][...] = scores, weights  # The rest of the pool is free.
+        scores = jnp.where(used, from_bits(load(lists[0], 0, THREADS, layout)), -jnp.inf)
+        weights = jnp.where(used, rule.weight(scores, self.peak), 0.0)
+        lists[0][...], lists[1][...] = to_bits(scores), to_bits(weights)  # The rest is free.
 
         def add(above: CountAndMass, _: Count, score: Array, weight: Array) -> CountAndMass:
-            is_higher = scores < score
-            return above.plus(
-                CountAndMass(is_higher.astype(jnp.int32), jnp.where(is_higher, weight, 0.0))
-            )
+            is_higher = scores < from_bits(score)
+            mass = jnp.where(is_higher, from_bits(weight), 0.0)
+            return above.plus(CountAndMass(is_higher.astype(jnp.int32), mass))
 
         nothing = CountAndMass(per_thread(0, jnp.int32), per_thread(0, jnp.float32))
         above = fold_lists(lists, size, add, nothing)

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32
 
 from pallas_kernels.contract import Keys, Noise, Rows, Rule
-from pallas_kernels.mosaic import warpgroups
+from pallas_kernels.mosaic import cluster, warpgroups
 from pallas_kernels.mosaic.primitives import Ref, is_interpreted
 from pallas_kernels.threefry import threefry
 
@@ -22,6 +22,7 @@ def launch(
     outputs: tuple[jax.ShapeDtypeStruct, ...],
     scratch: tuple[Any, ...] = (),
     num_warpgroups: int = 1,
+    cluster_size: int = 1,
 ) -> tuple[Array, ...]:
     """Runs `body(program, *inputs, *outputs, *scratch)` on references.
 
@@ -31,12 +32,14 @@ def launch(
     tree = jax.tree.structure((*inputs, *outputs, *scratch))
 
     def program(*refs: Ref) -> None:
-        with warpgroups.reduction_scratch(refs[-1]):
+        with warpgroups.reduction_scratch(refs[-1]), cluster.of_size(cluster_size):
             body(lax.axis_index("program"), *jax.tree.unflatten(tree, refs[:-1]))
 
     threads: Any = (
         {} if is_interpreted() else {"num_threads": num_warpgroups, "thread_name": warpgroups.AXIS}
     )
+    if cluster_size > 1:
+        threads |= {"cluster": (cluster_size,), "cluster_names": (cluster.AXIS,)}
     kernel = plgpu.kernel(
         program,
         out_type=outputs,

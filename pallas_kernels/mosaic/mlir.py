@@ -26,15 +26,17 @@ def load_if(condition: ir.Value, address: ir.Value, otherwise: ir.Value) -> ir.V
     bits = utils.bitwidth(otherwise.type)
     word, count = min(bits, 32), max(bits // 32, 1)
     old = vector.bitcast(ir.VectorType.get((count,), integer(word)), otherwise)
-    registers = ", ".join(f"${i}" for i in range(count))
-    instruction = (
-        f"ld.global{f'.v{count}' if count > 1 else ''}.b{word} {{{registers}}}, [${count}];"
+    each = min(count, LOAD_BYTES // 4)
+    instructions = "".join(
+        f"@${count + 1} ld.global{f'.v{each}' if each > 1 else ''}.b{word} "
+        f"{{{', '.join(f'${first + i}' for i in range(each))}}}, [${count}+{4 * first}];"
+        for first in range(0, count, each)
     )
     outputs = ["=h" if word == 16 else "=r"] * count
     result = llvm.inline_asm(
         llvm.StructType.get_literal([integer(word)] * count) if count > 1 else integer(word),
         [address, condition, *(element(old, i) for i in range(count))],
-        f"@${count + 1} {instruction}",
+        instructions,
         ",".join([*outputs, "l", "b", *map(str, range(count))]),
     )
     new = (
@@ -43,6 +45,17 @@ def load_if(condition: ir.Value, address: ir.Value, otherwise: ir.Value) -> ir.V
         else [result]
     )
     return vector.bitcast(otherwise.type, vector.from_elements(old.type, new))
+
+
+def combine_if(condition: ir.Value, operation: str, total: ir.Value, term: ir.Value) -> ir.Value:
+    """`total` and `term` under a PTX operation, or else `total`. A select would cost one more."""
+    register = "r" if isinstance(total.type, ir.IntegerType) else "f"
+    return llvm.inline_asm(
+        total.type,
+        [condition, total, term],
+        f"@$1 {operation} $0, $0, $3;",
+        f"={register},b,0,{register}",
+    )
 
 
 def store_if(
@@ -60,6 +73,53 @@ def store_if(
         ",".join(["=r", "b", "0", *["r"] * (2 * len(words)), "~{memory}"]),
         has_side_effects=True,
     )
+
+
+def pack_flags(flags: list[ir.Value]) -> ir.Value:
+    """Up to 32 flags as the bits of a word. A thread has only seven registers for flags."""
+    parts = [utils.c(0, integer(32))] * 4  # So that a step need not wait for the one before.
+    for place, flag in enumerate(flags):
+        bit = constant_like(parts[0], int(np.uint32(1 << place).view(np.int32)))
+        parts[place % 4] = combine_if(flag, "or.b32", parts[place % 4], bit)
+    return add_all(parts)
+
+
+def store_places(bits: ir.Value, address: ir.Value, first: ir.Value, run: int, gap: int) -> None:
+    """For each set bit `i`, stores `first + i // run * gap + i % run` in shared memory."""
+    ptx = f"""{{ .reg .b32 bits, at, i, bit, place; .reg .pred more;
+        mov.b32 bits, $0; mov.b32 at, $1; setp.ne.b32 more, bits, 0; @!more bra DONE;
+        NEXT: bfind.u32 i, bits; shl.b32 bit, 1, i; xor.b32 bits, bits, bit;
+        shr.u32 place, i, {run.bit_length() - 1}; mad.lo.s32 place, place, {gap - run}, $2;
+        add.s32 place, place, i; st.shared.b32 [at], place; add.s32 at, at, 4;
+        setp.ne.b32 more, bits, 0; @more bra NEXT;
+        DONE: }}"""
+    execute(ptx, [bits, address, first])
+
+
+def shared_address(ref: ir.Value) -> ir.Value:
+    return llvm.ptrtoint(integer(32), utils.memref_ptr(ref))
+
+
+def execute(ptx: str, operands: list[ir.Value]) -> None:
+    """Runs PTX that has no result."""
+    evaluate(ptx, operands, results=[])
+
+
+def evaluate(ptx: str, operands: list[ir.Value], results: list[ir.Type]) -> list[ir.Value]:
+    """Runs PTX on 32-bit values, in program order. It numbers the results before the operands."""
+
+    def register(kind: ir.Type) -> str:
+        return "r" if isinstance(kind, ir.IntegerType) else "f"
+
+    kind: ir.Type = llvm.StructType.get_literal(results)
+    if len(results) < 2:
+        kind = results[0] if results else ir.Type.parse("!llvm.void")
+    outputs, inputs = [f"={register(r)}" for r in results], [register(x.type) for x in operands]
+    constraints = ",".join([*outputs, *inputs, "~{memory}"])
+    found = llvm.inline_asm(kind, operands, ptx, constraints, has_side_effects=True)
+    if len(results) < 2:
+        return [found] * len(results)
+    return [llvm.extractvalue(each, found, [i]) for i, each in enumerate(results)]
 
 
 def load_unaligned(address: ir.Value, last: ir.Value, like: ir.Value) -> ir.Value:
@@ -98,12 +158,15 @@ def prefix_sum(count: ir.Value, warp_counts: ir.Value) -> tuple[ir.Value, ir.Val
     with utils.when(arith.cmpi(arith.CmpIPredicate.eq, lane, constant_like(lane, _WARP - 1))):
         memref.store(running, warp_counts, [as_index(warp)])
     gpu.barrier()
-    before, total = arith.subi(running, count), zero
-    for other_warp in (constant_like(warp, i) for i in range(*warp_counts.type.shape)):
-        theirs = memref.load(warp_counts, [as_index(other_warp)])
-        is_earlier = arith.cmpi(arith.CmpIPredicate.ult, other_warp, warp)
-        before, total = add(before, arith.select(is_earlier, theirs, zero)), add(total, theirs)
-    return before, total
+    # Each lane takes one warp's count.
+    warps = constant_like(lane, *warp_counts.type.shape)
+    theirs = memref.load(warp_counts, [as_index(arith.remui(lane, warps))])
+
+    def sum_below(limit: ir.Value) -> ir.Value:
+        term = arith.select(arith.cmpi(arith.CmpIPredicate.ult, lane, limit), theirs, zero)
+        return evaluate("redux.sync.add.s32 $0, $1, -1;", [term], [term.type])[0]
+
+    return add(arith.subi(running, count), sum_below(warp)), sum_below(warps)
 
 
 def integer(bits: int) -> ir.Type:

@@ -1,6 +1,7 @@
 """Scores as integers in the same order, called levels, so that bisection is exact and ends."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,8 +10,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
 from pallas_kernels.limits import STEPS_BY_VALUE
+from pallas_kernels.mosaic.primitives import is_interpreted
 
 _INT32 = np.iinfo(np.int32)
+_NATS_PER_LEVEL = math.log(2) / 2**23  # A float32 doubles every 2**23 levels.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +35,11 @@ class Order:
         return 23 - int(jnp.finfo(self.dtype).nmant)
 
     @property
+    def _compares_floats(self) -> bool:
+        # A CPU takes subnormal numbers for 0, so the interpreter must compare their bits.
+        return not self.total and not is_interpreted()
+
+    @property
     def bottom(self) -> int:
         """A level that every score reaches."""
         return _INT32.min >> self._unused_bits
@@ -43,7 +51,9 @@ class Order:
     def reaches(
         self, scores: Float32[Array, "*shape"], level: Int32[Array, ""]
     ) -> Bool[Array, "*shape"]:
-        """`self.level(scores) >= level`, as one test of a range of bits."""
+        """`self.level(scores) >= level`, in one or two instructions."""
+        if self._compares_floats:
+            return scores >= self.score(level)
         edge = lax.bitcast_convert_type(self.score(level), jnp.int32)
         # As unsigned integers, positive floats come first and rise. Negative ones follow and fall.
         has_negatives = level <= (-1 if self.total else 0)
@@ -56,6 +66,8 @@ class Order:
         self, scores: Float32[Array, "*shape"], level: Int32[Array, ""]
     ) -> Bool[Array, "*shape"]:
         """`self.level(scores) > level`."""
+        if self._compares_floats:
+            return scores > self.score(level)
         return (level < _INT32.max >> self._unused_bits) & self.reaches(scores, level + 1)
 
     def ceiling(self, value: Float32[Array, ""]) -> Int32[Array, ""]:
@@ -78,6 +90,16 @@ class Order:
         if self.total:
             return bits ^ ((bits >> 31) & _INT32.max)
         return jnp.where(bits >= 0, bits, _INT32.min - bits)
+
+    def to_logit(self, scores: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+        """Roughly the logits, on which scale scores spread evenly."""
+        return scores if self.linear else self.ordinal(scores).astype(jnp.float32) * _NATS_PER_LEVEL
+
+    def from_logit(self, logits: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+        """Roughly the inverse of `to_logit`."""
+        if self.linear:
+            return logits
+        return self.from_ordinal((logits * (1 / _NATS_PER_LEVEL)).astype(jnp.int32))
 
     def pivot(
         self, low: Int32[Array, ""], last: Int32[Array, ""], step: Int32[Array, ""]

@@ -17,7 +17,6 @@ from pallas_kernels.mosaic.counting import (
     CountAndMass,
     Flag,
     Level,
-    Mass,
     Pool,
     Weights,
     collect_window,
@@ -99,7 +98,7 @@ def _window(
     if row.vocab > POOL:
         low, last = lax.cond(
             ~_is_narrow(span) & (turn < _GUESSES),
-            lambda: estimate_window(row, weights, span, goal),
+            lambda: estimate_window(row, weights, span, goal, turn),
             lambda: (span.low, span.last),
         )
     is_too_wide = ~_is_narrow(span) & (was_swept | (turn >= _GUESSES))
@@ -110,19 +109,23 @@ def _window(
 def _summary_bound(row: Row, weights: Weights | None, span: Span, goal: CountAndMass) -> Span:
     """From the summary alone, a `low` not above the threshold, and the blocks `reaching` it."""
     levels = row.order.level(row.top)
+    if weights is not None and weights.blocks is None:
+        return span._replace(reaching=warpgroups.reduce_sum((levels >= span.low).astype(jnp.int32)))
 
     def at_least(level: Level) -> CountAndMass:
-        count = warpgroups.reduce_sum((levels >= level).astype(jnp.int32))
+        counts = (levels >= level).astype(jnp.int32)
         if weights is None:
-            return CountAndMass(count, jnp.float32(0))
+            return CountAndMass(warpgroups.reduce_sum(counts), jnp.float32(0))
 
-        def sure_mass() -> Mass:
-            sure = jnp.where(
-                levels >= level, weights.lower_bound(row.top, row.order.score(level)), 0.0
-            )
-            return warpgroups.reduce_sum(sure) * 0.9999  # Keeps it a bound despite rounding.
+        def with_mass() -> CountAndMass:
+            sure = weights.lower_bound(row.top, row.order.score(level))
+            count, mass = warpgroups.reduce_sums(counts, jnp.where(levels >= level, sure, 0.0))
+            return CountAndMass(count, mass * 0.9999)  # Keeps it a bound despite rounding.
 
-        return CountAndMass(count, lax.cond(goal.mass < jnp.inf, sure_mass, lambda: jnp.float32(0)))
+        def without_mass() -> CountAndMass:
+            return CountAndMass(warpgroups.reduce_sum(counts), jnp.float32(0))
+
+        return lax.cond(goal.mass < jnp.inf, with_mass, without_mass)
 
     def is_close(span: Span, step: Count) -> Flag:
         few_blocks = (span.reaching - SPARE_BLOCKS <= goal.count) & (goal.mass == jnp.inf)

@@ -1,6 +1,7 @@
 """The few operations that Pallas lacks, in `inline_mgpu`. Interpret mode uses plain JAX."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -143,17 +144,26 @@ def lookup_runs(
     return emit(ref, index, length)
 
 
-def thread_sum(values: Shaped[Array, " size"], layout: Layout) -> Shaped[Array, " threads"]:
-    """Partial sums, one per thread, that take no communication."""
+def thread_sum(
+    values: Shaped[Array, " size"], chosen: Bool[Array, " size"], layout: Layout
+) -> Shaped[Array, " threads"]:
+    """Partial sums of the chosen values, one per thread, that take no communication."""
     if is_interpreted():
-        return values.reshape(-1, THREADS).sum(0, dtype=values.dtype)
+        return jnp.where(chosen, values, 0).reshape(-1, THREADS).sum(0, dtype=values.dtype)
+
+    operation = "add.f32" if values.dtype == jnp.float32 else "add.s32"
 
     @plgpu.inline_mgpu(
-        arg_types=(layout,),
+        arg_types=(layout, layout),
         return_type=plgpu.ShapeDtypeStruct((THREADS,), values.dtype, strided(THREADS)),
     )
-    def emit(_: Any, values: Any) -> Any:
-        total = mlir.add_all(mlir.elements(values))
+    def emit(_: Any, values: Any, chosen: Any) -> Any:
+        terms = mlir.elements(values)
+        totals = [mlir.constant_like(term, 0) for term in terms[::_UNROLL]]
+        for place, (flag, term) in enumerate(zip(mlir.elements(chosen), terms, strict=True)):
+            turn = place % len(totals)  # So that an addition need not wait for the one before.
+            totals[turn] = mlir.combine_if(flag, operation, totals[turn], term)
+        total = mlir.add_all(totals)
         run = vector.broadcast(ir.VectorType.get((1,), total.type), total)
         return mgpu.FragmentedArray(
             _registers=mlir.objects([run]),
@@ -161,49 +171,127 @@ def thread_sum(values: Shaped[Array, " size"], layout: Layout) -> Shaped[Array, 
             _is_signed=values.is_signed,
         )
 
-    return emit(values)
+    return emit(values, chosen)
 
 
 def append(
-    lists: Sequence[Ref],
+    lists: Ref,
     length: Int32[Array, ""],
     chosen: Bool[Array, " size"],
-    values: Sequence[Shaped[Array, " size"]],
+    values: Sequence[Int32[Array, " size"]],
     layout: Layout,
     warp_counts: Ref,
 ) -> Int32[Array, ""]:
     """Appends every warpgroup's chosen elements of each array to its list in shared memory.
 
-    Returns the new length. Past the lists' size, what they hold is arbitrary. Places come from a
-    prefix sum and not from atomics, so their order, and the rounding of later sums, never varies.
+    The lists are equal parts of one array. Returns the new length. Past the lists' size, what they
+    hold is arbitrary. Places come from a prefix sum and not from atomics, so their order, and the
+    rounding of later sums, never varies.
     """
-    capacity = lists[0].shape[0]
+    capacity = lists.shape[0] // len(values)
     if is_interpreted():
-        places = jnp.where(chosen, length + chosen.cumsum(dtype=jnp.int32) - 1, capacity)
-        for ref, new in zip(lists, values, strict=True):
-            ref[...] = ref[...].at[places].set(new, mode="drop")
+        places, words = length + chosen.cumsum(dtype=jnp.int32) - 1, lists[...]
+        for i, new in enumerate(values):
+            own = jnp.where(chosen & (places < capacity), i * capacity + places, len(words))
+            words = words.at[own].set(new, mode="drop")
+        lists[...] = words
         return length + chosen.sum(dtype=jnp.int32)
 
     @plgpu.inline_mgpu(
-        arg_types=([_REF] * len(lists), SCALAR, layout, [layout] * len(lists), _REF),
+        arg_types=(_REF, SCALAR, layout, [layout] * len(values), _REF),
         return_type=plgpu.ShapeDtypeStruct((), jnp.int32, SCALAR),
     )
     def emit(_: Any, lists: Any, length: Any, chosen: Any, values: Any, warp_counts: Any) -> Any:
-        flags, length = mlir.elements(chosen), length.registers.item()
-        count = mlir.add_all([arith.extui(mlir.integer(32), flag) for flag in flags])
-        before, total = mlir.prefix_sum(count, warp_counts)
-        offset = mlir.mul(mlir.add(length, before), 4)
-        starts = [llvm.ptrtoint(mlir.integer(32), utils.memref_ptr(ref)) for ref in lists]
-        fits = arith.cmpi(
-            arith.CmpIPredicate.ule, mlir.add(length, total), mlir.constant_like(total, capacity)
-        )
-        with utils.when(fits):
+        flags, starts = mlir.elements(chosen), [mlir.shared_address(lists)]
+        starts += [mlir.add(starts[0], 4 * capacity * i) for i in range(1, len(values))]
+
+        def store(place: ir.Value) -> None:
+            offset = mlir.mul(place, 4)
             for flag, *row in zip(flags, *map(mlir.elements, values), strict=True):
                 offset = mlir.store_if(flag, offset, starts, row)
-        gpu.barrier()
-        return mgpu.FragmentedArray.splat(mlir.add(length, total), (), is_signed=True)
 
-    return emit(list(lists), length, chosen, list(values), warp_counts)
+        count = mlir.add_all([arith.extui(mlir.integer(32), flag) for flag in flags])
+        return _extend(length, count, capacity, warp_counts, store)
+
+    return emit(lists, length, chosen, list(values), warp_counts)
+
+
+def append_places(
+    ref: Ref,
+    length: Int32[Array, ""],
+    chosen: Bool[Array, " size"],
+    places: Int32[Array, " size"],
+    layout: Layout,
+    warp_counts: Ref,
+) -> Int32[Array, ""]:
+    """`append` for consecutive integers, 32 to a thread. Those that are not chosen cost little."""
+    if is_interpreted():
+        return append(ref, length, chosen, [places], layout, warp_counts)
+
+    @plgpu.inline_mgpu(
+        arg_types=(_REF, SCALAR, layout, layout, _REF),
+        return_type=plgpu.ShapeDtypeStruct((), jnp.int32, SCALAR),
+    )
+    def emit(_: Any, ref: Any, length: Any, chosen: Any, places: Any, warp_counts: Any) -> Any:
+        bits, run = mlir.pack_flags(mlir.elements(chosen)), places.layout.vec_size
+
+        def store(place: ir.Value) -> None:
+            address = mlir.add(mlir.shared_address(ref), mlir.mul(place, 4))
+            mlir.store_places(bits, address, mlir.elements(places)[0], run, gap=run * THREADS)
+
+        return _extend(length, llvm.intr_ctpop(bits), ref.type.shape[0], warp_counts, store)
+
+    return emit(ref, length, chosen, places, warp_counts)
+
+
+def _extend(
+    length: Any, count: ir.Value, capacity: int, warp_counts: Any, store: Callable[..., None]
+) -> Any:
+    """Has each thread `store` its `count` entries from some place on, if all of them fit."""
+    before, total = mlir.prefix_sum(count, warp_counts)
+    start, end = (mlir.add(length.registers.item(), offset) for offset in (before, total))
+    with utils.when(arith.cmpi(arith.CmpIPredicate.ule, end, mlir.constant_like(end, capacity))):
+        store(start)
+    gpu.barrier()
+    return mgpu.FragmentedArray.splat(end, (), is_signed=True)
+
+
+def running_sum(values: Int32[Array, " share"], warp_counts: Ref) -> Int32[Array, " share"]:
+    """`cumsum` over the warpgroups' shares, end to end. Each thread holds one run of its share."""
+    if is_interpreted():
+        return values.cumsum(dtype=jnp.int32)
+
+    layout = strided(len(values), len(values) // THREADS)
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout, _REF),
+        return_type=plgpu.ShapeDtypeStruct(values.shape, jnp.int32, layout),
+    )
+    def emit(_: Any, values: Any, warp_counts: Any) -> Any:
+        own = list(itertools.accumulate(mlir.elements(values), mlir.add))
+        before, _ = mlir.prefix_sum(own[-1], warp_counts)
+        gpu.barrier()
+        run = vector.from_elements(values.registers.item().type, [mlir.add(before, x) for x in own])
+        return mlir.from_runs(values, [run], True)
+
+    return emit(values, warp_counts)
+
+
+def scatter_add(
+    ref: Ref, index: Int32[Array, " size"], values: Int32[Array, " size"], layout: Layout
+) -> None:
+    """`ref[index] += values` in shared memory. Integers sum alike in any order."""
+    if is_interpreted():
+        ref[...] = ref[...].at[index].add(values)
+        return
+
+    @plgpu.inline_mgpu(arg_types=(_REF, layout, layout))
+    def emit(_: Any, ref: ir.Value, index: Any, values: Any) -> None:
+        for place, value in zip(mlir.elements(index), mlir.elements(values), strict=True):
+            address = mlir.add(mlir.shared_address(ref), mlir.mul(place, 4))
+            mlir.execute("red.shared.add.u32 [$0], $1;", [address, value])
+
+    emit(ref, index, values)
 
 
 def fold_lists(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.limits import NO_TOKEN
@@ -11,7 +12,7 @@ from pallas_kernels.mosaic import warpgroups
 from pallas_kernels.mosaic.counting import Count, CountAndMass, Flag, Level, Pool
 from pallas_kernels.mosaic.pooling import collect, filter_pool
 from pallas_kernels.mosaic.primitives import THREADS, Layout, fold_lists, strided
-from pallas_kernels.mosaic.row import Row, per_thread
+from pallas_kernels.mosaic.row import POOL, Row, from_bits, per_thread
 from pallas_kernels.mosaic.search import search
 
 # Takes (ranks, scores, tokens). A rank of k or more is to be dropped.
@@ -48,12 +49,12 @@ def rank_best(row: Row, low: Level, k: int, write: Write) -> Count:
     def place(_: None, scores: Array, tokens: Array, layout: Layout) -> None:
         mine = row.order.ordinal(scores)
 
-        def count_ahead(rank: Array, other: Count, score: Array, token: Array) -> Array:
-            theirs = row.order.ordinal(score)
+        def count_ahead(rank: Array, other: Count, bits: Array, token: Array) -> Array:
+            theirs = row.order.ordinal(from_bits(bits))
             is_ahead = (mine < theirs) | ((mine == theirs) & (tokens > token))
             return rank + jnp.where(is_ahead, (other < size).astype(jnp.int32), 0)
 
-        lists = row.scratch.scores, row.scratch.tokens
+        lists = [row.scratch.pool.at[pl.ds(start, POOL)] for start in (0, POOL)]
         rank = fold_lists(lists, size, count_ahead, per_thread(0, jnp.int32))
         write(jnp.where(tokens < row.vocab, rank, k), scores, tokens)
 

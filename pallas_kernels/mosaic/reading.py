@@ -1,7 +1,7 @@
 """Reading some scores of a row from global memory, and editing them on the way."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +9,28 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
-from pallas_kernels.contract import Rows, Rule
+from pallas_kernels.contract import Rows, Rule, changes_scores
 from pallas_kernels.mosaic import primitives
 from pallas_kernels.mosaic.launch import entry
-from pallas_kernels.mosaic.primitives import Layout
+from pallas_kernels.mosaic.primitives import Layout, Ref
 
-# From tokens in a layout to their scores. Past the vocabulary they are masked.
-Read: TypeAlias = Callable[[Int32[Array, "*shape"], Layout], Float32[Array, "*shape"]]
+Tokens: TypeAlias = Int32[Array, "*shape"]
+Stored: TypeAlias = Float[Array, "*shape"]
+Scores: TypeAlias = Float32[Array, "*shape"]
+
+
+class Reader(NamedTuple):
+    """From tokens in a layout to their scores. Past the vocabulary they are masked.
+
+    It takes two steps, so that a caller can do other work while a load is under way.
+    """
+
+    load: Callable[[Tokens, Layout], Stored]
+    finish: Callable[[Stored, Tokens, Layout], Scores]
+
+    def __call__(self, tokens: Tokens, layout: Layout) -> Scores:
+        """Both steps."""
+        return self.finish(self.load(tokens, layout), tokens, layout)
 
 
 def padding(dtype: Any, masked: float | None) -> np.floating:
@@ -28,48 +43,58 @@ def padding(dtype: Any, masked: float | None) -> np.floating:
 
 def score_dtype(batch: Rows) -> Any:
     """The narrowest dtype that holds every score that `reader` gives."""
-    is_penalised = batch.edits is not None and batch.edits.counts is not None
-    return jnp.float32 if is_penalised else batch.scores.dtype
+    return jnp.float32 if changes_scores(batch) else batch.scores.dtype
 
 
-def reader(batch: Rows, rule: Rule, source: Int32[Array, ""], is_first: bool = False) -> Read:
-    """Reads one stored row, with its penalties and its bitmask if it has them.
+def reader(batch: Rows, rule: Rule, source: Int32[Array, ""], is_first: bool = False) -> Reader:
+    """Reads one stored row, with its edits if it has any.
 
     The first read, the summary's, turns bad scores into NaN, so that later ones need not. It also
     loads only the counts that `edits.touched` marks, which saves bandwidth and adds latency.
     """
     edits, fill = batch.edits, padding(batch.scores.dtype, rule.masked)
-    strengths: Any = edits and jax.tree.map(lambda ref: entry(batch, ref, source), edits.strengths)
+    strengths, band = jax.tree.map(
+        lambda ref: entry(batch, ref, source), (edits and edits.strengths, edits and edits.band)
+    )
 
-    def read(tokens: Int32[Array, "*shape"], layout: Layout) -> Float32[Array, "*shape"]:
-        stored = primitives.gather_runs(batch.scores, source, tokens, layout, batch.vocab, fill)
+    def load(tokens: Tokens, layout: Layout) -> Stored:
+        return primitives.gather_runs(batch.scores, source, tokens, layout, batch.vocab, fill)
+
+    def finish(stored: Stored, tokens: Tokens, layout: Layout) -> Scores:
         scores = rule.read(stored) if is_first else stored.astype(jnp.float32)
-        if edits is not None and edits.counts is not None:
-            limit, places = edits.counts.shape[1], tokens
+        if edits is None:
+            return scores
+
+        def word_of(ref: Ref) -> Tokens:
+            return primitives.gather_words(ref, source, tokens >> 5, layout)
+
+        def look_up(ref: Ref, places: Tokens) -> Array:
+            zero = np.dtype(ref.dtype).type(0)
+            return primitives.gather_runs(ref, source, places, layout, ref.shape[1], zero)
+
+        if edits.biases is not None:
+            table = edits.biases.table
+            scores += look_up(table, table.shape[1] - word_of(edits.biases.runs) + (tokens & 31))
+        if edits.counts is not None:
+            places = tokens
             if is_first:
-                touched = primitives.gather_words(edits.touched, source, tokens >> 5, layout)
-                places = jnp.where(touched != 0, tokens, limit)
-            counts = primitives.gather_runs(
-                edits.counts, source, places, layout, limit, np.int16(0)
-            )
-            scores = strengths.apply(scores, counts)
-        if edits is not None and edits.bitmask is not None:
-            words = primitives.gather_words(edits.bitmask, source, tokens >> 5, layout)
-            scores = jnp.where(edits.allows(words, tokens), scores, np.float32(rule.masked))
-        return scores
+                places = jnp.where(word_of(edits.touched) != 0, tokens, edits.counts.shape[1])
+            scores = strengths.apply(scores, look_up(edits.counts, places))
+        if edits.bitmask is not None:
+            is_allowed = edits.allows(word_of(edits.bitmask), tokens)
+            scores = jnp.where(is_allowed, scores, np.float32(rule.masked))
+        return scores if band is None else band.apply(scores)
 
-    return read
+    return Reader(load, finish)
 
 
-def raw_reader(ref: Any, row: Int32[Array, ""], vocab: int) -> Read:
+def raw_reader(ref: Ref, row: Int32[Array, ""], vocab: int) -> Reader:
     """Reads one row for the total order, in which a NaN is a value with a sign."""
 
-    def read(tokens: Int32[Array, "*shape"], layout: Layout) -> Float32[Array, "*shape"]:
-        return _widen(
-            primitives.gather_runs(ref, row, tokens, layout, vocab, padding(ref.dtype, None))
-        )
+    def load(tokens: Tokens, layout: Layout) -> Stored:
+        return primitives.gather_runs(ref, row, tokens, layout, vocab, padding(ref.dtype, None))
 
-    return read
+    return Reader(load, finish=lambda stored, *_: _widen(stored))
 
 
 def _widen(stored: Float[Array, "*shape"]) -> Float32[Array, "*shape"]:

@@ -1,5 +1,6 @@
 """Stage 1: one streaming pass gives each block of 128 scores its maximum and its sum of weights."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -43,7 +44,16 @@ def max_warpgroups(batch: Rows) -> int:
 
 
 def summarise(batch: Rows) -> Summary:
-    """The summary of every row, as `[rows, blocks]` arrays."""
+    """The summary of every row, as `[rows, blocks]` arrays.
+
+    The filters are left out, so that XLA runs one summary for all the passes over the same scores.
+    """
+    settings = {name: value for name, value in batch.settings.items() if name == "temperature"}
+    return _summarise(dataclasses.replace(batch, settings=settings, joint=False))  # type: ignore[type-var]
+
+
+@jax.jit
+def _summarise(batch: Rows) -> Summary:
     shared = shares_summary(batch)
 
     def summary(batch: Rows, row: Int32[Array, ""], tile: Int32[Array, ""]) -> tuple[Array, ...]:

@@ -8,7 +8,7 @@ import triton.language as tl
 from pallas_kernels.contract import Cut, Rows
 from pallas_kernels.triton.launch import describe, launch, scratch_type
 from pallas_kernels.triton.order import score_at
-from pallas_kernels.triton.row import WARPS, best_token, open_row
+from pallas_kernels.triton.row import best_token, open_row, warps_for
 from pallas_kernels.triton.rule import lowest, nan
 from pallas_kernels.triton.search import find_kept
 from pallas_kernels.triton.summary import summarise
@@ -24,7 +24,7 @@ def cut(batch: Rows) -> Cut:
     )
     inputs = arrays, summarise(arrays, spec, batch.count)
     peak, floor, mass, greedy_token, _ = launch(
-        jaxdecode_cut, batch.count, inputs, outputs, WARPS, spec=spec
+        jaxdecode_cut, batch.count, inputs, outputs, warps_for(spec), spec=spec
     )
     return batch.make_cut(peak=peak, floor=floor, mass=mass, greedy_token=greedy_token)
 

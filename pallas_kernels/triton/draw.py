@@ -16,12 +16,13 @@ from pallas_kernels.triton.row import (
     WARPS,
     Row,
     best_token,
-    count_and_mass,
     list_blocks,
+    mass_above,
     open_row,
     read_block,
     read_listed,
     read_pool,
+    warps_for,
 )
 from pallas_kernels.triton.rule import INF, least, log_weight, lowest, mass_limit
 from pallas_kernels.triton.search import Kept, find_kept, mass_lower_bounds
@@ -37,7 +38,9 @@ def draw(batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
     inputs = arrays, keys.words, summarise(arrays, spec, batch.count)
     outputs = jax.ShapeDtypeStruct((batch.count,), jnp.int32), scratch_type(batch.count, spec)
     static = key_options(keys, batch.count)
-    return launch(jaxdecode_draw, batch.count, inputs, outputs, WARPS, spec=spec, **static)[0]
+    return launch(
+        jaxdecode_draw, batch.count, inputs, outputs, warps_for(spec), spec=spec, **static
+    )[0]
 
 
 @triton.jit
@@ -71,8 +74,8 @@ def _draw_filtered(row: Row, key: tl.tuple, spec: tl.constexpr) -> tl.tensor:
     token, score = attempt - 1, tl.full((), -INF, tl.float32)
     accepted, rejected = attempt > 0, attempt == 0
     while (attempt < spec.rounds) & rejected & (row.rule.count_limit == spec.no_limit):
-        # All kept tokens score above a rejected one, so other blocks need not be offered again.
-        token, fresh = _propose(row, key, attempt, (row.top > score) & (row.top >= floor), spec)
+        ruled_out = tl.where(row.rule.top_p < spec.independent_top_p, score, -INF)
+        token, fresh = _propose(row, key, attempt, (row.top > ruled_out) & (row.top >= floor), spec)
         accepted, rejected = _judge(row, fresh, (fresh > score) & (fresh >= floor), spec)
         score = tl.maximum(score, fresh)
         attempt += 1
@@ -111,8 +114,7 @@ def _judge(row: Row, score: tl.tensor, possible: tl.tensor, spec: tl.constexpr) 
         if possible & ~is_best & (at_most >= under):
             at_least = tl.sum(tl.where(higher, mass_lower_bounds(row, score, spec), 0.0))
             if at_least <= over:
-                level = level_of(score, spec) + 1
-                at_least = count_and_mass(row, list_blocks(row, level, spec), level, spec)[1]
+                at_least = mass_above(row, score, spec)
                 at_most = at_least
         accepted, rejected = possible & (is_best | (at_most < under)), ~possible | (at_least > over)
     return accepted, rejected

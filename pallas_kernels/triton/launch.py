@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from jaxtyping import Array
 
-from pallas_kernels.contract import Keys, Rows, shares_summary
+from pallas_kernels.contract import Keys, Rows, changes_scores, shares_summary
 from pallas_kernels.limits import TILE_BLOCKS, too_large
 
 POOL = 2048
@@ -19,7 +19,8 @@ _OPTIONS = {"num_stages": 1, "enable_fp_fusion": True}
 
 # jax-triton passes plain tuples but not named ones, so a kernel indexes a batch's arrays by these.
 SCORES, SOURCE, TEMPERATURE, TOP_K, TOP_P, MIN_P, FLOOR = map(tl.constexpr, range(7))
-REPETITION, PRESENCE, FREQUENCY, COUNTS, BITMASK = map(tl.constexpr, range(7, 12))
+REPETITION, PRESENCE, FREQUENCY, BAND_FLOOR, CENTER, RADIUS = map(tl.constexpr, range(7, 13))
+COUNTS, BITMASK, BIAS_RUNS, BIAS_TABLE = map(tl.constexpr, range(13, 17))
 
 
 def is_interpreted() -> bool:
@@ -29,14 +30,14 @@ def is_interpreted() -> bool:
 
 def size_obstacle(vocab: int, k: int) -> str | None:
     """Why the vocabulary or k is too large for these kernels, or `None` if neither is."""
-    return too_large(vocab, k, max_vocab=2**20, max_k=POOL // 2)
+    return too_large(vocab, k, max_vocab=2**20)
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
     """All that is static about a batch.
 
-    The fields from `source` to `frequency` say how many neighbouring rows each entry of that array
+    The fields from `source` to `radius` say how many neighbouring rows each entry of that array
     serves, or are 0 if there is no such array. Those from `block_size` on are `Rows.constants`.
 
     Attributes:
@@ -56,8 +57,13 @@ class Spec:
     repetition: int
     presence: int
     frequency: int
+    band_floor: int
+    center: int
+    radius: int
     counts_width: int
     bitmask_width: int
+    bias_runs_width: int
+    bias_table_width: int
     stored: int
     width: int
     vocab: int
@@ -71,6 +77,7 @@ class Spec:
     shares_summary: bool
     block_size: int
     rounds: int
+    independent_top_p: float
     residual_attempt: int
     first_stream: int
     rounding: float
@@ -83,29 +90,34 @@ class Spec:
 
 
 def describe(batch: Rows, total: bool = False) -> tuple[tuple[Array, ...], Spec]:
-    """A batch's arrays, from `SCORES` to `BITMASK`, and what is static."""
+    """A batch's arrays, from `SCORES` to `BIAS_TABLE`, and what is static."""
     edits, constants = batch.edits, batch.constants
-    strengths = edits.strengths if edits else None
-    counts, bitmask = (edits.counts, edits.bitmask) if edits else (None, None)
+    strengths, band, biases = (edits.strengths, edits.band, edits.biases) if edits else (None,) * 3
+    tables: dict[str, Any] = {
+        "counts": edits and edits.counts,
+        "bitmask": edits and edits.bitmask,
+        "bias_runs": biases and biases.runs,
+        "bias_table": biases and biases.table,
+    }
     entries = {"source": batch.source}
     for name in ("temperature", "top_k", "top_p", "min_p", "floor"):
         entries[name] = batch.settings.get(name)
     for name in ("repetition", "presence", "frequency"):
         entries[name] = getattr(strengths, name) if strengths else None
+    entries["band_floor"], entries["center"], entries["radius"] = band or (None,) * 3
     rows_per_entry = {
         name: 0 if each is None else batch.count // len(each) for name, each in entries.items()
     }
     tiles = triton.cdiv(batch.vocab, constants.BLOCK * TILE_BLOCKS)
     spec = Spec(
         **rows_per_entry,
-        counts_width=0 if counts is None else counts.shape[1],
-        bitmask_width=0 if bitmask is None else bitmask.shape[1],
+        **{f"{name}_width": 0 if each is None else each.shape[1] for name, each in tables.items()},
         stored=batch.scores.shape[0],
         width=batch.scores.shape[1],
         vocab=batch.vocab,
         tiles=tiles,
         blocks=triton.next_power_of_2(tiles * TILE_BLOCKS),
-        unused_bits=0 if counts is not None else 23 - int(jnp.finfo(batch.scores.dtype).nmant),
+        unused_bits=0 if changes_scores(batch) else 23 - int(jnp.finfo(batch.scores.dtype).nmant),
         joint=batch.joint,
         from_probs=batch.from_probs,
         has_filters=batch.has_filters,
@@ -113,13 +125,14 @@ def describe(batch: Rows, total: bool = False) -> tuple[tuple[Array, ...], Spec]
         shares_summary=shares_summary(batch),
         block_size=constants.BLOCK,
         rounds=constants.ROUNDS,
+        independent_top_p=constants.INDEPENDENT_TOP_P,
         residual_attempt=constants.RESIDUAL_ATTEMPT,
         first_stream=constants.FIRST_STREAM,
         rounding=constants.ROUNDING,
         residual_floor=constants.RESIDUAL_FLOOR,
         no_limit=constants.NO_LIMIT,
     )
-    arrays = batch.scores, *entries.values(), counts, bitmask
+    arrays = batch.scores, *entries.values(), *tables.values()
     # The scores stand in for an array that is absent, and is never read.
     return tuple(batch.scores if each is None else each for each in arrays), spec
 

@@ -6,10 +6,15 @@ import triton
 import triton.language as tl
 
 from pallas_kernels.triton.launch import (
+    BAND_FLOOR,
+    BIAS_RUNS,
+    BIAS_TABLE,
     BITMASK,
+    CENTER,
     COUNTS,
     FREQUENCY,
     PRESENCE,
+    RADIUS,
     REPETITION,
     SCORES,
     SOURCE,
@@ -18,14 +23,19 @@ from pallas_kernels.triton.rule import INF, entry, from_bits, lowest, masked, na
 
 
 class Reader(NamedTuple):
-    """Where one stored row and its edits lie, and its penalties."""
+    """Where one stored row and its edits lie, and its penalties and band."""
 
     scores: Any
     counts: Any
     bitmask: Any
+    bias_runs: Any
+    bias_table: Any
     repetition: Any
     presence: Any
     frequency: Any
+    floor: Any
+    center: Any
+    radius: Any
 
 
 @triton.jit
@@ -46,10 +56,18 @@ def reader_of(batch: tl.tuple, source: tl.tensor, spec: tl.constexpr) -> Reader:
     frequency = entry(batch[FREQUENCY], source, spec.frequency, 0, tl.float32)
     is_valid = (repetition > 0) & (repetition + tl.abs(presence) < INF)
     row = source.to(tl.int64)
-    scores, counts = batch[SCORES] + row * spec.width, batch[COUNTS] + row * spec.counts_width
-    bitmask = batch[BITMASK] + row * spec.bitmask_width
     return Reader(
-        scores, counts, bitmask, repetition, presence, tl.where(is_valid, frequency, nan())
+        scores=batch[SCORES] + row * spec.width,
+        counts=batch[COUNTS] + row * spec.counts_width,
+        bitmask=batch[BITMASK] + row * spec.bitmask_width,
+        bias_runs=batch[BIAS_RUNS] + row * spec.bias_runs_width,
+        bias_table=batch[BIAS_TABLE] + row * spec.bias_table_width,
+        repetition=repetition,
+        presence=presence,
+        frequency=tl.where(is_valid, frequency, nan()),
+        floor=entry(batch[BAND_FLOOR], source, spec.band_floor, -INF, tl.float32),
+        center=entry(batch[CENTER], source, spec.center, 0, tl.float32),
+        radius=entry(batch[RADIUS], source, spec.radius, INF, tl.float32),
     )
 
 
@@ -60,6 +78,10 @@ def read(reader: Reader, tokens: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     scores = _widen(tl.load(reader.scores + tokens, inside), spec)
     if spec.from_probs:
         scores = tl.where(scores >= lowest(spec), scores, tl.where(scores >= 0, 0.0, nan()))
+    if spec.bias_table_width != 0:
+        back = tl.load(reader.bias_runs + tokens // 32, inside, 0)
+        places = spec.bias_table_width - back + tokens % 32
+        scores += tl.load(reader.bias_table + places, back > 0, 0.0)
     if spec.counts_width != 0:
         counts = tl.load(reader.counts + tokens, tokens < spec.counts_width, 0).to(tl.float32)
         scaled = scores * tl.where(scores < 0, reader.repetition, 1 / reader.repetition)
@@ -69,6 +91,8 @@ def read(reader: Reader, tokens: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     if spec.bitmask_width != 0:
         words = tl.load(reader.bitmask + tokens // 32, tokens < 32 * spec.bitmask_width, 0)
         inside &= ((words >> (tokens & 31)) & 1) == 1
+    if spec.radius != 0:
+        inside &= ~((scores < reader.floor) | (tl.abs(scores - reader.center) > reader.radius))
     return tl.where(inside, scores, from_bits(-1) if spec.total else masked(spec))
 
 

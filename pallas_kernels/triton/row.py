@@ -15,6 +15,11 @@ WARPS = 8
 POOL, SWEEP_BLOCKS = tl.constexpr(launch.POOL), tl.constexpr(64)
 
 
+def warps_for(spec: launch.Spec) -> int:
+    """Top-p alone can reread a whole row, which more threads speed up."""
+    return 2 * WARPS if spec.top_p and not spec.top_k else WARPS
+
+
 class Row(NamedTuple):
     """One row in stage 2.
 
@@ -94,12 +99,16 @@ def read_listed(
 
 
 @triton.jit
+def zeros(dtype: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    """As many as a sweep reads at once."""
+    size: tl.constexpr = spec.block_size  # Triton 3.6 takes no plain integer in a shape.
+    return tl.zeros((SWEEP_BLOCKS, size), dtype)
+
+
+@triton.jit
 def count_and_mass(row: Row, count: tl.tensor, level: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """How many tokens of the listed blocks reach a level, and their mass."""
-    counts, masses = (
-        tl.zeros((SWEEP_BLOCKS, spec.block_size), tl.int32),
-        tl.zeros((SWEEP_BLOCKS, spec.block_size), tl.float32),
-    )
+    counts, masses = zeros(tl.int32, spec), zeros(tl.float32, spec)
     start = count * 0
     while start < count:
         scores, _ = read_listed(row, start, count, SWEEP_BLOCKS, spec)
@@ -109,6 +118,18 @@ def count_and_mass(row: Row, count: tl.tensor, level: tl.tensor, spec: tl.conste
             masses += tl.where(reaches, weight(row.rule, scores, row.peak, spec), 0.0)
         start += SWEEP_BLOCKS
     return tl.sum(counts), tl.sum(masses)
+
+
+@triton.jit
+def mass_above(row: Row, score: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """The mass above `score`, which is below the peak, in fewer instructions."""
+    count, start = list_blocks(row, level_of(score, spec) + 1, spec), tl.zeros((), tl.int32)
+    masses = zeros(tl.float32, spec)
+    while start < count:
+        scores, _ = read_listed(row, start, count, SWEEP_BLOCKS, spec)
+        masses += tl.where(scores > score, weight(row.rule, scores, row.peak, spec), 0.0)
+        start += SWEEP_BLOCKS
+    return tl.sum(masses)
 
 
 @triton.jit

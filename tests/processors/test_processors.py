@@ -79,7 +79,7 @@ def test_each_beam_and_each_draft_sees_its_own_history():
 
 @pytest.mark.parametrize(("vocab", "dtype"), [(1001, jnp.bfloat16), (256, jnp.float32)])
 @pytest.mark.triton
-def test_a_draw_applies_penalties_and_a_bitmask_as_it_reads(backend, vocab, dtype):
+def test_a_draw_applies_biases_penalties_and_a_bitmask_as_it_reads(backend, vocab, dtype):
     check_edits(backend, vocab, dtype, 6)
 
 
@@ -100,11 +100,19 @@ def check_edits(backend, vocab, dtype, count):
     settings = [{"temperature": 0.0, "top_k": 0, "top_p": 1.0}] * 3
     settings += rows.random_settings(count - 3, names=("temperature", "top_k", "top_p"))
     strengths = {"repetition": rng.uniform(1, 2, count), "presence": 0.5, "frequency": 0.75}
-    options = {"processors": [jd.Penalties(**strengths)], "bitmask": oracle.pack(allowed)}
+    # Neighbours share a run of the kernels' table. The last key falls on a token a second time.
+    biases = [
+        {(a,): -np.inf, (b,): -1.5, (c,): 2.25, (c ^ 1,): 16, (out[-1], c): 0.5}
+        for (a, b, c), out in zip(likely[:, [0, 1, 5]].tolist(), outputs, strict=True)
+    ]
+    processors = [jd.Penalties(**strengths), jd.LogitBias(biases)]
+    options = {"processors": processors, "bitmask": oracle.pack(allowed)}
     history = history_of(prompts, outputs, vocab_size=vocab)
     drawn = backend.sample(KEY, logits, rows.stack(settings), history=history, **options)
     expected = np.full((count, vocab), -np.inf, np.float32)
     for i, row in enumerate(filters.float64(logits)):
+        for key, bias in biases[i].items():
+            row[np.ravel(key)[-1]] += bias
         row = oracle.penalties(row, prompts[i], outputs[i], strengths["repetition"][i], 0.5, 0.75)
         expected[i, : vocab - 70] = np.where(allowed[i], row[: vocab - 70], -np.inf)
     assert drawn[0] == -1
@@ -113,11 +121,14 @@ def check_edits(backend, vocab, dtype, count):
     )
 
 
-@pytest.mark.parametrize("bitmask", [None, [-1, -3]])
-def test_a_draw_turns_bans_into_a_bitmask(bitmask):
+@pytest.mark.parametrize(("bitmask", "repeats"), [(None, 1), ([-1, -3], 20)])
+def test_a_draw_turns_bans_into_a_bitmask(bitmask, repeats):
     """Tokens are banned twice over, at a word's sign bit, and past the vocabulary's end."""
     vocab, prompts = 70, [[5, 31, 5, 31, 5], [4, 4, 63], [1], [2]]
-    bans = [jd.BannedWords([[0], [0], [63, 69], [64], [99]]), jd.MinLength(1, eos=[32, 0])]
+    bans = [
+        jd.BannedWords([[0], [0], [63, 69], [64], [99]] * repeats),
+        jd.MinLength(1, eos=[32, 0]),
+    ]
     bans.append(jd.NoRepeatNgram(jnp.array([2, 1, 0, -1])))
     banned = [{31}, {4, 63, 69}, set()]
     # The logits' second axis has a row that favours each token, so each ban gets its turn.

@@ -31,7 +31,13 @@ def draw(logits, **options):
 
 def edited_draw(logits, **options):
     history = jd.history_init([[0]] * 3, 1, vocab_size=logits.shape[1])
-    processors = [jd.Penalties(), jd.BannedWords([[0]]), jd.NoRepeatNgram(2), jd.MinLength(1, 0)]
+    processors = [
+        jd.LogitBias({0: 1.0}),
+        jd.Penalties(),
+        jd.BannedWords([[0]]),
+        jd.NoRepeatNgram(2),
+        jd.MinLength(1, 0),
+    ]
     edits = {"processors": processors, "history": history, "bitmask": jnp.ones((3, 9), int)}
     return jd.sample(KEY, logits, jd.SamplingParams(top_p=0.9), **edits, **options)
 
@@ -57,6 +63,15 @@ def test_kernels_lower_for_cuda(kernel, step, vocab, dtype):
     assert f"jaxdecode_{kernel}" in text
     copies = "pad" if kernel == "cut" else "pad|convert"  # A softmax is written out anyway.
     assert vocab == 1 or not re.search(rf"stablehlo.({copies}).*x{vocab}x(b?f16|f32)", text)
+
+
+@pytest.mark.skipif(not HAS_KERNELS, reason="the kernels need JAX 0.11.2")
+def test_typical_sampling_lowers_for_cuda_with_no_loop():
+    def typical(logits, **options):
+        return jd.sample(KEY, logits, jd.SamplingParams(typical_p=0.9), **options)
+
+    text = lowered(typical, jax.ShapeDtypeStruct((3, 50257), jnp.bfloat16), "cuda", "mosaic")
+    assert "jaxdecode_radius" in text and "stablehlo.while" not in text
 
 
 @pytest.mark.skipif(not HAS_KERNELS, reason="the kernels need JAX 0.11.2")
@@ -142,10 +157,11 @@ def test_triton_is_the_default_before_hopper_if_installed(pretend_gpu, monkeypat
 
 
 @pytest.mark.skipif(not HAS_TRITON or ON_HOPPER, reason="needs jax-triton, and is for CPUs")
+@pytest.mark.heavy
 def test_triton_kernels_compile_for_turing_ampere_and_ada():
     command, environment = [sys.executable, "-m", "tests.triton_on_cpu"], {"TRITON_INTERPRET": "0"}
     lines = subprocess.check_output(command, cwd=ROOT, env=os.environ | environment, text=True)
-    assert len(set(lines.splitlines())) == 3 * 6
+    assert len(set(lines.splitlines())) == 3 * 7
 
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])

@@ -1,6 +1,7 @@
 """Every filter against the float64 oracle."""
 
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -92,6 +93,34 @@ def test_a_wrong_guess_of_the_threshold_is_put_right(backend, setting):
     logits = rows.misleading(20480 if backend.interpreted else 65536, [2, -2, -np.inf])
     keep = np.asarray(backend.filter_logits(logits, jd.SamplingParams(**setting))) > -np.inf
     assert_filtered(oracle.float64(logits), [setting] * 3, False, keep=keep)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("vocab", "dtype", "setting"),
+    [
+        (131072, jnp.bfloat16, {"top_p": 0.9}),
+        (151936, jnp.float32, {"top_k": 3000, "top_p": 0.95}),
+        (70001, jnp.float32, {"typical_p": 0.8}),
+    ],
+)
+def test_the_multiprocessors_that_share_a_row_do_not_change_its_result(vocab, dtype, setting):
+    """Smaller batches give a row more of them."""
+    logits = rows.make(["wide", "peaked", "tied", "far", "sorted", "flat"] * 11, vocab, dtype)
+    params = jd.SamplingParams(**setting)
+
+    def results(count):
+        drawn = jd.sample(jax.random.key(0), logits[:count], params)
+        return jd.softmax(logits[:count], params), drawn
+
+    alone = results(66)
+    if "typical_p" not in setting:
+        assert_filtered(
+            oracle.float64(logits[:6]), [setting] * 6, False, probs=np.asarray(alone[0])
+        )
+    for count in (6, 24, 64):
+        for shared, expected in zip(results(count), alone, strict=True):
+            np.testing.assert_array_equal(shared, expected[:count])
 
 
 @pytest.mark.parametrize(

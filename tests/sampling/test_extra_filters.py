@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import jaxdecode as jd
+from jaxdecode.reductions import Columns
+from jaxdecode.sampling import moments
 from tests import oracle, references, rows
 
 KEY = jax.random.key(0)
@@ -57,6 +59,40 @@ def test_the_kernels_take_a_floor(backend):
     kept = np.asarray(backend.filter_logits(logits, params), np.float32) > -np.inf
     np.testing.assert_array_equal(kept, probs >= 0.01)
     assert kept[[0, 1], backend.sample(KEY, logits, params)].all()
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(("dtype", "filters"), [(jnp.float32, []), (jnp.bfloat16, ["top_k"])])
+def test_typical_sampling_keeps_the_oracles_set_and_draws_from_it(backend, dtype, filters):
+    kinds = ["peaked", "wide", "tied", "masked", "infinite", "sorted", "far", "flat"]
+    kinds = kinds[: 5 if backend.name == "mosaic" else 3] if backend.interpreted else kinds * 6
+    logits = rows.make(kinds, 5001 if backend.interpreted else 30001, dtype)
+    each = rows.random_settings(len(kinds), seed=4, names=["temperature", *filters])
+    shares = np.resize([0.9, 0.2, 0.5, 0.0, 0.99], len(kinds))
+    params = rows.stack([s | {"typical_p": share} for s, share in zip(each, shares, strict=True)])
+    kept = oracle.float64(backend.filter_logits(logits, params)) > -np.inf
+    for i, row in enumerate(oracle.float64(logits)):
+        probs = oracle.probabilities(row, **each[i])
+        sure, maybe = (oracle.typical(probs, shares[i], slack) for slack in (-1e-4, 1e-4))
+        assert kept[i].any() and (kept[i] >= sure).all() and (kept[i] <= maybe).all(), (i, each[i])
+    warm = [setting["temperature"] * (setting.get("top_k") != 1) for setting in each]
+    expected = jd.sample(
+        KEY,
+        np.where(kept, logits, np.array(-np.inf, dtype)),
+        jd.SamplingParams(temperature=warm),
+        implementation="xla",
+    )
+    np.testing.assert_array_equal(backend.sample(KEY, logits, params), expected)
+
+
+@pytest.mark.parametrize("way", [moments._in_one_pass, moments._in_three_passes])
+def test_each_way_to_find_the_variance_is_exact_far_from_zero(way, monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda each, **_: way(each))
+    logits = np.array(rows.make(["wide", "masked", "peaked", "infinite"], 3000)) + np.float32(1000)
+    found = moments.Moments.of(jnp.asarray(logits), Columns(3000, 2990))
+    finite = [row[np.isfinite(row)] for row in oracle.float64(logits[:, :2990])]
+    expected = [[len(row), row.max(), row.mean(), len(row) * row.var()] for row in finite]
+    np.testing.assert_allclose(np.hstack(found), expected, rtol=2e-4)
 
 
 def test_off_values_greedy_rows_and_bad_rows():

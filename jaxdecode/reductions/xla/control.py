@@ -14,9 +14,14 @@ from jaxdecode.reductions.sharding import vary_like
 Tree = TypeVar("Tree")
 
 
+def on_accelerator() -> bool:
+    """Whether each `cond`, and each turn of a `while_loop`, is likely to be slow."""
+    return jax.default_backend() != "cpu"
+
+
 def group_size(elements_per_row: int) -> int:
     """How many rows to work on at once. An accelerator needs large groups to be kept busy."""
-    elements = 2**17 if jax.default_backend() == "cpu" else 2**22
+    elements = 2**22 if on_accelerator() else 2**17
     return max(elements // elements_per_row, 1)
 
 

@@ -1,5 +1,12 @@
-"""One token from each row, by the plan in `jaxdecode.reductions.noise`."""
+"""One token from each row, by the plan in `jaxdecode.reductions.noise`.
 
+A CPU takes the plan step by step, and does costly work only for the rows that need it. On an
+accelerator every such decision costs as much as ten small operations. So there all rows first go
+through a fixed sequence of operations, and only those that it leaves open take the steps.
+"""
+
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,14 +15,15 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
 from jaxdecode.reductions.constants import BLOCK, ROUNDS
-from jaxdecode.reductions.noise import Keys, Noise
+from jaxdecode.reductions.noise import Keys, Noise, Pair
 from jaxdecode.reductions.rows import Rows
 from jaxdecode.reductions.sharding import vary_like
+from jaxdecode.reductions.xla import control
 from jaxdecode.reductions.xla.blocks import first_best, take
 from jaxdecode.reductions.xla.control import group_size, update_rows
 from jaxdecode.reductions.xla.entries import noise_of
 from jaxdecode.reductions.xla.summary import Group, map_groups, row_sum
-from jaxdecode.reductions.xla.threshold import Kept, map_kept
+from jaxdecode.reductions.xla.threshold import SHORTLISTS, Kept, map_kept, shortlist
 
 
 class _Proposal(NamedTuple):
@@ -35,7 +43,12 @@ def draw(batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
         token = jnp.where(group.rule.is_greedy, group.best_token(), _draw(group, noise))
         return jnp.where(group.is_valid, token, -1)[:, 0]
 
-    return map_groups(select, batch)
+    return map_groups(select, batch, weigh=not _starts_without_mass(batch))
+
+
+def _starts_without_mass(batch: Rows) -> bool:
+    """Whether the fixed sequence is a shortlist, and top-p measures only what top-k kept."""
+    return control.on_accelerator() and "top_k" in batch.settings and not batch.joint
 
 
 def _draw(group: Group, noise: Noise) -> Int32[Array, "rows 1"]:
@@ -43,22 +56,94 @@ def _draw(group: Group, noise: Noise) -> Int32[Array, "rows 1"]:
         return _propose(group, noise, jnp.int32(0), group.top >= group.rule.lowest)[0]
 
     random = group.is_valid & ~group.rule.is_greedy
-    last = _rejection_rounds(group, noise, random & ~group.rule.has_top_k)
+    if not control.on_accelerator():
+        return _draw_in_steps(group, noise, random)
+
+    def by_rejection(wanted: Bool[Array, "rows 1"]) -> Int32[Array, "rows 1"]:
+        weighed = group.weighed() if _starts_without_mass(group.batch) else group
+        token = jnp.where(group.rule.has_top_k, -1, _all_rounds(weighed, noise))
+        return _complete(token, wanted, functools.partial(_draw_in_steps, weighed, noise))
+
+    if group.rule.top_k is None:
+        return by_rejection(random)
+    kept, is_complete = shortlist(group, SHORTLISTS[0])
+    token = jnp.where(group.rule.has_top_k & is_complete, _gumbel_max(group, noise, kept), -1)
+    return _complete(token, random, by_rejection)
+
+
+def _complete(
+    token: Int32[Array, "rows 1"],
+    wanted: Bool[Array, "rows 1"],
+    draw: Callable[[Bool[Array, "rows 1"]], Int32[Array, "rows 1"]],
+) -> Int32[Array, "rows 1"]:
+    """Calls `draw` for the wanted rows that have no token yet, if there are any."""
+    is_open = wanted & (token < 0)
+    return lax.cond(is_open.any(), lambda: jnp.where(is_open, draw(is_open), token), lambda: token)
+
+
+def _all_rounds(group: Group, noise: Noise) -> Int32[Array, "rows 1"]:
+    """Proposes every round's token at once, and judges them all in one read of the row.
+
+    It gives what the steps give, or else -1.
+    """
+    rule, least = group.rule, group.rule.least(group.peak)
+
+    def propose(attempt: Int32[Array, ""], key: Pair) -> tuple[Array, Array]:
+        return _propose(group, Noise(noise.threefry, key), attempt, group.top >= least)
+
+    # The keys are mapped too, since JAX's Threefry fails on a CPU if only the counters are.
+    keys = jax.tree.map(lambda word: lax.broadcast(word, (ROUNDS,)), noise.key)
+    tokens, scores = jax.vmap(propose)(jnp.arange(ROUNDS, dtype=jnp.int32), keys)
+    masses = [None] * ROUNDS if rule.top_p is None else _masses_above(group, scores)
+    chosen, is_open, highest = jnp.full_like(tokens[0], -1), group.is_valid, jnp.float32(-jnp.inf)
+    for token, score, above in zip(tokens, scores, masses, strict=True):
+        accepted, rejected = score >= least, score < least
+        if above is not None:
+            limit = rule.mass_limit(group.mass)
+            accepted &= (score == group.peak) | rule.surely_under(above, limit)
+            rejected |= rule.surely_over(above, limit)
+            # The token stands only if the rejections so far would still have offered its block.
+            is_open &= take(group.top, token // BLOCK) > rule.ruled_out(highest)
+        chosen = jnp.where(is_open & accepted, token, chosen)
+        is_open, highest = is_open & rejected, jnp.maximum(highest, score)
+    return chosen
+
+
+def _masses_above(
+    group: Group, scores: Float32[Array, "rounds rows 1"]
+) -> list[Float32[Array, "rows 1"]]:
+    row = group.read_all()[0]
+    weights = group.rule.weight(row, group.peak)
+    parts = [jnp.where(row > score, weights, 0.0) for score in scores]
+    zeros = vary_like([jnp.float32(0)] * len(parts), parts)
+    # As one reduction, since a GPU would end each of several with a launch of its own.
+    sums = lax.reduce(parts, zeros, lambda a, b: jax.tree.map(jnp.add, a, b), dimensions=(1,))
+    return [group.batch.columns.add(each[:, None]) for each in sums]
+
+
+def _draw_in_steps(
+    group: Group, noise: Noise, wanted: Bool[Array, "rows 1"]
+) -> Int32[Array, "rows 1"]:
+    last = _rejection_rounds(group, noise, wanted & ~group.rule.has_top_k)
 
     def draw_exactly(
         some: Group, rows: Int32[Array, " some"], kept: Kept
     ) -> Int32[Array, "some 1"]:
-        perturbed = some.rule.log_weight(kept.scores, some.peak)
-        perturbed += _rows_of(noise, rows).for_kept(kept.tokens)
-        perturbed = jnp.where(kept.scores >= kept.floor, perturbed, -jnp.inf)
-        winner = take(kept.tokens, first_best(perturbed))
-        if kept.columns.is_split:
-            has_best = (best := perturbed.max(1, keepdims=True)) == kept.columns.largest(best)
-            winner = -kept.columns.largest(jnp.where(has_best, -winner, -kept.columns.vocab))
         is_kept = ~last.rejected[rows] & (last.score[rows] >= kept.floor)
-        return jnp.where(is_kept, last.token[rows], winner)
+        return jnp.where(is_kept, last.token[rows], _gumbel_max(some, _rows_of(noise, rows), kept))
 
-    return map_kept(group, random & ~last.accepted, draw_exactly, last.token)
+    return map_kept(group, wanted & ~last.accepted, draw_exactly, last.token)
+
+
+def _gumbel_max(group: Group, noise: Noise, kept: Kept) -> Int32[Array, "rows 1"]:
+    """The kept token with the largest log weight plus noise."""
+    perturbed = group.rule.log_weight(kept.scores, group.peak) + noise.for_kept(kept.tokens)
+    perturbed = jnp.where(kept.scores >= kept.floor, perturbed, -jnp.inf)
+    winner = take(kept.tokens, first_best(perturbed))
+    if not kept.columns.is_split:
+        return winner
+    has_best = (best := perturbed.max(1, keepdims=True)) == kept.columns.largest(best)
+    return -kept.columns.largest(jnp.where(has_best, -winner, -kept.columns.vocab))
 
 
 def _rejection_rounds(group: Group, noise: Noise, wanted: Bool[Array, "rows 1"]) -> _Proposal:
@@ -73,10 +158,8 @@ def _rejection_rounds(group: Group, noise: Noise, wanted: Bool[Array, "rows 1"])
     def attempt(state: tuple[Int32[Array, ""], _Proposal]) -> tuple[Int32[Array, ""], _Proposal]:
         number, last = state
         active = wanted & last.rejected
-        # All kept tokens score above a rejected one, so other blocks need not be offered again.
-        token, score = _propose(
-            group, noise, number, (group.top > last.score) & (group.top >= least)
-        )
+        offered = (group.top > rule.ruled_out(last.score)) & (group.top >= least)
+        token, score = _propose(group, noise, number, offered)
         possible = active & (score > last.score) & (score >= least)
         accepted, rejected = _judge(group, score, possible)
         new = _Proposal(token, jnp.maximum(score, last.score), accepted, rejected)

@@ -22,7 +22,7 @@ from jaxdecode.reductions.xla.blocks import (
 )
 from jaxdecode.reductions.xla.control import update_rows
 from jaxdecode.reductions.xla.entries import rule_of, source_of
-from jaxdecode.reductions.xla.top_k import best_of_blocks, best_of_devices
+from jaxdecode.reductions.xla.top_k import any_best_of_blocks, best_of_blocks, best_of_devices
 
 Tree = TypeVar("Tree")
 
@@ -73,6 +73,13 @@ class Group:
         """Each row's sum of weights."""
         return self.block_mass.sum(1, keepdims=True)
 
+    def weighed(self) -> "Group":
+        """The same rows, with the totals that `map_groups` was told to leave out."""
+        if self.batch.source is not None:
+            return self
+        _, total = _summarise(self.batch.scores[self.index], self.rule, self.batch.columns)
+        return dataclasses.replace(self, total=total)
+
     def read_all(self) -> tuple[Float32[Array, "rows width"], Int32[Array, "rows width"]]:
         """The scores and tokens of all of this device's columns. Padding has a masked score."""
         columns, stored = self.batch.columns, self.batch.scores[source_of(self.batch, self.index)]
@@ -82,8 +89,10 @@ class Group:
             scores = jnp.where(tokens < columns.vocab, scores, self.rule.masked)
         return scores, tokens
 
-    def best(self, k: int) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
-        """The k best scores and their tokens. Ties go to the lowest token."""
+    def best(
+        self, k: int, is_stable: bool = True
+    ) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
+        """The k best scores and their tokens. If it is stable, ties go to the lowest token."""
         if self.batch.columns.is_split:
             return best_of_devices(_unsigned_zero(self.read_all()[0]), k, self.batch.columns)
 
@@ -91,7 +100,8 @@ class Group:
             scores, tokens = self.read(blocks)
             return _unsigned_zero(scores), tokens
 
-        return best_of_blocks(_unsigned_zero(self.top), read, k)
+        select = best_of_blocks if is_stable else any_best_of_blocks
+        return select(_unsigned_zero(self.top), read, k)
 
     def read(
         self, blocks: Int32[Array, "rows chosen"]
@@ -115,14 +125,14 @@ def row_sum(weights: Float32[Array, "rows vocab"]) -> Float32[Array, "rows 1"]:
     return lax.optimization_barrier(as_blocks(weights, 0.0).sum(2)).sum(1, keepdims=True)
 
 
-def map_groups(select: Callable[[Group], Tree], batch: Rows) -> Tree:
-    """Summarises the batch, and runs `select`, a second stage, on all of its rows."""
-    if batch.edits is not None:
-        edited = batch.edits.apply(batch.scores, batch.columns)
-        batch = dataclasses.replace(batch, scores=edited, edits=None)
-    everything = jnp.arange(batch.count, dtype=jnp.int32)
+def map_groups(select: Callable[[Group], Tree], batch: Rows, weigh: bool = True) -> Tree:
+    """Summarises the batch, and runs `select`, a second stage, on all of its rows.
+
+    The totals take a second read of the rows. Without `weigh` they may be 0 until `Group.weighed`.
+    """
+    batch, everything = batch.edited(), jnp.arange(batch.count, dtype=jnp.int32)
     if batch.source is None:
-        top, total = _summarise(batch.scores, rule_of(batch, everything), batch.columns)
+        top, total = _summarise(batch.scores, rule_of(batch, everything), batch.columns, weigh)
         return select(_group(batch, everything, top, total))
 
     # The summary depends on the temperature alone, so rows that agree on it can share theirs.
@@ -147,15 +157,16 @@ def map_groups(select: Callable[[Group], Tree], batch: Rows) -> Tree:
 
 
 def _summarise(
-    stored: Float[Array, "rows width"], rule: Rule, columns: Columns
+    stored: Float[Array, "rows width"], rule: Rule, columns: Columns, weigh: bool = True
 ) -> tuple[Float32[Array, "rows blocks"], Float32[Array, "rows blocks"]]:
     local = LocalBlocks(columns)
     blocks = local.blocks(rule.read(stored), rule.masked)
     top, each = blocks.max(2, keepdims=True), rule
     if rule.temperature is not None:
         each = dataclasses.replace(rule, temperature=rule.temperature[..., None])
+    weights = each.weight(blocks, top) if weigh else jnp.where(jnp.isnan(blocks), blocks, 0.0)
     # Without the barrier, XLA turns each reduction of the summary into a pass over the row.
-    top, total = lax.optimization_barrier((top[..., 0], each.weight(blocks, top).sum(2)))
+    top, total = lax.optimization_barrier((top[..., 0], weights.sum(2)))
     if not columns.is_split:
         return top, total
     mine, total = local.spread(top, rule.masked), local.spread(total, 0.0)

@@ -22,7 +22,7 @@ from jaxdecode.reductions.xla.top_k import from_ordinal, to_ordinal
 Tree = TypeVar("Tree")
 
 # The first holds the usual k of 50 with its ties. The second is tried only where that fails.
-_SHORTLISTS = (64, 256)
+SHORTLISTS = (64, 256)
 
 
 class Kept(NamedTuple):
@@ -45,12 +45,12 @@ def map_kept(
 ) -> Tree:
     """Replaces the wanted rows of `results` by `finish(those rows, their places, kept tokens)`."""
     vocab, pending = group.batch.vocab, wanted[:, 0]
-    for length in _SHORTLISTS:
+    for length in SHORTLISTS:
 
         def try_shortlist(
             rows: Int32[Array, " some"], length: int = length
         ) -> tuple[Tree, Bool[Array, " some"]]:
-            kept, complete = _shortlist(group[rows], min(length, vocab))
+            kept, complete = shortlist(group[rows], length)
             return finish(group[rows], rows, kept), ~complete[:, 0]
 
         size = group_size(min(length * BLOCK, vocab))
@@ -64,10 +64,10 @@ def map_kept(
     return update_rows(pending, bisect, results, group_size(vocab))
 
 
-def _shortlist(group: Group, length: int) -> tuple[Kept, Bool[Array, "rows 1"]]:
+def shortlist(group: Group, length: int) -> tuple[Kept, Bool[Array, "rows 1"]]:
     """The filters applied to the best `length` tokens, and whether no other token matters."""
-    rule = group.rule
-    scores, tokens = group.best(length)
+    rule, length = group.rule, min(length, group.batch.vocab)
+    scores, tokens = group.best(length, is_stable=False)
     weights = rule.weight(scores, group.peak)
     places = jnp.broadcast_to(jnp.minimum(rule.count_limit, length) - 1, group.peak.shape)
     k_floor = jnp.where(rule.count_limit <= length, take(scores, places), rule.lowest)

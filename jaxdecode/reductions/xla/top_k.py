@@ -1,6 +1,8 @@
 """Exact top-k without a sort of the row: the k best scores lie in the k best blocks."""
 
+import inspect
 from collections.abc import Callable
+from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,13 @@ from jaxdecode.reductions.constants import BLOCK
 from jaxdecode.reductions.rows import Rows
 from jaxdecode.reductions.xla.blocks import as_blocks, read_blocks, take
 
+ReadBlocks: TypeAlias = Callable[
+    [Int32[Array, "rows chosen"]], tuple[Float32[Array, "rows pool"], Int32[Array, "rows pool"]]
+]
+
 _INT32 = np.iinfo(np.int32)
+# What tells `lax.top_k` that the order of ties is of no concern. JAX 0.10 has no such option.
+UNSTABLE = {"is_stable": False} if "is_stable" in inspect.signature(lax.top_k).parameters else {}
 
 
 def to_ordinal(values: Float[Array, "*shape"]) -> Int32[Array, "*shape"]:
@@ -47,9 +55,7 @@ def _ordered_top_k(
 
 def best_of_blocks(
     tops: Float32[Array, "rows blocks"],
-    read: Callable[
-        [Int32[Array, "rows chosen"]], tuple[Float32[Array, "rows pool"], Int32[Array, "rows pool"]]
-    ],
+    read: ReadBlocks,
     k: int,
 ) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
     """The k best scores and their tokens, from the blocks' maxima and a way to read blocks."""
@@ -58,6 +64,15 @@ def best_of_blocks(
     pool, tokens = read(jnp.sort(blocks))
     values, places = _ordered_top_k(pool, k)
     # Without the barrier, a later slice of the values makes XLA sort the whole pool.
+    return lax.optimization_barrier(values), take(tokens, places)
+
+
+def any_best_of_blocks(
+    tops: Float32[Array, "rows blocks"], read: ReadBlocks, k: int
+) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
+    """`best_of_blocks` with ties in any order, for which a GPU need not sort."""
+    pool, tokens = read(lax.top_k(tops, min(k, tops.shape[1]), **UNSTABLE)[1])
+    values, places = lax.top_k(pool, k, **UNSTABLE)
     return lax.optimization_barrier(values), take(tokens, places)
 
 
