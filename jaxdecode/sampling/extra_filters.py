@@ -110,7 +110,9 @@ def _typical(filtered: Filtered, share: Column, implementation: Implementation |
     light = _probability_floor(filtered, (1 - share) / (2 * batch.vocab))
     needed = lax.stop_gradient(jnp.minimum(light, center - 1.01 * (cut.peak - center)))
     floor = jnp.where(searches, jnp.maximum(floor, needed), floor)[:, 0]
-    center = jnp.where(searches, center, 0.0)[:, 0]
+    # The radius is some token's exact distance from the center. If XLA computed the center again
+    # where the band is applied, and rounded it otherwise, that token would fall outside.
+    center = lax.optimization_barrier(jnp.where(searches, center, 0.0)[:, 0])
     settings = {name: value for name, value in batch.settings.items() if name == "temperature"}
     floored = dataclasses.replace(batch, settings=settings | {"floor": floor})
     radius = reductions.radius(floored, center, mass, implementation)
