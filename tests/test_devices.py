@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdecode as jd
 from tests import folders, rows
+from tests.meshes import mesh_of, place
 from tests.processors import oracle
 from tests.test_package import ROOT
 
@@ -28,22 +29,10 @@ PARAMS = jd.SamplingParams(
 TREE = jd.Tree.from_choices([[0], [1]])
 
 
-def mesh_of(batch, vocab, kind=AxisType.Explicit):
-    devices = np.array(jax.devices("cpu")).reshape(batch, vocab)
-    return Mesh(devices, ("batch", "vocab"), axis_types=(kind, kind))
-
-
 def logits_of(vocab, positions=None):
     made = [np.array(rows.make(KINDS, vocab, jnp.bfloat16, seed)) for seed in range(positions or 1)]
     made[0][-1, vocab // 2] = np.nan
     return np.stack(made, 1) if positions else made[0]
-
-
-def place(logits, mesh):
-    names = [name if size > 1 else None for name, size in mesh.shape.items()]
-    return jax.device_put(
-        logits, NamedSharding(mesh, P(names[0], *[None] * (logits.ndim - 2), names[1]))
-    )
 
 
 def draw(logits, **options):

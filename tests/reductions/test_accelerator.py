@@ -10,7 +10,7 @@ import pytest
 import jaxdecode as jd
 from jaxdecode.reductions.xla import control
 from tests import rows
-from tests.test_devices import mesh_of, place
+from tests.meshes import mesh_of, place
 
 KEY = jax.random.key(0)
 
