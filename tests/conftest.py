@@ -140,7 +140,7 @@ def stuck_bits(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def compile_quickly():
-    """On a CPU even the largest tests would spend more time in LLVM than they earn back."""
+    """On a CPU nearly every test would spend more time in LLVM than it earns back."""
     jax.config.update("jax_disable_most_optimizations", not ON_HOPPER)
 
 

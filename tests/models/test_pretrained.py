@@ -1,7 +1,5 @@
 """Real models against Transformers."""
 
-import itertools
-
 import jax
 import numpy as np
 import pytest
@@ -36,23 +34,24 @@ def test_greedy_output_equals_transformers(name):
             assert tokenizer.decode(output.tokens[i], clean_up=False) == case["text"]
 
 
+@pytest.mark.parametrize(
+    "width", [2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in (5, 8))]
+)
 @pytest.mark.parametrize("name", [references.GPT2, references.T5])
-def test_beams_equal_transformers(name):
+def test_beams_equal_transformers(name, width):
     """Transformers ran each case alone. Here those of one width are a batch of mixed settings."""
-    model, recorded = jd.models.load_model(name), references.load("beams")[name]
-    for width, cases in itertools.groupby(recorded, lambda case: case["num_beams"]):
-        cases = list(cases)
-        params = jd.BeamParams(
-            eos=[[*case["eos"], -1, -1][:3] for case in cases],
-            length_penalty=[case["length_penalty"] for case in cases],
-            early_stopping=[case["early_stopping"] for case in cases],
-        )
-        prompts = [case["ids"] for case in cases]
-        beams = jd.beam_search(model, prompts, params, num_beams=width, max_new_tokens=20)
-        for case, tokens, scores in zip(cases, np.asarray(beams.tokens), beams.scores, strict=True):
-            assert [row[row >= 0].tolist() for row in tokens] == case["tokens"]
-            # A negative length penalty gives scores in the hundreds, hence the relative part.
-            np.testing.assert_allclose(scores, case["scores"], rtol=5e-5, atol=5e-5)
+    cases = [case for case in references.load("beams")[name] if case["num_beams"] == width]
+    params = jd.BeamParams(
+        eos=[[*case["eos"], -1, -1][:3] for case in cases],
+        length_penalty=[case["length_penalty"] for case in cases],
+        early_stopping=[case["early_stopping"] for case in cases],
+    )
+    model, prompts = jd.models.load_model(name), [case["ids"] for case in cases]
+    beams = jd.beam_search(model, prompts, params, num_beams=width, max_new_tokens=20)
+    for case, tokens, scores in zip(cases, np.asarray(beams.tokens), beams.scores, strict=True):
+        assert [row[row >= 0].tolist() for row in tokens] == case["tokens"]
+        # A negative length penalty gives scores in the hundreds, hence the relative part.
+        np.testing.assert_allclose(scores, case["scores"], rtol=5e-5, atol=5e-5)
 
 
 @pytest.mark.parametrize("name", [references.GPT2, references.T5])

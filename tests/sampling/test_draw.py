@@ -39,6 +39,7 @@ def repeat(sampler, scores, params, draws=None):
 @pytest.mark.parametrize(("dtype", "joint"), [(jnp.float32, False), (jnp.bfloat16, True)])
 @pytest.mark.heavy
 def test_draws_have_the_oracles_distribution(compiled, dtype, joint):
+    jax.config.update("jax_disable_most_optimizations", False)  # These draws outlast compiling.
     routes = [route for route in ROUTES if not joint or "top_k" in route[1]]
     for kind, setting in routes:
         logits = rows.make([kind], 1001 if compiled.name == "xla" else 9001, dtype)
