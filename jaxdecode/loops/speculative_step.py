@@ -171,8 +171,11 @@ def advance(
     if isinstance(policy, FixedPolicy) and is_unconditional:  # A branch makes a GPU wait.
         after = run(_sizes(state)[policy.max_length > 0], after)
     else:
+        # A plain step does not use the drafts, so XLA could take it while they are being made.
+        # It would then copy EAGLE's cache, which drafting reads and the step writes.
+        chosen, _ = lax.optimization_barrier((proposal._size, drafted))
         for index, size in enumerate(_sizes(state)):
-            after = _when(proposal._size == index, functools.partial(run, size), after)
+            after = _when(chosen == index, functools.partial(run, size), after)
     places, rate = jnp.indices(state._drafted.shape, jnp.int32)[1], state._rate
     return dataclasses.replace(
         state,

@@ -8,6 +8,7 @@ import pytest
 
 import jaxdecode as jd
 from jaxdecode.loops import auto_drafts
+from jaxdecode.loops.speculative_generate import as_models
 from tests import decoders, eagles, toys
 from tests.decoders import GREEDY, KEY, PROMPTS, VOCAB, WIDTH
 
@@ -140,6 +141,21 @@ def test_every_size_gives_the_tokens_of_generate_in_slots(tmp_path, pretend_cost
     output = slots._table.state.output
     np.testing.assert_array_equal(output.tokens, expected)
     assert output.accepted.any() and (output.drafted[:, 1] < output.drafted[:, 0]).all()
+
+
+def test_a_step_that_may_be_plain_does_not_copy_eagles_cache(tmp_path, pretend_costs):
+    weights, room = decoders.weights(), 1000
+    model = jd.from_decoder(eagles.tapped, weights, head=decoders.head)
+    eagles.write(tmp_path, *eagles.checkpoint(WIDTH, 3 * WIDTH, VOCAB, range(VOCAB)))
+    drafter = jd.models.load_eagle(tmp_path, model, tree=2, embedding=weights["tokens"])
+    pretend_costs(0.0)
+    state, _ = jd.speculative_init(
+        KEY, model, drafter, PROMPTS, GREEDY, max_new_tokens=room, drafts="auto"
+    )
+    steps = jax.jit(auto_drafts.take_steps, donate_argnames="state")
+    compiled = steps.lower(*as_models(model, drafter), state, jnp.int32(3)).compile()
+    cache_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state._drafter.cache))
+    assert compiled.memory_analysis().temp_size_in_bytes < cache_bytes / 2
 
 
 def test_a_stream_measures_its_own_program_and_keeps_to_the_models_room():
