@@ -78,6 +78,11 @@ def operations(backend: Any = None) -> list[Operation]:
     return [
         Operation("`jnp.argmax` (one read)", lambda _, x, __: x.argmax(1)),
         draw("", is_main=True),
+        draw(
+            ", with top-k, top-p and min-p compiled in and off",
+            jd.SamplingParams(temperature=1, top_k=0, top_p=1, min_p=0),
+            peer="",
+        ),
         draw(", top-p", top_p, is_main=True),
         draw(
             ", top-p, with top-k compiled in and off",

@@ -46,11 +46,23 @@ def test_usual_rows_never_reach_the_steps(draw_on, monkeypatch, top_k):
     assert (draw_on(True, rows.make(["peaked"] * 200, 1001), params) >= 0).all()
 
 
+@pytest.mark.heavy
+def test_a_shortlist_of_many_wide_rows_draws_the_tokens_of_the_steps(draw_on):
+    kinds = list(rows.KINDS) * 8
+    # In the first row, more tokens tie for best than a shortlist holds.
+    logits = rows.make(kinds, 9001).at[0, 100::77].set(1e3).at[0, :100].set(0)
+    temperature, top_k = np.resize([0, 1, 0.7], len(kinds)), np.resize([0, 50, 1, 9], len(kinds))
+    params = jd.SamplingParams(temperature=temperature, top_k=top_k)
+    assert len(kinds) >= 32
+    np.testing.assert_array_equal(draw_on(True, logits, params), draw_on(False, logits, params))
+
+
 @pytest.mark.gpu
-def test_an_unstable_top_k_is_exact_on_rows_that_are_mostly_masked():
-    logits = np.full((3, 131072), -np.inf, np.float32)
+@pytest.mark.parametrize("count", [3, 33])
+def test_an_unstable_top_k_is_exact_on_rows_that_are_mostly_masked(count):
+    logits = np.full((count, 131072), -np.inf, np.float32)
     logits[:, [0, 5, 70000, 131071]], logits[1, 9], logits[2] = [3, 2, 1, 0], np.nan, np.nan
     params = jd.SamplingParams(top_k=3, top_p=0.95)
     probs = np.asarray(jd.softmax(logits, params, implementation="xla"))
-    assert np.flatnonzero(probs[0]).tolist() == [0, 5, 70000] and np.isnan(probs[1:]).all()
-    assert jd.sample(KEY, logits, params, implementation="xla")[1:].tolist() == [-1, -1]
+    assert np.flatnonzero(probs[0]).tolist() == [0, 5, 70000] and np.isnan(probs[1:3]).all()
+    assert jd.sample(KEY, logits, params, implementation="xla")[1:3].tolist() == [-1, -1]

@@ -39,8 +39,7 @@ def draw(batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
     """A token from each row's filtered distribution, or -1 from an invalid row."""
 
     def select(group: Group) -> Int32[Array, " rows"]:
-        noise = noise_of(keys, batch.count, group.index)
-        token = jnp.where(group.rule.is_greedy, group.best_token(), _draw(group, noise))
+        token = _draw(group, noise_of(keys, batch.count, group.index))
         return jnp.where(group.is_valid, token, -1)[:, 0]
 
     return map_groups(select, batch, weigh=not _starts_without_mass(batch))
@@ -52,23 +51,36 @@ def _starts_without_mass(batch: Rows) -> bool:
 
 
 def _draw(group: Group, noise: Noise) -> Int32[Array, "rows 1"]:
-    if not group.batch.has_filters:
-        return _propose(group, noise, jnp.int32(0), group.top >= group.rule.lowest)[0]
+    rule = group.rule
+    random = group.is_valid & ~rule.is_greedy
 
-    random = group.is_valid & ~group.rule.is_greedy
+    def unless_greedy(token: Int32[Array, "rows 1"]) -> Int32[Array, "rows 1"]:
+        return jnp.where(rule.is_greedy, group.best_token(), token)
+
+    if not group.batch.has_filters:
+        return unless_greedy(_propose(group, noise, jnp.int32(0), group.top >= rule.lowest)[0])
     if not control.on_accelerator():
-        return _draw_in_steps(group, noise, random)
+        return unless_greedy(_draw_in_steps(group, noise, random))
 
     def by_rejection(wanted: Bool[Array, "rows 1"]) -> Int32[Array, "rows 1"]:
         weighed = group.weighed() if _starts_without_mass(group.batch) else group
-        token = jnp.where(group.rule.has_top_k, -1, _all_rounds(weighed, noise))
-        return _complete(token, wanted, functools.partial(_draw_in_steps, weighed, noise))
+        token = jnp.where(rule.has_top_k, -1, _all_rounds(weighed, noise))
+        in_steps = functools.partial(_draw_in_steps, weighed, noise)
+        return unless_greedy(_complete(token, wanted & random, in_steps))
 
-    if group.rule.top_k is None:
+    if rule.top_k is None:
         return by_rejection(random)
+    return _complete(_from_shortlist(group, noise), group.is_valid, by_rejection)
+
+
+def _from_shortlist(group: Group, noise: Noise) -> Int32[Array, "rows 1"]:
+    """The token of a greedy or top-k row, if its best tokens settle it, or else -1."""
     kept, is_complete = shortlist(group, SHORTLISTS[0])
-    token = jnp.where(group.rule.has_top_k & is_complete, _gumbel_max(group, noise, kept), -1)
-    return _complete(token, random, by_rejection)
+    drawn = jnp.where(group.rule.has_top_k & is_complete, _gumbel_max(group, noise, kept), -1)
+    is_best = kept.scores == group.peak
+    first = jnp.where(is_best, kept.tokens, group.batch.vocab).min(1, keepdims=True)
+    # If even the last token ties with the best, a lower one that ties may have been left out.
+    return jnp.where(group.rule.is_greedy, jnp.where(is_best[:, -1:], -1, first), drawn)
 
 
 def _complete(
@@ -132,7 +144,9 @@ def _draw_in_steps(
         is_kept = ~last.rejected[rows] & (last.score[rows] >= kept.floor)
         return jnp.where(is_kept, last.token[rows], _gumbel_max(some, _rows_of(noise, rows), kept))
 
-    return map_kept(group, wanted & ~last.accepted, draw_exactly, last.token)
+    # Rows seldom get here on an accelerator, where each shortlist takes seconds to compile.
+    shortlists = SHORTLISTS[1:] if control.on_accelerator() else SHORTLISTS
+    return map_kept(group, wanted & ~last.accepted, draw_exactly, last.token, shortlists)
 
 
 def _gumbel_max(group: Group, noise: Noise, kept: Kept) -> Int32[Array, "rows 1"]:

@@ -42,10 +42,11 @@ def map_kept(
     wanted: Bool[Array, "rows 1"],
     finish: Callable[[Group, Int32[Array, " some"], Kept], Tree],
     results: Tree,
+    shortlists: tuple[int, ...] = SHORTLISTS,
 ) -> Tree:
     """Replaces the wanted rows of `results` by `finish(those rows, their places, kept tokens)`."""
     vocab, pending = group.batch.vocab, wanted[:, 0]
-    for length in SHORTLISTS:
+    for length in shortlists:
 
         def try_shortlist(
             rows: Int32[Array, " some"], length: int = length

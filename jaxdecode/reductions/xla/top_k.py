@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Float32, Int32
 from jaxdecode.reductions.columns import Columns
 from jaxdecode.reductions.constants import BLOCK
 from jaxdecode.reductions.rows import Rows
+from jaxdecode.reductions.xla import control
 from jaxdecode.reductions.xla.blocks import as_blocks, read_blocks, take
 
 ReadBlocks: TypeAlias = Callable[
@@ -19,6 +20,8 @@ ReadBlocks: TypeAlias = Callable[
 ]
 
 _INT32 = np.iinfo(np.int32)
+# With fewer rows than this, a GPU loses more to the launches of a third ranking than it saves.
+_MANY_ROWS, _RUN = 32, 8
 # What tells `lax.top_k` that the order of ties is of no concern. JAX 0.10 has no such option.
 UNSTABLE = {"is_stable": False} if "is_stable" in inspect.signature(lax.top_k).parameters else {}
 
@@ -72,6 +75,12 @@ def any_best_of_blocks(
 ) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
     """`best_of_blocks` with ties in any order, for which a GPU need not sort."""
     pool, tokens = read(lax.top_k(tops, min(k, tops.shape[1]), **UNSTABLE)[1])
+    if control.on_accelerator() and len(pool) >= _MANY_ROWS and pool.shape[1] == k * BLOCK:
+        # The same holds for short runs of the pool, and ranking those first leaves less to rank.
+        runs = lax.top_k(pool.reshape(len(pool), -1, _RUN).max(2), k, **UNSTABLE)[1]
+        lanes = lax.broadcasted_iota(jnp.int32, (*runs.shape, _RUN), 2)
+        inside = lax.collapse(runs[..., None] * _RUN + lanes, 1)
+        pool, tokens = take(pool, inside), take(tokens, inside)
     values, places = lax.top_k(pool, k, **UNSTABLE)
     return lax.optimization_barrier(values), take(tokens, places)
 
