@@ -19,8 +19,8 @@ from jaxdecode.contract.runner import Runner
 from jaxdecode.drafters.draft_model import ModelDrafter
 from jaxdecode.drafters.interface import AnyTree, Drafter
 from jaxdecode.drafters.lookup import PromptLookup
-from jaxdecode.loops.repeat import until_done
-from jaxdecode.loops.speculative_step import SpeculativeState, advance, next_drafts
+from jaxdecode.loops.speculative_run import run_steps
+from jaxdecode.loops.speculative_step import SpeculativeState
 from jaxdecode.speculative.auto import AutoPolicy, Size
 from jaxdecode.trees.dynamic import DynamicTree
 
@@ -53,16 +53,7 @@ def policy_for(drafter: Drafter, tree: AnyTree | None, spare: int, rows_leave: b
     )
 
 
-@program(donate="state")
-def take_steps(
-    runner: Runner, drafter: Drafter, state: SpeculativeState, steps: Int32[Array, ""]
-) -> SpeculativeState:
-    """So many steps, or fewer if every row ends."""
-
-    def step(state: SpeculativeState) -> SpeculativeState:
-        return advance(runner, drafter, state, next_drafts(drafter, state), None)
-
-    return until_done(step, state, steps)
+take_steps = program(donate="state")(run_steps)
 
 
 def with_costs(
@@ -150,8 +141,16 @@ def _endless_copy(state: SpeculativeState, size: Int32[Array, ""]) -> Speculativ
     """A copy whose rows all run on, at one size. What it writes past its room is dropped."""
     target = state._target
     output, request, zeros = target.output, target._request, jnp.zeros_like(target.output.lengths)
+    # Once its last draft is accepted, a draft model has two tokens to read before it can draft
+    # again. In a batch that happens in nearly every step, so it is part of the cost.
+    assert isinstance(state._options.policy, AutoPolicy)
+    unread = min(1 + state._options.policy.catches_up, output.tokens.shape[1])
     output = dataclasses.replace(
-        output, lengths=jnp.maximum(output.lengths, 1), finish_reason=zeros, target_calls=zeros
+        output,
+        tokens=output.tokens.at[:, :unread].max(0),
+        lengths=jnp.maximum(output.lengths, unread),
+        finish_reason=zeros,
+        target_calls=zeros,
     )
     request = dataclasses.replace(request, eos=jnp.full_like(request.eos, -1), budget=zeros + 2**30)
     target = dataclasses.replace(target, output=output, _request=request)

@@ -130,11 +130,20 @@ def next_drafts(drafter: Drafter, state: SpeculativeState) -> Proposal:
         asked, draft, after = _request(state, policy.depths[size]), Draft(tokens), state._drafter
         chances = jnp.where(places < asked.counts[:, None], chances, 0)
     else:
-        size = policy.by_rate(rate, output.lengths, ~state.done)
+        size = next_size(drafter, state)
         asked = _request(state, policy.depths[size])
         draft, after = drafter.propose(state._drafter, asked)
     proposal = _as_proposal(state, asked, draft, after, size)
     return dataclasses.replace(proposal, _chances=chances)
+
+
+def next_size(drafter: Drafter, state: SpeculativeState) -> Int32[Array, ""]:
+    """The index of the size that `"auto"` takes next. It makes no drafts but lookup's."""
+    if type(drafter) is PromptLookup:
+        return next_drafts(drafter, state)._size
+    policy, rate = state._options.policy, state._rate
+    assert isinstance(policy, AutoPolicy) and isinstance(rate, Evidence)
+    return policy.by_rate(rate, state._target.output.lengths, ~state.done)
 
 
 def propose(drafter: Drafter, state: SpeculativeState, length: Int32[Array, ""]) -> Proposal:
@@ -149,9 +158,17 @@ def propose(drafter: Drafter, state: SpeculativeState, length: Int32[Array, ""])
 
 
 def advance(
-    runner: Runner, drafter: Drafter, state: SpeculativeState, proposal: Proposal, bitmask: Any
+    runner: Runner,
+    drafter: Drafter,
+    state: SpeculativeState,
+    proposal: Proposal,
+    bitmask: Any,
+    skips_plain: bool = False,
 ) -> SpeculativeState:
-    """Runs the target once, over as much of the proposal as was chosen."""
+    """Runs the target once, over as much of the proposal as was chosen.
+
+    With `skips_plain` it leaves a plain step to `advance_plainly`, so that it is compiled once.
+    """
     if bitmask is not None and bitmask.shape[:-1] != proposal.tokens.shape:
         raise ValueError(
             f"bitmask needs a row for each of the proposal's tokens, {proposal.tokens.shape}. "
@@ -174,7 +191,7 @@ def advance(
         # A plain step does not use the drafts, so XLA could take it while they are being made.
         # It would then copy EAGLE's cache, which drafting reads and the step writes.
         chosen, _ = lax.optimization_barrier((proposal._size, drafted))
-        for index, size in enumerate(_sizes(state)):
+        for index, size in list(enumerate(_sizes(state)))[skips_plain:]:
             after = _when(chosen == index, functools.partial(run, size), after)
     places, rate = jnp.indices(state._drafted.shape, jnp.int32)[1], state._rate
     return dataclasses.replace(
@@ -186,6 +203,25 @@ def advance(
         _rate=rate.after(drafted, after.accepted, proposal._chances)
         if isinstance(rate, Evidence)
         else rate.after(drafted, after.accepted),
+        _hidden=after.hidden,
+    )
+
+
+def advance_plainly(
+    runner: Runner, drafter: Drafter, state: SpeculativeState, like: Proposal
+) -> SpeculativeState:
+    """A plain step of `"auto"`, with no branch. `like` is any proposal of this drafter's."""
+    assert isinstance(state._rate, Evidence)
+    none = jnp.zeros_like(state._target.output.lengths)
+    fed = dataclasses.replace(like, tokens=outputs.newest(state._target.output)[:, None])
+    outcome = _pass(_sizes(state)[0], runner, state._target, state, fed, bitmask=None)
+    before = _Progress(state._target, state._drafter, none, state._hidden)
+    after = _progress(drafter, before, outcome)
+    return dataclasses.replace(
+        state,
+        _target=after.target,
+        _drafter=after.drafter,
+        _rate=state._rate.after(drafted=none, accepted=none, chances=None),
         _hidden=after.hidden,
     )
 

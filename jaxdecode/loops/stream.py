@@ -28,6 +28,7 @@ from jaxdecode.loops import output as outputs
 from jaxdecode.loops.output import Generation
 from jaxdecode.loops.repeat import until_done
 from jaxdecode.loops.request import Request
+from jaxdecode.loops.speculative_run import run_steps
 from jaxdecode.loops.target_pass import Options
 from jaxdecode.processors.pipeline import as_bitmask
 from jaxdecode.processors.processor import Processors
@@ -269,7 +270,12 @@ def _advance(
             return generate.step(runner, state, bitmask)[0]
         return speculative_generate.step(runner, drafter, state, proposal, bitmask)[0]
 
-    after = until_done(step, state, steps) if bitmask is None else step(state)
+    if bitmask is not None:
+        after = step(state)
+    elif drafter is None:
+        after = until_done(step, state, steps)
+    else:
+        after = run_steps(runner, drafter, state, steps)
     per_step = 1 if drafter is None else state.output.drafted.shape[1] + 1
     return after, _pack(after.output, state.output.lengths, width=most_steps * per_step)
 

@@ -63,6 +63,46 @@ def test_a_wrong_drafter_costs_little_and_a_right_one_is_used(pretend_costs, bat
     assert run(right_from=0).target_calls[0] < 100
 
 
+class Counted(Guesser):
+    """Its state is how often it was called."""
+
+    def init(self, prompts, max_new_tokens):
+        return jnp.int32(0)
+
+    def propose(self, state, request):
+        return super().propose(state, request)[0], state + 1
+
+
+def test_a_run_of_plain_steps_skips_the_drafter_and_changes_no_choice(pretend_costs):
+    pretend_costs(0.1)
+    drafter, steps = Counted(jnp.int32(250)), 290
+    stepped, _ = jd.speculative_init(
+        KEY, COUNTER, drafter, [[0], [3]], max_new_tokens=600, drafts="auto"
+    )
+    copy = jax.tree.map(jnp.copy, stepped)
+    run = auto_drafts.take_steps(*as_models(COUNTER, drafter), copy, jnp.int32(steps))
+    for _ in range(steps):
+        stepped, _ = jd.speculative_step(COUNTER, drafter, stepped)
+    jax.tree.map(np.testing.assert_array_equal, run.output, stepped.output)
+    np.testing.assert_allclose(run._rate, stepped._rate, rtol=1e-5)
+    assert run.output.accepted.any() and not run.done.any()
+    assert run._drafter < steps // 3 and stepped._drafter == steps
+
+
+def test_a_draft_models_cost_includes_reading_its_last_accepted_draft(pretend_costs):
+    pretend_costs(0.1)
+    drafter = jd.ModelDrafter(
+        jd.from_decoder(decoders.scanned, decoders.weights(), head=decoders.head)
+    )
+    state, _ = jd.speculative_init(
+        KEY, drafter.model, drafter, PROMPTS, GREEDY, max_new_tokens=9, drafts="auto"
+    )
+    timed = auto_drafts._endless_copy(state, jnp.int32(1))
+    proposal = jd.speculative_propose(drafter, timed)
+    assert (proposal.tokens[:, 1] >= 0).all()
+    assert (proposal._drafter.count - timed._drafter.count == 2).all()
+
+
 def test_lookup_takes_a_wide_pass_only_on_a_long_match(pretend_costs):
     pretend_costs(0.3)
     output = jd.speculative_generate(

@@ -1,0 +1,70 @@
+"""Many speculative steps in one program."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int32
+
+from jaxdecode.contract.runner import Runner
+from jaxdecode.drafters.interface import Drafter
+from jaxdecode.loops.repeat import until_done
+from jaxdecode.loops.speculative_step import (
+    SpeculativeState,
+    advance,
+    advance_plainly,
+    next_drafts,
+    next_size,
+)
+from jaxdecode.reductions import vary_like
+from jaxdecode.speculative.auto import AutoPolicy
+
+
+class _Run(NamedTuple):
+    state: SpeculativeState
+    steps_left: Int32[Array, ""]
+
+    @property
+    def goes_on(self) -> Bool[Array, ""]:
+        return (self.steps_left > 0) & ~self.state.done.all()
+
+
+def run_steps(
+    runner: Runner, drafter: Drafter, state: SpeculativeState, steps: Int32[Array, ""]
+) -> SpeculativeState:
+    """So many steps, or fewer if every row ends.
+
+    A step of `"auto"` has a branch for each size of pass, and a GPU waits for the host at each. So
+    plain steps that follow each other get a loop of their own, which is as tight as `generate`'s.
+    """
+    if not isinstance(state._options.policy, AutoPolicy):
+        return until_done(
+            lambda state: advance(runner, drafter, state, next_drafts(drafter, state), None),
+            state,
+            steps,
+        )
+
+    def wide_step_or_plain_steps(run: _Run) -> _Run:
+        proposal = next_drafts(drafter, run.state)
+        is_plain = proposal._size == 0
+        state = advance(runner, drafter, run.state, proposal, None, skips_plain=True)
+        # A step that was skipped is no evidence.
+        rate = jax.tree.map(
+            lambda old, new: jnp.where(is_plain, old, new), run.state._rate, state._rate
+        )
+        run = _Run(
+            dataclasses.replace(state, _rate=rate), run.steps_left - (~is_plain).astype(jnp.int32)
+        )
+
+        def plain_step(carry: tuple[_Run, Bool[Array, ""]]) -> tuple[_Run, Bool[Array, ""]]:
+            run, _ = carry
+            run = _Run(advance_plainly(runner, drafter, run.state, proposal), run.steps_left - 1)
+            return run, run.goes_on & (next_size(drafter, run.state) == 0)
+
+        start = vary_like((run, is_plain), run)
+        return lax.while_loop(lambda carry: carry[1], plain_step, start)[0]
+
+    run = vary_like(_Run(state, steps), state)
+    return lax.while_loop(lambda run: run.goes_on, wide_step_or_plain_steps, run).state
