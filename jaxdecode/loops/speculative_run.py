@@ -19,7 +19,12 @@ from jaxdecode.loops.speculative_step import (
     next_size,
 )
 from jaxdecode.reductions import vary_like
-from jaxdecode.speculative.auto import AutoPolicy
+from jaxdecode.reductions.xla import control
+from jaxdecode.speculative.auto import AutoPolicy, Evidence
+
+# Lookup, or EAGLE's reading of a token, is some 15 launches, or 5% of a small model's pass on a
+# GPU. So there a pause goes on for one more step between choices for each 4 that it has lasted.
+_PAUSE_PER_STEP, _MOST_PLAIN_STEPS = 4, 16
 
 
 class _Run(NamedTuple):
@@ -58,13 +63,19 @@ def run_steps(
             dataclasses.replace(state, _rate=rate), run.steps_left - (~is_plain).astype(jnp.int32)
         )
 
-        def plain_step(carry: tuple[_Run, Bool[Array, ""]]) -> tuple[_Run, Bool[Array, ""]]:
-            run, _ = carry
-            run = _Run(advance_plainly(runner, drafter, run.state, proposal), run.steps_left - 1)
+        def plain_steps(carry: tuple[_Run, Bool[Array, ""]]) -> tuple[_Run, Bool[Array, ""]]:
+            (state, steps_left), _ = carry
+            assert isinstance(state._rate, Evidence)
+            count = 1 + state._rate.pause.astype(jnp.int32) // _PAUSE_PER_STEP
+            count = jnp.minimum(count, jnp.minimum(most, steps_left))
+            run = _Run(
+                advance_plainly(runner, drafter, state, proposal, count, most), steps_left - count
+            )
             return run, run.goes_on & (next_size(drafter, run.state) == 0)
 
         start = vary_like((run, is_plain), run)
-        return lax.while_loop(lambda carry: carry[1], plain_step, start)[0]
+        return lax.while_loop(lambda carry: carry[1], plain_steps, start)[0]
 
+    most = _MOST_PLAIN_STEPS if control.on_accelerator() else 1
     run = vary_like(_Run(state, steps), state)
     return lax.while_loop(lambda run: run.goes_on, wide_step_or_plain_steps, run).state

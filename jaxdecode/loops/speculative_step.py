@@ -24,6 +24,7 @@ from jaxdecode.loops import generate
 from jaxdecode.loops import output as outputs
 from jaxdecode.loops.generate import GenerateState
 from jaxdecode.loops.output import Generation
+from jaxdecode.loops.repeat import until_done
 from jaxdecode.loops.target_pass import Options, Outcome, is_matched, over_chain, over_tree
 from jaxdecode.reductions import vary_like
 from jaxdecode.speculative.auto import AutoPolicy, Evidence, Size
@@ -110,6 +111,19 @@ class _Progress(NamedTuple):
     drafter: Any
     accepted: Int32[Array, " batch"]
     hidden: Float[Array, "batch width"] | None
+
+
+class _PlainRun(NamedTuple):
+    """Plain steps under way, and the hidden state of each."""
+
+    target: GenerateState
+    rate: Evidence
+    hidden: Float[Array, "batch steps width"] | None
+    taken: Int32[Array, ""]
+
+    @property
+    def done(self) -> Bool[Array, " batch"]:
+        return self.target.done
 
 
 @program()
@@ -208,21 +222,40 @@ def advance(
 
 
 def advance_plainly(
-    runner: Runner, drafter: Drafter, state: SpeculativeState, like: Proposal
+    runner: Runner,
+    drafter: Drafter,
+    state: SpeculativeState,
+    like: Proposal,
+    steps: Int32[Array, ""],
+    most_steps: int,
 ) -> SpeculativeState:
-    """A plain step of `"auto"`, with no branch. `like` is any proposal of this drafter's."""
-    assert isinstance(state._rate, Evidence)
+    """Plain steps of `"auto"`, whose hidden states the drafter gets all at once.
+
+    `like` is any proposal of this drafter's, and `most_steps` is a static bound on `steps`.
+    """
     none = jnp.zeros_like(state._target.output.lengths)
-    fed = dataclasses.replace(like, tokens=outputs.newest(state._target.output)[:, None])
-    outcome = _pass(_sizes(state)[0], runner, state._target, state, fed, bitmask=None)
+
+    @jax.jit  # So that the model is traced only once.
+    def plain_pass(target: GenerateState) -> Outcome:
+        fed = dataclasses.replace(like, tokens=outputs.newest(target.output)[:, None])
+        return _pass(_sizes(state)[0], runner, target, state, fed, bitmask=None)
+
+    def step(run: _PlainRun) -> _PlainRun:
+        target, _, new = plain_pass(run.target)
+        hidden = jax.tree.map(lambda old, new: old.at[:, run.taken].set(new[:, 0]), run.hidden, new)
+        rate = run.rate.after(drafted=none, accepted=none, chances=None)
+        return _PlainRun(target, rate, hidden, run.taken + 1)
+
+    blank = jax.tree.map(
+        lambda one: jnp.zeros_like(one).repeat(most_steps, axis=1),
+        jax.eval_shape(plain_pass, state._target).hidden,
+    )
+    assert isinstance(state._rate, Evidence)
+    run = until_done(step, _PlainRun(state._target, state._rate, blank, jnp.int32(0)), steps)
     before = _Progress(state._target, state._drafter, none, state._hidden)
-    after = _progress(drafter, before, outcome)
+    after = _progress(drafter, before, Outcome(run.target, none, run.hidden))
     return dataclasses.replace(
-        state,
-        _target=after.target,
-        _drafter=after.drafter,
-        _rate=state._rate.after(drafted=none, accepted=none, chances=None),
-        _hidden=after.hidden,
+        state, _target=after.target, _drafter=after.drafter, _rate=run.rate, _hidden=after.hidden
     )
 
 

@@ -1,4 +1,6 @@
+import functools
 import time
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import jax
@@ -7,9 +9,10 @@ import numpy as np
 import pytest
 
 import jaxdecode as jd
-from jaxdecode.loops import auto_drafts
+from jaxdecode.loops import auto_drafts, speculative_run
 from jaxdecode.loops.speculative_generate import as_models
 from tests import decoders, eagles, toys
+from tests.backends import ON_HOPPER
 from tests.decoders import GREEDY, KEY, PROMPTS, VOCAB, WIDTH
 
 
@@ -73,6 +76,7 @@ class Counted(Guesser):
         return super().propose(state, request)[0], state + 1
 
 
+@pytest.mark.skipif(ON_HOPPER, reason="a GPU chooses less often in a pause")
 def test_a_run_of_plain_steps_skips_the_drafter_and_changes_no_choice(pretend_costs):
     pretend_costs(0.1)
     drafter, steps = Counted(jnp.int32(250)), 290
@@ -87,6 +91,30 @@ def test_a_run_of_plain_steps_skips_the_drafter_and_changes_no_choice(pretend_co
     np.testing.assert_allclose(run._rate, stepped._rate, rtol=1e-5)
     assert run.output.accepted.any() and not run.done.any()
     assert run._drafter < steps // 3 and stepped._drafter == steps
+
+
+@pytest.mark.heavy
+def test_eagle_reads_a_gpus_run_of_plain_steps_as_it_reads_single_ones(
+    tmp_path, pretend_costs, monkeypatch
+):
+    weights = decoders.weights()
+    model = jd.from_decoder(eagles.tapped, weights, head=decoders.head)
+    eagles.write(tmp_path, *eagles.checkpoint(WIDTH, 3 * WIDTH, VOCAB, range(VOCAB)))
+    drafter = jd.models.load_eagle(tmp_path, model, tree=2, embedding=weights["tokens"])
+    pretend_costs(9.0)
+    stepped, _ = jd.speculative_init(
+        KEY, model, drafter, PROMPTS, max_new_tokens=30, budget=[30, 17], drafts="auto"
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(speculative_run, "control", SimpleNamespace(on_accelerator=lambda: True))
+        steps = jax.jit(lambda *given: speculative_run.run_steps(*given))
+        run = steps(*as_models(model, drafter), stepped, jnp.int32(23))
+    for _ in range(23):
+        stepped, _ = jd.speculative_step(model, drafter, stepped)
+    assert run.output.lengths.tolist() == [24, 17]
+    np.testing.assert_array_equal(run.output.tokens, stepped.output.tokens)
+    close = functools.partial(np.testing.assert_allclose, atol=1e-4)
+    jax.tree.map(close, (run._drafter, run._rate), (stepped._drafter, stepped._rate))
 
 
 def test_a_draft_models_cost_includes_reading_its_last_accepted_draft(pretend_costs):
