@@ -120,12 +120,19 @@ def _small_target(options: argparse.Namespace) -> Iterator[list[str]]:
 
 
 def _large_target(options: argparse.Namespace) -> Iterator[list[str]]:
-    if re.search(options.only, name := 'The 135M model for the 1.7B, `"auto"`'):
-        case = _Case(name, jd.ModelDrafter(jd.models.load_model(_SMALL)), "auto")
-        model = jd.models.load_model(_LARGE)
-        yield from _compare(
-            model, [case], prompts.CHAT[:4], 1, options.new_tokens // 2, options.repeat
-        )
+    names = [f'{each} for the 1.7B, `"auto"`' for each in ("The 135M model", "A wrong 135M model")]
+    if not any(re.search(options.only, name) for name in names):
+        return
+    small, model = jd.models.load_model(_SMALL), jd.models.load_model(_LARGE)
+    # With its matrices upside down, a model costs the same and is next to never right.
+    wrong = jax.tree.map(lambda leaf: leaf[::-1] if leaf.ndim == 2 else leaf, small)
+    cases = [
+        _Case(name, jd.ModelDrafter(each), "auto")
+        for name, each in zip(names, (small, wrong), strict=True)
+        if re.search(options.only, name)
+    ]
+    for texts, batch in [(prompts.CHAT[: options.prompts], 1), (prompts.CHAT[:8], 8)]:
+        yield from _compare(model, cases, texts, batch, options.new_tokens, options.repeat)
 
 
 def main() -> None:
@@ -136,7 +143,7 @@ def main() -> None:
     add("--medusa", type=Path, help="heads for it")
     add("--only", default="", help="a pattern that names must match")
     add("--prompts", type=int, default=8, help="chat prompts at batch 1 (default: %(default)s)")
-    add("--new-tokens", type=int, default=96, help="halved for the 1.7B (default: %(default)s)")
+    add("--new-tokens", type=int, default=96, help="for each prompt (default: %(default)s)")
     add("--repeat", type=int, default=2, help="keeps the fastest run (default: %(default)s)")
     add("--write", type=Path, help="a Markdown page to put the table in")
     options = parser.parse_args()

@@ -66,7 +66,7 @@ def main() -> None:
         with each:
             seconds, tokens = each.submit(_measure, name, batch).result()
         plain = seconds if name is None else plain
-        figures = [f"{seconds * 1e3:.0f}", f"{tokens:.2f}", f"{plain / seconds:.2f}x"]
+        figures = [f"{seconds * 1e3:.1f}", f"{tokens:.2f}", f"{plain / seconds:.2f}x"]
         rows.append([name or "None", str(batch), *figures])
         print(*rows[-1], sep=" | ", flush=True)
     header = ["Drafter", "Batch", "ms", "Tokens per pass", "Speed-up"]

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Int32
 
 from jaxdecode.contract.runner import Runner
 from jaxdecode.drafters.interface import Drafter
+from jaxdecode.drafters.lookup import PromptLookup
 from jaxdecode.loops.repeat import until_done
 from jaxdecode.loops.speculative_step import (
     SpeculativeState,
@@ -23,8 +24,10 @@ from jaxdecode.reductions.xla import control
 from jaxdecode.speculative.auto import AutoPolicy, Evidence
 
 # Lookup, or EAGLE's reading of a token, is some 15 launches, or 5% of a small model's pass on a
-# GPU. So there a pause goes on for one more step between choices for each 4 that it has lasted.
-_PAUSE_PER_STEP, _MOST_PLAIN_STEPS = 4, 16
+# GPU. So there "auto" takes up to this many plain steps before it chooses again.
+_MOST_PLAIN_STEPS = 16
+# Lookup can find a match at any step, so it waits only one step for each so many with no drafts.
+_PAUSE_PER_STEP = 4
 
 
 class _Run(NamedTuple):
@@ -65,9 +68,11 @@ def run_steps(
 
         def plain_steps(carry: tuple[_Run, Bool[Array, ""]]) -> tuple[_Run, Bool[Array, ""]]:
             (state, steps_left), _ = carry
-            assert isinstance(state._rate, Evidence)
-            count = 1 + state._rate.pause.astype(jnp.int32) // _PAUSE_PER_STEP
-            count = jnp.minimum(count, jnp.minimum(most, steps_left))
+            count = jnp.minimum(most, steps_left)
+            if type(drafter) is PromptLookup:
+                assert isinstance(state._rate, Evidence)
+                pause = state._rate.pause.astype(jnp.int32)
+                count = jnp.minimum(count, 1 + pause // _PAUSE_PER_STEP)
             run = _Run(
                 advance_plainly(runner, drafter, state, proposal, count, most), steps_left - count
             )
