@@ -9,11 +9,12 @@ import functools
 import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 
@@ -38,42 +39,83 @@ class _Run(NamedTuple):
     seconds: float
 
 
-def _compare(
-    model: Any, cases: list[_Case], texts: list[str], batch: int, new_tokens: int, repeat: int
-) -> Iterator[list[str]]:
-    """Runs plain decoding and every case on each batch in turn, so that they share any drift."""
-    tokenizer = jd.models.load_tokenizer(_SMALL)
-    encoded = [tokenizer.encode_chat(text) for text in texts]
-    width = max(map(len, encoded))  # One width, so that all share a program.
-    batches = np.reshape([ids + [-1] * (width - len(ids)) for ids in encoded], (-1, batch, width))
+# Times `None`, which is plain decoding, and some cases on one batch, less the target's prompt.
+_Timing = Callable[[list[_Case | None], dict[str, Any]], list[_Run]]
 
-    def timed(case: _Case | None, ids: np.ndarray, budget: int) -> _Run:
+
+def _seconds_of(call: Callable[..., Any], *given: Any) -> tuple[Any, float]:
+    started = time.perf_counter()
+    return jax.block_until_ready(call(*given)), time.perf_counter() - started
+
+
+def _whole_runs(cases: list[_Case | None], given: dict[str, Any], repeat: int) -> list[_Run]:
+    """The fastest of a few whole generations, taken in turn so that they share any drift."""
+
+    def timed(case: _Case | None, budget: int) -> _Run:
         loop: Any = jd.generate
         if case is not None:
             loop = functools.partial(
                 jd.speculative_generate, drafter=case.drafter, drafts=case.drafts
             )
-        given = {"model": model, "prompts": ids, "params": jd.SamplingParams(temperature=0)}
-        given |= {"max_new_tokens": new_tokens, "eos": tokenizer.eos, "budget": budget}
-        started = time.perf_counter()
-        output = jax.device_get(loop(jax.random.key(0), **given))
-        return _Run(output.tokens, int(output.target_calls.sum()), time.perf_counter() - started)
+        output, seconds = _seconds_of(lambda: loop(**given, budget=budget))
+        return _Run(np.asarray(output.tokens), int(output.target_calls.sum()), seconds)
 
-    loops = [None, *cases]
-    for case in loops:  # Compiles, and lets "auto" measure its costs.
-        timed(case, batches[0], budget=1)
+    for case in cases:  # Compiles, and lets "auto" measure its costs.
+        timed(case, budget=1)
     # The same is taken off every loop, so a drafter's own reading of the prompt counts against it.
-    prompts_seconds = len(batches) * min(
-        timed(None, batches[0], budget=1).seconds for _ in range(2)
-    )
+    prompt = min(timed(None, budget=1).seconds for _ in range(2))
+    rounds = [[timed(case, given["max_new_tokens"]) for case in cases] for _ in range(repeat)]
+    fastest = (min(each, key=lambda run: run.seconds) for each in zip(*rounds, strict=True))
+    return [run._replace(seconds=run.seconds - prompt) for run in fastest]
 
-    def fastest(ids: np.ndarray) -> list[_Run]:
-        rounds = [[timed(case, ids, new_tokens) for case in loops] for _ in range(repeat)]
-        return [min(each, key=lambda run: run.seconds) for each in zip(*rounds, strict=True)]
 
-    runs = zip(*map(fastest, batches), strict=True)
+_plain_step = jax.jit(jd.generate_step, donate_argnames="state")
+_speculative_step = jax.jit(jd.speculative_step, donate_argnames="state")
+_read_prompts = jax.jit(jd.ModelDrafter.init, static_argnames="max_new_tokens")
+
+
+def _steps_in_turn(cases: list[_Case | None], given: dict[str, Any]) -> list[_Run]:
+    """For draft models, whose runs are so long that a shared machine drifts by a fifth in one.
+
+    The generations go on side by side, and the one that is furthest behind takes the next step.
+    """
+    model, states, steps, seconds = given["model"], [], [], []
+    for case in cases:
+        state: Any
+        if case is None:
+            state, step, spent = jd.generate_init(**given)[0], (_plain_step, model), 0.0
+        else:
+            state, _ = jd.speculative_init(drafter=case.drafter, drafts=case.drafts, **given)
+            step = _speculative_step, model, case.drafter  # type: ignore[assignment]
+            read = _read_prompts, case.drafter, given["prompts"], given["max_new_tokens"]
+            spent = min(_seconds_of(*read)[1] for _ in range(3))
+        _seconds_of(*step, jax.tree.map(jnp.copy, state))  # Compiles.
+        states.append(jax.tree.map(jnp.copy, state))  # It may hold the caller's own arrays.
+        steps.append(step)
+        seconds.append(spent)
+    while running := [i for i, state in enumerate(states) if not state.done.all()]:
+        i = min(running, key=lambda i: int(states[i].output.lengths.sum()))
+        (states[i], _), spent = _seconds_of(*steps[i], states[i])
+        seconds[i] += spent
+    return [
+        _Run(np.asarray(state.output.tokens), int(state.output.target_calls.sum()), spent)
+        for state, spent in zip(states, seconds, strict=True)
+    ]
+
+
+def _compare(
+    model: Any, cases: list[_Case], texts: list[str], batch: int, new_tokens: int, timing: _Timing
+) -> Iterator[list[str]]:
+    """A row of the table for each case."""
+    tokenizer = jd.models.load_tokenizer(_SMALL)
+    encoded = [tokenizer.encode_chat(text) for text in texts]
+    width = max(map(len, encoded))  # One width, so that all share a program.
+    batches = np.reshape([ids + [-1] * (width - len(ids)) for ids in encoded], (-1, batch, width))
+    given = {"key": jax.random.key(0), "model": model, "params": jd.SamplingParams(temperature=0)}
+    given |= {"max_new_tokens": new_tokens, "eos": tokenizer.eos}
+    runs = zip(*(timing([None, *cases], given | {"prompts": ids}) for ids in batches), strict=True)
     plain, *others = (
-        _Run(np.concatenate(tokens), sum(passes), sum(seconds) - prompts_seconds)
+        _Run(np.concatenate(tokens), sum(passes), sum(seconds))
         for tokens, passes, seconds in (zip(*each, strict=True) for each in runs)
     )
     for case, run in zip(cases, others, strict=True):
@@ -116,7 +158,8 @@ def _small_target(options: argparse.Namespace) -> Iterator[list[str]]:
         (chosen([auto[0]._replace(name='Lookup, `"auto"`, on edits')]), prompts.EDIT, 1),
     ]:
         if cases:
-            yield from _compare(model, cases, texts, batch, options.new_tokens, options.repeat)
+            timing = functools.partial(_whole_runs, repeat=options.repeat)
+            yield from _compare(model, cases, texts, batch, options.new_tokens, timing)
 
 
 def _large_target(options: argparse.Namespace) -> Iterator[list[str]]:
@@ -132,7 +175,7 @@ def _large_target(options: argparse.Namespace) -> Iterator[list[str]]:
         if re.search(options.only, name)
     ]
     for texts, batch in [(prompts.CHAT[: options.prompts], 1), (prompts.CHAT[:8], 8)]:
-        yield from _compare(model, cases, texts, batch, options.new_tokens, options.repeat)
+        yield from _compare(model, cases, texts, batch, options.new_tokens, _steps_in_turn)
 
 
 def main() -> None:
@@ -144,7 +187,7 @@ def main() -> None:
     add("--only", default="", help="a pattern that names must match")
     add("--prompts", type=int, default=8, help="chat prompts at batch 1 (default: %(default)s)")
     add("--new-tokens", type=int, default=96, help="for each prompt (default: %(default)s)")
-    add("--repeat", type=int, default=2, help="keeps the fastest run (default: %(default)s)")
+    add("--repeat", type=int, default=2, help="runs of the 135M model (default: %(default)s)")
     add("--write", type=Path, help="a Markdown page to put the table in")
     options = parser.parse_args()
     rows = [*_small_target(options), *_large_target(options)]
