@@ -190,9 +190,11 @@ def advance(
         )
 
     def run(size: Size, before: _Progress) -> _Progress:
-        # Else XLA lifts what depends on the tokens alone out of each branch, and always runs it.
-        tokens, _ = lax.optimization_barrier((proposal.tokens, before.target.output.lengths))
-        fed = dataclasses.replace(proposal, tokens=tokens)
+        # Else XLA lifts what depends on the drafts alone out of each branch, and always runs it.
+        tokens, logits, _ = lax.optimization_barrier(
+            (proposal.tokens, proposal._logits, before.target.output.lengths)
+        )
+        fed = dataclasses.replace(proposal, tokens=tokens, _logits=logits)
         outcome = _pass(size, runner, before.target, state, fed, bitmask)
         return _progress(drafter, before, outcome)
 

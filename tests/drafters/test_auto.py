@@ -1,4 +1,5 @@
 import functools
+import re
 import time
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -224,6 +225,20 @@ def test_a_step_that_may_be_plain_does_not_copy_eagles_cache(tmp_path, pretend_c
     compiled = steps.lower(*as_models(model, drafter), state, jnp.int32(3)).compile()
     cache_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state._drafter.cache))
     assert compiled.memory_analysis().temp_size_in_bytes < cache_bytes / 2
+
+
+def test_a_step_that_may_be_plain_does_not_summarize_draft_logits(pretend_costs):
+    config = {"model_type": "gpt2", "vocab_size": 37 * 128, "n_embd": 8, "n_layer": 1, "n_head": 1}
+    model = jd.models.random_model(KEY, config)
+    drafter = jd.ModelDrafter(model)
+    pretend_costs(0.0)
+    state, _ = jd.speculative_init(
+        KEY, model, drafter, PROMPTS, GREEDY, max_new_tokens=9, drafts="auto", implementation="xla"
+    )
+    program = jax.jit(jd.speculative_step).lower(model, drafter, state).compile().as_text()
+    branches, always_run = program.split("\nENTRY")
+    blocks_of_logits = re.compile(r"f32\[\d+,37,128\]")
+    assert blocks_of_logits.search(branches) and not blocks_of_logits.search(always_run)
 
 
 def test_a_stream_measures_its_own_program_and_keeps_to_the_models_room():
