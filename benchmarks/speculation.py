@@ -20,11 +20,15 @@ import safetensors
 
 import jaxdecode as jd
 from benchmarks import prompts, random_drafters, report
+from jaxdecode.loops.auto_drafts import take_steps
+from jaxdecode.loops.repeat import until_done
+from jaxdecode.loops.speculative_generate import as_models
 
 _SMALL, _LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _SIZES = {"hidden_size": 576, "intermediate_size": 1536}  # Those of the small model.
 _SIZES |= {"num_attention_heads": 9, "num_key_value_heads": 3}
 _DRAFT_VOCAB = 8192
+_STEPS_PER_TURN = 8
 
 
 class _Case(NamedTuple):
@@ -69,33 +73,38 @@ def _whole_runs(cases: list[_Case | None], given: dict[str, Any], repeat: int) -
     return [run._replace(seconds=run.seconds - prompt) for run in fastest]
 
 
-_plain_step = jax.jit(jd.generate_step, donate_argnames="state")
-_speculative_step = jax.jit(jd.speculative_step, donate_argnames="state")
+@functools.partial(jax.jit, donate_argnames="state")
+def _plain_steps(model: Any, state: Any, steps: jax.Array) -> Any:
+    return until_done(lambda state: jd.generate_step(model, state)[0], state, steps)
+
+
 _read_prompts = jax.jit(jd.ModelDrafter.init, static_argnames="max_new_tokens")
 
 
 def _steps_in_turn(cases: list[_Case | None], given: dict[str, Any]) -> list[_Run]:
     """For draft models, whose runs are so long that a shared machine drifts by a fifth in one.
 
-    The generations go on side by side, and the one that is furthest behind takes the next step.
+    The generations go on side by side, and the one that is furthest behind takes a few steps,
+    in the loop that `generate` or `speculative_generate` runs.
     """
     model, states, steps, seconds = given["model"], [], [], []
+    count = jnp.int32(_STEPS_PER_TURN)
     for case in cases:
         state: Any
         if case is None:
-            state, step, spent = jd.generate_init(**given)[0], (_plain_step, model), 0.0
+            state, step, spent = jd.generate_init(**given)[0], (_plain_steps, model), 0.0
         else:
             state, _ = jd.speculative_init(drafter=case.drafter, drafts=case.drafts, **given)
-            step = _speculative_step, model, case.drafter  # type: ignore[assignment]
+            step = take_steps, *as_models(model, case.drafter)  # type: ignore[assignment]
             read = _read_prompts, case.drafter, given["prompts"], given["max_new_tokens"]
             spent = min(_seconds_of(*read)[1] for _ in range(3))
-        _seconds_of(*step, jax.tree.map(jnp.copy, state))  # Compiles.
+        _seconds_of(*step, jax.tree.map(jnp.copy, state), jnp.int32(1))  # Compiles.
         states.append(jax.tree.map(jnp.copy, state))  # It may hold the caller's own arrays.
         steps.append(step)
         seconds.append(spent)
     while running := [i for i, state in enumerate(states) if not state.done.all()]:
         i = min(running, key=lambda i: int(states[i].output.lengths.sum()))
-        (states[i], _), spent = _seconds_of(*steps[i], states[i])
+        states[i], spent = _seconds_of(*steps[i], states[i], count)
         seconds[i] += spent
     return [
         _Run(np.asarray(state.output.tokens), int(state.output.target_calls.sum()), spent)
