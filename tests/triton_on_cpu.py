@@ -81,12 +81,13 @@ def compile_for(capability, *inputs, kernel, out_type, grid, num_warps, backend_
         {"num_warps": num_warps, **backend_options},
     )
     assert f".target sm_{capability}" in compiled.asm["ptx"] and compiled.asm["cubin"]
+    assert "\n.version 8.5\n" in compiled.asm["ptx"]  # Colab's ptxas, 12.8, reads up to 8.7.
     assert compiled.metadata.shared <= 48 * 1024  # What every one of these GPUs gives a program.
     print(capability, kernel.__name__)
     return tuple(jnp.zeros(each.shape, each.dtype) for each in out_type)
 
 
-def every_kernel(logits):
+def every_kernel(capability, logits):
     key, options = jax.random.key(0), {"implementation": "triton"}
     params = jd.SamplingParams(temperature=0.7, top_k=50, top_p=0.9, min_p=0.01)
     history = jd.history_init([[0]] * 2, 1, vocab_size=logits.shape[2])
@@ -97,6 +98,8 @@ def every_kernel(logits):
     }
     jd.sample(key, logits[:, 0], params, **edits, **options)
     jd.sample(key, logits[:, 0], jd.SamplingParams(typical_p=0.9), **options)
+    if capability == 75:  # Top-p alone takes more warps and shared memory, of which it has least.
+        jd.sample_with_logprobs(key, logits[:, 0], jd.SamplingParams(top_p=0.9), **options)
     jd.verify_chain(key, [[0]] * 2, logits[:, :1], logits, params, **options)
     jd.top_k(logits, 50, **options)
     jd.head_top_k(logits, 5, **options)
@@ -108,4 +111,6 @@ if __name__ == "__main__":
     cases = [(75, jnp.bfloat16, 151936), (80, jnp.bfloat16, 131072), (89, jnp.float16, 50257)]
     for capability, dtype, vocab in cases:
         jax_triton.triton_call = functools.partial(compile_for, capability)
-        jax.eval_shape(every_kernel, jax.ShapeDtypeStruct((2, 2, vocab), dtype))
+        jax.eval_shape(
+            functools.partial(every_kernel, capability), jax.ShapeDtypeStruct((2, 2, vocab), dtype)
+        )

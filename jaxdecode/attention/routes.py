@@ -148,12 +148,14 @@ def _gpu_route(
     if past.own is None:
         is_plain = weighting.window is None and weighting.softcap is None
         has_cudnn = min(backends.gpu_generations(), default=0) >= 8
-        return _prompt_in_cudnn if has_cudnn and is_plain and size in range(8, 129, 8) else None
+        # PyTorch and cuDNN's own tests keep it away from a single key.
+        fits = size in range(8, 129, 8) and query.shape[1] > 1
+        return _prompt_in_cudnn if has_cudnn and is_plain and fits else None
     # The kernel multiplies with `wgmma`, which GPUs after Hopper no longer have.
     is_default = backends.is_hopper() and backends.default_backend().name == "mosaic"
     if implementation != "mosaic" and not is_default:
         return None
-    return _in_mosaic if size in _kernel().SIZES else None
+    return _in_mosaic if size in _kernel().MOST_NEW_TOKENS else None
 
 
 def _kernel() -> ModuleType:
@@ -212,7 +214,7 @@ def _in_parts(
     if past.shared is not None:
         together = Queries.of(query, past.positions, rows=len(query), groups=groups)
         partials.append(over(past.shared, together))
-    if kernel is not None and past.own is not None and new <= kernel.MOST_NEW_TOKENS:
+    if kernel and past.own is not None and new <= kernel.MOST_NEW_TOKENS[query.shape[3]]:
         visible = xla.visible_among_new(queries, past.positions, past.mask, weighting)
         return merge([*partials, over(past.own, queries, kernel.New(keys, values, visible))], query)
     if past.own is not None:

@@ -18,10 +18,11 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.mosaic.primitives import Ref, is_interpreted
 
-__all__ = ["MOST_NEW_TOKENS", "SIZES", "Cached", "New", "attend"]
+__all__ = ["MOST_NEW_TOKENS", "Cached", "New", "attend"]
 
-SIZES = (64, 128, 256)
-MOST_NEW_TOKENS = 128
+# By head size. Their keys and values stay in shared memory, of which a program has 227 KiB. With
+# heads of 256, the other buffers take 192 KiB of that, and every 16 new tokens take 16 KiB.
+MOST_NEW_TOKENS = {64: 128, 128: 128, 256: 16}
 _TILE = 64  # Queries in a program, and keys in a block.
 _STAGES = 2  # Blocks in flight. With more, fewer programs fit on a multiprocessor.
 _PROGRAMS, _MOST_SPLITS = 264, 16  # Two programs for each multiprocessor of an H100.

@@ -16,6 +16,9 @@ from pallas_kernels.limits import TILE_BLOCKS, too_large
 
 POOL = 2048
 _OPTIONS = {"num_stages": 1, "enable_fp_fusion": True}
+# XLA assembles the kernels with the `ptxas` that it finds, which on Colab is older than Triton's.
+# Every one from CUDA 12.5 on reads this version, which knows the GPUs up to Hopper.
+_PTX_VERSION = 85
 
 # jax-triton passes plain tuples but not named ones, so a kernel indexes a batch's arrays by these.
 SCORES, SOURCE, TEMPERATURE, TOP_K, TOP_P, MIN_P, FLOOR = map(tl.constexpr, range(7))
@@ -156,5 +159,7 @@ def launch(
     **static: Any,
 ) -> tuple[Array, ...]:
     """Runs `kernel(*inputs, *outputs, **static)`. An input is an array or a tuple of arrays."""
-    options = {"grid": programs, "num_warps": warps, "backend_options": _OPTIONS}
+    capability = float(getattr(jax.local_devices()[0], "compute_capability", 0))
+    ptx = {"ptx_version": _PTX_VERSION} if capability < 10 else {}
+    options = {"grid": programs, "num_warps": warps, "backend_options": _OPTIONS | ptx}
     return jax_triton.triton_call(*inputs, kernel=kernel, out_type=outputs, **options, **static)

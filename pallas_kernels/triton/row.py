@@ -140,9 +140,12 @@ def collect(
 
     A new size above `POOL` means that it overflowed.
     """
+    # With the more warps of top-p alone, Triton moves the stores' addresses through shared memory.
+    # Those of a whole sweep would take all 64 KiB of a T4's.
+    at_once: tl.constexpr = SWEEP_BLOCKS // (2 if spec.top_p != 0 and spec.top_k == 0 else 1)
     start = count * 0
     while start < count:
-        scores, tokens = read_listed(row, start, count, SWEEP_BLOCKS, spec)
+        scores, tokens = read_listed(row, start, count, at_once, spec)
         levels = level_of(scores, spec)
         chosen = ((levels >= low) & (levels <= last) & (tokens < spec.vocab)).to(tl.int32)
         each = tl.sum(chosen, 1)
@@ -151,7 +154,7 @@ def collect(
         tl.store(row.pool + places, scores.to(tl.int32, bitcast=True), fits)
         tl.store(row.pool + POOL + places, tokens, fits)
         size += tl.sum(each)
-        start += SWEEP_BLOCKS
+        start += at_once
     tl.debug_barrier()
     return size
 

@@ -94,6 +94,8 @@ CASES = {
     "beams in a window": {"lengths": [5, 5], "slots": 64, "new": 1, "prompts": [150], "window": 20},
     "long": {"lengths": [1100], "slots": 1280, "new": 2, "heads": 3, "groups": 1, "size": 128},
     "long chain": {"lengths": [100, 7], "slots": 128, "new": 150},
+    "wide heads": {"lengths": [70, 7], "slots": 128, "new": 16, "size": 256, "window": 50},
+    "wide heads in a tree": {"lengths": [70], "slots": 128, "new": 64, "size": 256, "tree": True},
     "prompt": {"lengths": [0, 0], "slots": 0, "new": 37},
     "long prompt": {"lengths": [0], "slots": 0, "new": 1101, "size": 16},
     "prompt in a window": {"lengths": [0], "slots": 0, "new": 501, "size": 16, "window": 130},
@@ -142,6 +144,22 @@ def test_the_kernel_lowers_for_cuda(name):
     operands, _ = make(jnp.bfloat16, **CASES[name])
     traced = attend.trace(*operands, implementation="mosaic")
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.skipif(not HAS_KERNELS, reason="the kernel needs JAX 0.11.2")
+@pytest.mark.parametrize(("size", "new"), [(64, 128), (128, 128), (256, 16), (256, 17), (256, 128)])
+def test_each_head_size_fits_in_shared_memory_at_its_limit_and_past_it(size, new):
+    operands, _ = make(jnp.bfloat16, [3], slots=64, new=new, size=size, heads=2, groups=1, window=9)
+    traced = attend.trace(*operands, implementation="mosaic")
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_cudnn_never_gets_a_single_key(pretend_gpu):
+    pretend_gpu(8.0)
+    for new, route in [(1, None), (2, routes._prompt_in_cudnn)]:
+        query, _, value, past, _, weighting = make(jnp.bfloat16, [0], slots=0, new=new)[0]
+        operands = {"query": query, "value": value, "past": past, "weighting": weighting}
+        assert routes._gpu_route(operands, implementation=None) is route
 
 
 @pytest.mark.skipif(not HAS_KERNELS, reason="the kernel needs JAX 0.11.2")
