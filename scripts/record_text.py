@@ -16,7 +16,7 @@ from tests.references import text
 
 
 def record_strings(name: str | Path) -> dict[str, Any]:
-    """For each string: its ids with and without special tokens, and the text of the former."""
+    """For each string: its ids with and without special tokens, and the texts of the former."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     ids = [tokenizer.encode(each) for each in text.STRINGS]
     return {
@@ -24,6 +24,7 @@ def record_strings(name: str | Path) -> dict[str, Any]:
         "ids": ids,
         "bare": [tokenizer.encode(each, add_special_tokens=False) for each in text.STRINGS],
         "texts": [tokenizer.decode(row, skip_special_tokens=True) for row in ids],
+        "whole": [tokenizer.decode(row) for row in ids],
     }
 
 

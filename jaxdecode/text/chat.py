@@ -27,21 +27,38 @@ def render(
     variables: Mapping[str, Any],
 ) -> str:
     """The text of a conversation, up to where the model is to write."""
-    conversation = [_with_reasoning_aliases(message) for message in _plain(list(messages))]
+    conversation = [_with_tool_calls(_with_reasoning(each)) for each in _plain(list(messages))]
     if continue_last:
         _mark_the_end(conversation)
     context = {"add_generation_prompt": not continue_last, "documents": None, **_plain(variables)}
     context |= {"messages": conversation, "tools": tools and list(map(tool_schema, tools))}
-    try:
-        text = _compile(template).render(context)
-    except (jinja2.TemplateError, TypeError, OverflowError) as error:
-        raise ValueError(f"The model's chat template failed: {error}") from error
+    text = _render(template, context)
+    for name in ("tools", "documents"):
+        if context[name] and _renders_as(text, template, context | {name: None}):
+            raise ValueError(
+                f"This model's chat template ignores {name}=, so the model would not see them. "
+                "Put them in a message, or use a model that was trained on them."
+            )
     if not continue_last:
         return text
     before, mark, after = text.rpartition(_END_OF_LAST.strip())
     if not mark:
         raise ValueError("continue_last cannot work: this template leaves the last message out.")
     return before if after.startswith(" ") else before.rstrip()
+
+
+def _render(template: str, context: Mapping[str, Any]) -> str:
+    try:
+        return _compile(template).render(context)
+    except (jinja2.TemplateError, TypeError, OverflowError) as error:
+        raise ValueError(f"The model's chat template failed: {error}") from error
+
+
+def _renders_as(text: str, template: str, context: Mapping[str, Any]) -> bool:
+    try:
+        return _render(template, context) == text
+    except ValueError:
+        return False
 
 
 def _plain(value: Any) -> Any:
@@ -55,7 +72,7 @@ def _plain(value: Any) -> Any:
     return list(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
-def _with_reasoning_aliases(message: Any) -> dict[str, Any]:
+def _with_reasoning(message: Any) -> dict[str, Any]:
     """Templates disagree on what a message's reasoning is called, so it gets both usual names."""
     if not isinstance(message, dict):
         raise TypeError(f'messages must be like {{"role": ..., "content": ...}}, got {message!r}.')
@@ -63,6 +80,36 @@ def _with_reasoning_aliases(message: Any) -> dict[str, Any]:
         if (reasoning := message.get(name)) is not None:
             return {"thinking": reasoning, **message, "reasoning_content": reasoning}
     return message
+
+
+def _with_tool_calls(message: dict[str, Any]) -> dict[str, Any]:
+    """Tool calls as templates expect them, from the forms in which chat APIs send them."""
+    if not message.get("tool_calls"):  # Templates take the key itself as the sign of a call.
+        return {name: value for name, value in message.items() if name != "tool_calls"}
+    for call in message["tool_calls"]:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if isinstance(function, dict) and isinstance(function.get("arguments"), str):
+            function["arguments"] = _Arguments(function["arguments"])
+    return message
+
+
+class _Arguments(dict[str, Any]):
+    """A call's arguments from a JSON string. Most templates want an object, and some the text."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text.strip() or "{}"
+        try:
+            super().__init__(**json.loads(self._text))
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"A tool call's arguments must be a JSON object, got {text!r}."
+            ) from error
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __radd__(self, before: str) -> str:
+        return before + self._text
 
 
 def _mark_the_end(conversation: list[dict[str, Any]]) -> None:

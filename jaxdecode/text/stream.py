@@ -1,7 +1,7 @@
 """Turning tokens into text as they come."""
 
 import codecs
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -27,11 +27,22 @@ class TextStream:
     """
 
     def __init__(
-        self, _bytes: TokenBytes, _after: Tokens, _stop: str | Sequence[str], _clean_up: bool
+        self,
+        _bytes: TokenBytes,
+        _after: Tokens,
+        _stop: Sequence[str],
+        _hidden: Mapping[int, str],
+        _clean_up: bool,
     ) -> None:
-        self._stop = (_stop,) if isinstance(_stop, str) else tuple(_stop)
-        if not all(isinstance(each, str) and each for each in self._stop):
-            raise ValueError(f"stop must be a string or a list of them, none empty. Got {_stop!r}.")
+        # A special token that a stop string names must be matched, but not shown. Until the text is
+        # released, a lone surrogate stands for it, which no decoded text can hold.
+        named = {t: text for t, text in _hidden.items() if any(text in each for each in _stop)}
+        self._marks = {token: chr(0xD800 + i) for i, token in enumerate(named)}
+        self._stop = list(_stop)
+        for marked in _stop:
+            for token in sorted(named, key=lambda token: -len(named[token])):
+                marked = marked.replace(named[token], self._marks[token])
+            self._stop.append(marked)
         self.tokens: list[int] = []
         self.stopped = False
         self._bytes = _bytes
@@ -50,7 +61,8 @@ class TextStream:
                 break
             self.tokens += run
             text = self._characters(list(filter(self._bytes.has_text, run)))
-            pieces.append(self._release(text, is_last=False))
+            marks = "".join(self._marks.get(token, "") for token in run)
+            pieces.append(self._release(text + marks, is_last=False))
         return "".join(pieces)
 
     def finish(self) -> str:
@@ -73,9 +85,10 @@ class TextStream:
         found = [(at + len(each), at) for each in self._stop if (at := text.find(each)) >= 0]
         if found:
             self.stopped = True
-            return text[: min(found)[1]]
-        text, self._before_stop = _hold_back(text, () if is_last else self._stop)
-        return text
+            text = text[: min(found)[1]]
+        else:
+            text, self._before_stop = _hold_back(text, () if is_last else self._stop)
+        return text.translate(dict.fromkeys(map(ord, self._marks.values())))
 
 
 def _hold_back(text: str, patterns: Sequence[str]) -> tuple[str, str]:

@@ -21,17 +21,18 @@ class TokenBytes:
     fallback it gives them for the whole characters beside that one too.
     """
 
-    def __init__(self, backend: Any) -> None:
-        self._backend = backend
+    def __init__(self, backend: Any, special: bool) -> None:
+        """With `special`, special tokens have text too."""
+        self._backend, self._special = backend, special
         self._has_text: dict[int, bool] = {}
         self._fragments: dict[int, bytes | None] = {}
 
     def has_text(self, token: int) -> bool:
-        """False for a special token, and for an id that the tokenizer lacks."""
+        """False for a special token that is left out, and for an id that the tokenizer lacks."""
         if token not in self._has_text:
-            decode = functools.partial(self._backend.decode, [token])
             self._has_text[token] = self._backend.id_to_token(token) is not None and (
-                decode(skip_special_tokens=True) == decode(skip_special_tokens=False)
+                self._special
+                or self._backend.decode([token], skip_special_tokens=True) == self._text([token])
             )
         return self._has_text[token]
 
@@ -54,7 +55,7 @@ class TokenBytes:
         """The bytes of a token that holds part of a character. `None` for any other token."""
         if token not in self._fragments:
             piece, found = self._backend.id_to_token(token), None
-            if "\ufffd" in self._backend.decode([token]):
+            if "\ufffd" in self._text([token]):
                 if match := _BYTE_FALLBACK.fullmatch(piece):
                     found = bytes.fromhex(match[1])
                 elif set(piece) <= _BYTE_OF_CHARACTER.keys():
@@ -78,6 +79,9 @@ class TokenBytes:
 
     def _decode(self, tokens: list[int], previous: int | None) -> str:
         if previous is None:
-            return self._backend.decode(tokens)
+            return self._text(tokens)
         before = [previous if self.fragment(previous) is None else self.plain_token]
-        return self._backend.decode(before + tokens)[len(self._backend.decode(before)) :]
+        return self._text(before + tokens)[len(self._text(before)) :]
+
+    def _text(self, tokens: list[int]) -> str:
+        return self._backend.decode(tokens, skip_special_tokens=False)

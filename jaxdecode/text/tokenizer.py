@@ -56,6 +56,7 @@ class Tokenizer:
         Args:
           messages: a user's message, or a list of `{"role": ..., "content": ...}`.
           tools: JSON schemas of functions, or Python functions with type hints and docstrings.
+            A template that would not show them to the model raises an error.
           continue_last: leaves the last message open, for the model to go on with.
           **variables: more for the template, such as `documents` or `enable_thinking`.
         """
@@ -75,26 +76,39 @@ class Tokenizer:
         after: Tokens | None = None,
         stop: str | Sequence[str] = (),
         clean_up: bool = True,
+        special: bool = False,
     ) -> str:
-        """The text of one row of tokens, without its padding and its special tokens.
+        """The text of one row of tokens, without its padding.
 
         Args:
           tokens: the ids.
           after: the prompt's tokens, if the text goes on from it. A leading space is then kept,
             so that the two texts join correctly.
-          stop: the text ends before the first of these strings.
+          stop: the text ends before the first of these strings. They may hold special tokens.
           clean_up: takes out spaces before punctuation, if the tokenizer's settings ask for that,
             as T5's do. Turn it off for text that a grammar has shaped.
+          special: keeps special tokens, such as EOS and the marks around a tool call.
         """
-        stream = self.stream(after=after, stop=stop, clean_up=clean_up)
+        stream = self.stream(after=after, stop=stop, clean_up=clean_up, special=special)
         return stream.add(tokens) + stream.finish()
 
     def stream(
-        self, *, after: Tokens | None = None, stop: str | Sequence[str] = (), clean_up: bool = True
+        self,
+        *,
+        after: Tokens | None = None,
+        stop: str | Sequence[str] = (),
+        clean_up: bool = True,
+        special: bool = False,
     ) -> TextStream:
         """Starts what `decode` would do, for tokens that have yet to come."""
+        stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        if not all(isinstance(each, str) and each for each in stops):
+            raise ValueError(f"stop must be a string or a list of them, none empty. Got {stop!r}.")
+        source = self._bytes_with_special if special else self._bytes
+        in_stops = {token for each in stops for token in self.encode(each, special=False)}
+        hidden = {t: self._backend.id_to_token(t) for t in in_stops if not source.has_text(t)}
         prompt = [] if after is None else after
-        return TextStream(self._bytes, prompt, stop, clean_up and self._cleans_up_spaces)
+        return TextStream(source, prompt, stops, hidden, clean_up and self._cleans_up_spaces)
 
     def spellings(self, words: str | Sequence[str]) -> list[list[int]]:
         """The tokens of each word, with a leading space and without.
@@ -116,7 +130,8 @@ class Tokenizer:
 
     def _spell(self, text: str) -> list[int] | None:
         """The usual tokens for exactly this text in the middle of another, if there are any."""
-        # SentencePiece puts a space before a text, which a mark ahead of it takes up.
+        # SentencePiece adds a space at the start of a text. So this also tries the text after
+        # another character, which gets that space.
         for mark in ("", "\n", "("):
             skipped = len(self.encode(mark, special=False))
             ids = self.encode(mark + text, special=False)[skipped:]
@@ -127,7 +142,11 @@ class Tokenizer:
 
     @functools.cached_property
     def _bytes(self) -> TokenBytes:
-        return TokenBytes(self._backend)
+        return TokenBytes(self._backend, special=False)
+
+    @functools.cached_property
+    def _bytes_with_special(self) -> TokenBytes:
+        return TokenBytes(self._backend, special=True)
 
     @functools.cached_property
     def _tool_template(self) -> str | None:

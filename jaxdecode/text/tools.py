@@ -10,10 +10,21 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+from docstring_parser import ParseError
+from docstring_parser.google import GoogleParser, Section, SectionType
+
 Tool: TypeAlias = Mapping[str, Any] | Callable[..., Any]
 
 _TYPES = {int: "integer", float: "number", str: "string", bool: "boolean", type(None): "null"}
 _TYPES |= {list: "array", tuple: "array", dict: "object"}
+# Transformers knows only these sections. Any other before them is a part of the description.
+_DOCSTRINGS = GoogleParser(
+    [
+        Section("Args", "param", SectionType.MULTIPLE),
+        Section("Returns", "returns", SectionType.SINGULAR),
+        Section("Raises", "raises", SectionType.SINGULAR),
+    ]
+)
 
 
 def tool_schema(tool: Tool) -> Mapping[str, Any]:
@@ -22,10 +33,11 @@ def tool_schema(tool: Tool) -> Mapping[str, Any]:
         return tool
     if not inspect.isroutine(tool) or not (docstring := inspect.getdoc(tool)):
         raise TypeError(f"tools must be JSON schemas, or functions with docstrings. Got {tool!r}.")
-    summary, *parts = re.split(r"^\s*(Args|Returns|Raises):", docstring, flags=re.MULTILINE)
-    sections = dict(zip(parts[::2], parts[1::2], strict=True))
-    entries = re.split(r"^\s*(\w+)(?: \(.*?\))?:", sections.get("Args", ""), flags=re.MULTILINE)
-    described = dict(zip(entries[1::2], entries[2::2], strict=True))
+    try:
+        parsed = _DOCSTRINGS.parse(docstring)
+    except ParseError as error:
+        raise ValueError(f"The tool {tool.__name__} has a malformed docstring: {error}") from error
+    described = {each.arg_name: each.description or "" for each in parsed.params}
     hints, arguments = typing.get_type_hints(tool), inspect.signature(tool).parameters
 
     properties = {}
@@ -34,19 +46,39 @@ def tool_schema(tool: Tool) -> Mapping[str, Any]:
             raise ValueError(
                 f"The tool {tool.__name__} needs a type hint and a line under `Args:` for {name}."
             )
-        description, _, choices = " ".join(described[name].split()).partition("(choices:")
-        options = {"enum": json.loads(choices.removesuffix(")"))} if choices else {}
-        properties[name] = _schema(hints[name]) | options | {"description": description.strip()}
+        properties[name] = _schema(hints[name]) | _argument(tool.__name__, described[name])
     parameters: dict[str, Any] = {"type": "object", "properties": properties}
     if required := [name for name, each in arguments.items() if each.default is each.empty]:
         parameters["required"] = required
-    function = {"name": tool.__name__, "description": summary.strip(), "parameters": parameters}
+    summary = _as_written(parsed.description, docstring)
+    function = {"name": tool.__name__, "description": summary, "parameters": parameters}
     if "return" in hints:
-        meaning = {"description": sections["Returns"].strip()} if "Returns" in sections else {}
+        returns = parsed.returns and _as_written(parsed.returns.description, docstring)
+        meaning = {"description": returns} if returns else {}
         # The model never writes the result, so a type that JSON lacks does no harm here.
         with contextlib.suppress(TypeError):
             function["return"] = _schema(hints["return"]) | meaning
     return {"type": "function", "function": function}
+
+
+def _as_written(text: str | None, docstring: str) -> str:
+    """A part of a docstring with its indentation, which the parser drops and Transformers keeps."""
+    found = re.search(r"\s+".join(map(re.escape, (text or "").split())), docstring)
+    return found[0] if found else ""
+
+
+def _argument(tool: str, text: str) -> dict[str, Any]:
+    """An argument's description on one line, and the choices that it may end in."""
+    description = " ".join(filter(None, map(str.strip, text.splitlines())))
+    if not (choices := re.search(r"\(choices:(.*)\)$", description, re.IGNORECASE)):
+        return {"description": description}
+    try:
+        values = [
+            each.strip() if isinstance(each, str) else each for each in json.loads(choices[1])
+        ]
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The tool {tool} must give a JSON list in {choices[0]}.") from error
+    return {"enum": values, "description": description[: choices.start()].strip()}
 
 
 def _schema(hint: Any) -> dict[str, Any]:

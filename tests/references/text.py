@@ -64,10 +64,12 @@ def llama2_tokenizer():
     }
 
 
+_SIZE = len(llama2_tokenizer()["model"]["vocab"])
+
+
 def _decoder(*more):
     listed = {i: {"content": token, "special": True} for i, token in enumerate(_SPECIAL)}
-    size = len(llama2_tokenizer()["model"]["vocab"])
-    listed |= {size + i: token for i, token in enumerate(more)}
+    listed |= {_SIZE + i: token for i, token in enumerate(more)}
     return {"added_tokens_decoder": {str(i): _FLAGS | token for i, token in listed.items()}}
 
 
@@ -83,6 +85,10 @@ LLAMA2_FOLDERS = {
     "llama2 with added tokens": (_ADDED, {}),
     "llama2 with a token map": ({}, _OTHER_EOS),
     "llama2 with a token map and added tokens": (_decoder(), _OTHER_EOS),
+    "llama2 with a file of added tokens": (
+        {"additional_special_tokens": ["[END]"]},
+        {"added_tokens.json": {"[END]": _SIZE + 1, "<tool>": _SIZE}},
+    ),
     "llama2 with clean-up": ({"clean_up_tokenization_spaces": True}, {}),
 }
 
@@ -138,6 +144,30 @@ def weather(
     """
 
 
+def fetch(url: str, tries: int, mode: str, page: int = 1) -> str:
+    """Fetches a page.
+
+    Note:
+        It may be slow.
+
+    Args:
+        url: Where it is, as in
+            https://example.com/a.
+            Note: only the  public ones.
+        tries(int): How often.
+        mode (str, optional): How. (Choices: ["fast", " whole "])
+        page:
+            Which one (choices: see the site) to take.
+
+    Returns:
+        str: The text,
+        without tags.
+
+    Raises:
+        OSError: If it is gone.
+    """
+
+
 @dataclasses.dataclass
 class Message:
     role: str
@@ -160,6 +190,7 @@ CHATS = {
     ),
     "tool schemas": (_TOOLS, _ASKED, {"tools": [{"name": "é<", "parameters": {}}]}),
     "tool functions": (_TOOLS, _ASKED, {"tools": [weather]}),
+    "tool docstrings": (_TOOLS, _ASKED, {"tools": [fetch]}),
     "template for tools": (
         [{"name": "default", "template": "fox"}, {"name": "tool_use", "template": "red"}],
         _ASKED,

@@ -21,6 +21,7 @@ def test_ids_and_texts_equal_transformers(load, name):
     tokenizer, recorded = load(name), RECORDED[name]
     assert [tokenizer.encode(each) for each in text.STRINGS] == recorded["ids"]
     assert [tokenizer.decode(ids) for ids in recorded["ids"]] == recorded["texts"]
+    assert [tokenizer.decode(ids, special=True) for ids in recorded["ids"]] == recorded["whole"]
     assert [tokenizer.encode(each, special=False) for each in text.STRINGS] == recorded["bare"]
     assert tokenizer.eos == (recorded["eos"],)
 

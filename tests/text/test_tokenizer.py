@@ -3,6 +3,7 @@ import pytest
 
 import jaxdecode as jd
 from tests import folders
+from tests.references import text
 
 
 def test_text_chat_and_padding(tmp_path):
@@ -71,3 +72,54 @@ def test_bad_chats_are_named(tmp_path):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             tokenizer.encode_chat(messages, **options)
+
+
+def rendered(folder, template, messages, **options):
+    tokenizer = jd.models.load_tokenizer(text.write_llama2(folder, chat_template=template))
+    return tokenizer.decode(tokenizer.encode_chat(messages, **options))
+
+
+@pytest.mark.parametrize("name", ["tools", "documents"])
+def test_tools_and_documents_never_vanish(tmp_path, name):
+    template = "{% if false %}{{ tools }}{{ documents }}{% endif %}{{ messages[0].content }}"
+    assert rendered(tmp_path, template, "fox", **{name: []}) == "fox"
+    with pytest.raises(ValueError, match=f"ignores {name}="):
+        rendered(tmp_path, template, "fox", **{name: [{"name": "f"}]})
+
+
+def test_tool_calls_as_chat_apis_send_them(tmp_path):
+    template = (
+        "{% for m in messages %}{% if 'tool_calls' in m %}{% set f = m.tool_calls[0].function %}"
+        "BODY{% else %}{{ m.content }}{% endif %}{% endfor %}"
+    )
+
+    def calling(arguments):
+        return [{"role": "assistant", "tool_calls": [{"function": {"arguments": arguments}}]}]
+
+    for calls in (None, []):
+        plain = [{"role": "assistant", "content": "fox", "tool_calls": calls}]
+        assert rendered(tmp_path, template, plain) == "fox"
+    for body in ("f.arguments | tojson", "f.arguments", "'' + f.arguments + ''"):
+        asked = template.replace("BODY", f"{{{{ {body} }}}}")
+        assert rendered(tmp_path, asked, calling('{"a": "b"}')) == '{"a": "b"}'
+    with pytest.raises(ValueError, match="must be a JSON object"):
+        rendered(tmp_path, template, calling("[1]"))
+
+
+@pytest.mark.parametrize(
+    ("stop", "special", "expected", "taken"),
+    [
+        ("</s>", False, "red", 2),
+        ("</s>", True, "red", 2),
+        ("</s> fox", False, "red red", 5),
+        ("d</s>", False, "re", 2),
+        (["</s>?", "s>"], False, "red red fox", 5),
+        ("s> f", True, "red</s> red</", 5),
+    ],
+)
+def test_a_stop_string_may_hold_a_special_token(load, stop, special, expected, taken):
+    tokenizer = load("llama2")
+    red, fox = tokenizer.encode("red fox", special=False)
+    stream = tokenizer.stream(stop=stop, special=special)
+    assert "".join(map(stream.add, [red, 2, red, 2, fox])) + stream.finish() == expected
+    assert len(stream.tokens) == taken
