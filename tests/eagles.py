@@ -42,7 +42,7 @@ def write(folder, config, tensors):
     return folder
 
 
-def logits(config, tensors, embedding, hidden, tokens):
+def logits(config, tensors, embedding, output_matrix, hidden, tokens):
     """What follows `tokens`, where the target's `hidden` states are known for the first of them."""
     w = {
         name.removeprefix("midlayer.").removeprefix("layers.0.").removesuffix(".weight"): each
@@ -59,21 +59,30 @@ def logits(config, tensors, embedding, hidden, tokens):
         turned = (x[..., : SIZE // 2] + 1j * x[..., SIZE // 2 :]) * np.exp(1j * angles)[:, None]
         return np.concatenate([turned.real, turned.imag], 2).repeat(HEADS // x.shape[1], 1)
 
-    features = np.asarray(hidden, np.float64) @ w["fc"].T
+    hidden = np.asarray(hidden, np.float64)
+    if config.get("norm_before_fc"):
+        hidden = norm(hidden, "input_norm")
+    if config.get("fc_norm"):
+        hidden = np.hstack([norm(x, f"fc_norm.{i}") for i, x in enumerate(np.split(hidden, 3, 1))])
+    features = hidden @ w["fc"].T
     while len(features) < len(tokens):
         normed = norm(features, "hidden_norm")
         following = embedding[tokens[1 : len(features) + 1]]
         inputs = np.hstack([norm(following, "input_layernorm"), normed])
         scores = np.einsum("hd,khd->hk", heads(inputs, "q", 1)[-1], heads(inputs, "k", 1))
         weights = np.exp(scores / SIZE**0.5)
+        if config.get("use_sliding_window", True) and config.get("sliding_window"):
+            weights[:, : -config["sliding_window"]] = 0
         seen = np.einsum("hk,khd->hd", weights / weights.sum(1)[:, None], heads(inputs, "v", 0))
         x = (normed if config.get("norm_before_residual") else features)[-1]
         x = x + w["self_attn.o_proj"] @ seen.ravel()
         gate, up = (
             w[f"mlp.{n}_proj"] @ norm(x, "post_attention_layernorm") for n in ("gate", "up")
         )
-        features = np.vstack([features, x + w["mlp.down_proj"] @ (gate / (1 + np.exp(-gate)) * up)])
-    return w["lm_head"] @ norm(features[-1], "norm")
+        x = x + w["mlp.down_proj"] @ (gate / (1 + np.exp(-gate)) * up)
+        features = np.vstack([features, norm(x, "norm") if config.get("norm_output") else x])
+    borrowed = np.asarray(output_matrix)[np.flatnonzero(w["t2d"])]
+    return w.get("lm_head", borrowed) @ norm(x, "norm") * config.get("logit_scale", 1)
 
 
 def tapped(w, tokens, positions, attention):

@@ -88,7 +88,7 @@ def program(
     def decorate(function: Callable[..., Any]) -> Any:
         @functools.wraps(function)
         def call(*args: Any, **keywords: Any) -> Any:
-            mesh = _mesh_of((args, keywords))
+            mesh = mesh_of((args, keywords))
             if mesh is None or _axes.value is not None:
                 return function(*args, **keywords)
             return _run_on(mesh, function, args, keywords)
@@ -137,7 +137,7 @@ def spans_processes(tree: Any) -> bool:
     return any(not isinstance(x, jax.core.Tracer) and not x.is_fully_addressable for x in arrays)
 
 
-def _mesh_of(tree: Any) -> AbstractMesh | None:
+def mesh_of(tree: Any) -> AbstractMesh | None:
     """`None` on one device, and under the caller's own `shard_map`."""
     arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxdecode._core.keys import as_keys, fold_places, places_under
+from jaxdecode._core.keys import as_keys, check_keys_differ, fold_places, places_under
 from jaxdecode._core.mesh import Placement, placement
 
 Arguments = ParamSpec("Arguments")
@@ -72,6 +72,7 @@ def over_devices(
         @functools.wraps(step)
         def call(*args: Any, **keywords: Any) -> Any:
             given = signature.bind(*args, **keywords).arguments
+            check_keys_differ(given.get("key"), given[lead], given.get("axis_name"))
             if (on := placement()) and given.get("axis_name") is None:
                 layout = _layout_in_a_loop(on, given, lead, wide, batch_rank)
             else:

@@ -1,6 +1,7 @@
 """Reading users' text files, with errors that name the file."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,21 @@ def read_text(path: Path, most_bytes: int = LARGE) -> str:
     """A UTF-8 file, with or without a byte-order mark, whatever its line endings."""
     if (size := path.stat().st_size) > most_bytes:
         raise ValueError(f"{path} has {size:,} bytes, and the limit is {most_bytes:,}.")
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            # A pipe has no size to check first.
-            text = file.read() if size else file.read(most_bytes + 1)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}.") from error
+    # A pipe has no size to check first.
+    text = next(read_pieces(path, size or most_bytes + 1), "")
     if len(text) > most_bytes:
         raise ValueError(f"{path} goes on past the limit of {most_bytes:,} bytes.")
     return text
+
+
+def read_pieces(path: Path, characters: int) -> Iterator[str]:
+    """As `read_text`, so many characters at a time, for a file of any size."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            while piece := file.read(characters):
+                yield piece
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: {error}.") from error
 
 
 def read_json(path: Path, most_bytes: int = LARGE) -> Any:

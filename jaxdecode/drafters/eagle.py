@@ -86,6 +86,8 @@ class EagleDrafter:
         positions = cache.lengths[:, None] + nodes[None] // width
         keys, values = cache.layers[_LAYER]
         segment = Segment(keys, values, cache.lengths, starts=jnp.zeros_like(cache.lengths))
+        window = None if layer.window is None else jnp.int32(layer.window)
+        weighting = Weighting(layer.scale, window=window)
 
         def expand(old: _Drafted, frontier: Frontier) -> tuple[_Drafted, Guesses]:
             def put(whole: Array, part: Array) -> Array:
@@ -105,7 +107,7 @@ class EagleDrafter:
             queries = put(jnp.zeros((batch, len(nodes), *query.shape[2:]), query.dtype), query)
             mask = put(jnp.zeros((batch, len(nodes), len(nodes)), bool), ancestors)
             past = Past(positions, mask, own=segment, shared=None)
-            seen = attend(queries, keys, values, past, jnp.int32(0), Weighting(layer.scale))
+            seen = attend(queries, keys, values, past, jnp.int32(0), weighting)
             features = layer.outputs(features, take(seen))
             guesses = best_guesses(layer.logits(features), layer.token_ids, request)
             return _Drafted(keys, values, features, ancestors), guesses

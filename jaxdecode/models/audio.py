@@ -1,6 +1,5 @@
 """From audio files to the log-mel spectrograms that Whisper reads."""
 
-import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,10 +9,12 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float32, Float64
 
+from jaxdecode.models.io.audio_files import read_audio
 from jaxdecode.models.language_model import LanguageModel
 
 _RATE, _WINDOW, _HOP = 16_000, 400, 160  # Samples in a second, in a frame, and between frames.
 _CODEC_PADDING = _RATE // 8  # MP3 and AAC fill up their last frame, which lengthens a clip.
+_LOUDEST = 8  # Codecs, resampling and mixing overshoot 1, but not by this much.
 
 
 def audio_features(
@@ -27,7 +28,7 @@ def audio_features(
         are averaged. Or it is a 1-D array of samples at 16 kHz, between -1 and 1.
 
     Raises:
-      ValueError: for a clip that is empty, is too long, or is not audio.
+      ValueError: for a clip that is empty, is too long, is out of range, or is not audio.
     """
     if getattr(model, "feature_shape", None) is None:
         raise ValueError(
@@ -47,7 +48,7 @@ def audio_features(
 def _samples(clip: Any, number: int, most: int) -> Float32[np.ndarray, " samples"]:
     if isinstance(clip, str | os.PathLike):
         name, allowed = os.fspath(clip), most + _CODEC_PADDING
-        samples = _read(Path(clip).expanduser(), allowed)
+        samples = read_audio(Path(clip).expanduser(), _RATE, allowed)
     else:
         name, allowed, samples = f"clips[{number}]", most, np.asarray(clip)
         if samples.ndim != 1 or samples.dtype.kind != "f":
@@ -62,30 +63,12 @@ def _samples(clip: Any, number: int, most: int) -> Float32[np.ndarray, " samples
         )
     if not len(samples) or not np.isfinite(samples).all():
         raise ValueError(f"{name} holds no audio, or samples that are not finite.")
+    if (peak := np.abs(samples).max()) > _LOUDEST:
+        raise ValueError(
+            f"{name} has samples as large as {peak:g}, and they must lie between -1 and 1. "
+            "Divide those in the range of int16 by 32768."
+        )
     return samples[:most]
-
-
-def _read(path: Path, most: int) -> Float32[np.ndarray, " samples"]:
-    """Mono samples at 16 kHz. It stops reading once there are more than `most`."""
-    import av  # It loads all of FFmpeg, which models of text can do without.
-
-    resampler, pieces, count = av.AudioResampler(format="fltp", rate=_RATE), [], 0
-    # FFmpeg gets the open file and no protocol, so neither a name nor a playlist can send it
-    # anywhere else.
-    with path.open("rb") as file:
-        try:
-            with av.open(file, "r", options={"protocol_whitelist": "none"}) as media:
-                frames = media.decode(audio=0) if media.streams.audio else ()
-                for frame in itertools.chain(frames, [None]):  # None flushes the resampler.
-                    for resampled in resampler.resample(frame):
-                        pieces.append(resampled.to_ndarray().mean(0))
-                        count += resampled.samples
-                    if count > most:
-                        break
-        except (av.FFmpegError, OSError) as error:
-            cause = error.strerror
-            raise ValueError(f"{path} is damaged or is not an audio file: {cause}.") from error
-    return np.concatenate([np.zeros(0, np.float32), *pieces])
 
 
 def _log_mel(

@@ -110,8 +110,8 @@ class GenerationConfig:
         Args:
           model: the Whisper model of these settings.
           features: from `audio_features`.
-          language: a code such as `"en"`, or one for each clip. Unless the settings name one, the
-            model detects it, which takes a pass of its encoder.
+          language: a code or a name, such as `"nl"` or `"dutch"`, or one for each clip. Unless the
+            settings name one, the model detects it, which takes a pass of its encoder.
           task: `"transcribe"`, or `"translate"` into English.
         """
         if self._model.get("model_type") != "whisper":
@@ -201,7 +201,7 @@ def sampling_params(config: GenerationConfig) -> SamplingParams:
     )
 
 
-def beam_params(config: GenerationConfig, budget: int | None = None) -> BeamParams:
+def beam_params(config: GenerationConfig, budget: Any = None) -> BeamParams:
     """How hypotheses end and rank."""
     return BeamParams(
         eos=config.settings["eos_token_id"],
@@ -226,8 +226,8 @@ def max_new_tokens(config: GenerationConfig, length: int) -> int | None:
     return total - start
 
 
-def processors(config: GenerationConfig, length: int, new_tokens: int) -> list[Any]:
-    """The penalties, bans and forced tokens, after prompts of this length."""
+def processors(config: GenerationConfig, length: Any, new_tokens: Any) -> list[Any]:
+    """The penalties, bans and forced tokens. The two lengths are shared, or one for each prompt."""
     settings, start = config.settings, _decoder_length(config, length)
     eos, found = settings["eos_token_id"], list[Any]()
     if biases := settings["sequence_bias"]:
@@ -242,19 +242,19 @@ def processors(config: GenerationConfig, length: int, new_tokens: int) -> list[A
         found.append(BannedWords(words))
     least = settings["min_new_tokens"]
     least = (settings["min_length"] or 0) - start if least is None else least
-    if least > 0 and eos is not None:
-        found.append(MinLength(least, eos))
-    forces_first = settings["forced_bos_token_id"] is not None and start == 1
+    if np.any(least > 0) and eos is not None:
+        found.append(MinLength(np.maximum(least, 0), eos))
+    forces_first = np.equal(start, 1) & (settings["forced_bos_token_id"] is not None)
     if suppressed := settings["begin_suppress_tokens"]:  # At the first token that is not forced.
         found.append(MinLength(1 + forces_first, suppressed))
-    if forces_first:
-        found.append(ForcedTokens(settings["forced_bos_token_id"], position=0))
+    if forces_first.any():
+        found.append(ForcedTokens(settings["forced_bos_token_id"], np.where(forces_first, 0, -1)))
     if settings["forced_eos_token_id"] is not None:
         found.append(ForcedTokens(settings["forced_eos_token_id"], position=new_tokens - 1))
     return found
 
 
-def _decoder_length(config: GenerationConfig, length: int) -> int:
+def _decoder_length(config: GenerationConfig, length: Any) -> Any:
     """BART and T5 give the prompt to their encoder, and decode from one token."""
     return 1 if config._model.get("model_type") in ("bart", "t5") else length
 
@@ -264,7 +264,7 @@ def _unsupported(settings: Mapping[str, Any], model: Mapping[str, Any]) -> list[
     if settings["num_beams"] > 1:  # Beams are searched for, and never sampled.
         honoured.remove("do_sample")
     if model.get("model_type") == "whisper":
-        honoured |= whisper_prompts.honoured(settings)
+        honoured |= whisper_prompts.HONOURED
     start = settings.get("decoder_start_token_id")
     if model.get("decoder_start_token_id", start) == start:  # The model starts from its own.
         honoured.add("decoder_start_token_id")

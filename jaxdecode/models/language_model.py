@@ -1,8 +1,5 @@
 """A bundled architecture as a model for the loops."""
 
-import copy
-import dataclasses
-from collections.abc import Mapping
 from typing import Any, Protocol
 
 import jax
@@ -10,13 +7,12 @@ from flax import nnx
 from jaxtyping import Array, Float, Int32
 
 from jaxdecode._core.mesh import MeshAxes
-from jaxdecode._core.pytrees import reveal_constants
+from jaxdecode._core.pytrees import hide_constants, reveal_constants
 from jaxdecode.contract.decoder import Decoder
-from jaxdecode.contract.decoder_model import DecoderModel, from_decoder
+from jaxdecode.contract.decoder_model import DecoderModel
 from jaxdecode.contract.tracing import Attention
 from jaxdecode.models.architectures.layers import Dense, Hidden
-from jaxdecode.models.io.hub import Repository
-from jaxdecode.models.io.layout import Tensor
+from jaxdecode.models.io.origin import Origin
 
 
 class Architecture(Protocol):
@@ -42,47 +38,28 @@ class Architecture(Protocol):
     ) -> Hidden: ...
 
 
-class Origin:
-    """What saving needs to know: the config, the `Tensor` of each weight, and the model's files.
-
-    All origins are equal. So models of one architecture, such as a policy and its reference, have
-    one pytree structure wherever each came from, and share compiled programs.
-    """
-
-    def __init__(
-        self, config: Mapping[str, Any], tensors: list[Tensor], repository: Repository | None
-    ) -> None:
-        self.config, self.tensors = copy.deepcopy(dict(config)), tensors
-        self.repository = repository and repository.absolute()
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Origin)
-
-    def __hash__(self) -> int:
-        return 0
-
-
 class LanguageModel(nnx.Module, DecoderModel):
     """A pretrained model, which meets every contract of the loops.
 
     Attributes:
       weights: the architecture's tensors. A flat list costs Flax the least to walk at each call.
       vocabulary: a digest of the tokenizer, to check a drafter against.
-      origin: where it came from.
+      origin: its config and its tokenizer's files.
     """
 
     def __init__(
         self, architecture: Any, origin: Origin, axes: MeshAxes, vocabulary: str | None = None
     ) -> None:
-        model = from_decoder(
-            type(architecture).__call__,
-            architecture,
+        decoder = Decoder(
+            hide_constants(architecture),
+            apply=type(architecture).__call__,
             head=_logits,
             encode=getattr(type(architecture), "encode", None),
             max_length=architecture.max_length,
-        )
-        decoder = dataclasses.replace(
-            model.decoder, vocabulary=vocabulary, mesh_axes=axes, output_matrix=_output_matrix
+            vocabulary=vocabulary,
+            output_matrix=_output_matrix,
+            is_proven=True,  # By the tests, so that no user waits for it.
+            mesh_axes=axes,
         )
         tensors, layout = jax.tree.flatten(decoder)
         self.weights = nnx.data([nnx.Param(tensor) for tensor in tensors])
@@ -99,6 +76,11 @@ class LanguageModel(nnx.Module, DecoderModel):
     def max_length(self) -> int:
         """The most tokens that the model can read, prompt and output together."""
         return self._architecture.max_length
+
+    @property
+    def eos(self) -> tuple[int, ...]:
+        """See `DecoderModel`. They are those of its tokenizer's `eos`."""
+        return self.origin.eos
 
     @property
     def vocab_size(self) -> int:

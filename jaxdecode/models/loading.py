@@ -1,7 +1,7 @@
 """Building a model from its config and its weights."""
 
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -24,8 +24,9 @@ from jaxdecode.models.io.checkpoint import Checkpoint
 from jaxdecode.models.io.config import Config
 from jaxdecode.models.io.hub import Name, Repository
 from jaxdecode.models.io.layout import Tensor, Weights
-from jaxdecode.models.io.tokenizer_files import vocabulary_digest
-from jaxdecode.models.language_model import LanguageModel, Origin
+from jaxdecode.models.io.origin import Origin, read_companions
+from jaxdecode.models.io.tokenizer_files import eos_and_vocabulary
+from jaxdecode.models.language_model import LanguageModel
 
 _KINDS: dict[str, Callable[[Config, Weights], Any]] = {
     "bart": Bart.load,
@@ -59,6 +60,8 @@ def load_model(
 ) -> LanguageModel:
     """Loads a pretrained model, which is a `jd.Model` and a Flax NNX module.
 
+    Every loop stops it at its own EOS ids, `model.eos`, unless it is given others.
+
     Args:
       name: a name on the Hugging Face Hub, or a folder with `config.json` and safetensors.
       dtype: float32 or bfloat16, for the weights, the cache and the logits.
@@ -74,13 +77,26 @@ def load_model(
       ValueError: for an architecture, a setting or a tensor that is not supported.
     """
     devices, repository = _Devices.of(mesh, mesh_axes), Repository(name, revision, subfolder)
-    checkpoint = Checkpoint(repository, _check_dtype(dtype))
+    checkpoint, dtype = Checkpoint(repository), _check_dtype(dtype)
     config = _text_model(repository.settings("config.json", required=True))
-    layout, _ = _layout(config, devices, checkpoint)
-    architecture = _filled(layout, checkpoint.read, devices)
-    checkpoint.check_all_used(lambda name: name.endswith(_DERIVED) or name.startswith(_VISION))
-    origin = Origin(config, jax.tree.leaves(layout), repository)
-    return LanguageModel(architecture, origin, devices.axes, vocabulary_digest(repository))
+    layout, names = _layout(config, devices.shards, checkpoint)
+
+    def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        return checkpoint.read(name, shape).astype(dtype, copy=False)
+
+    architecture = _filled(layout, read, devices)
+    checkpoint.check_all_used(names, lambda name: _is_derived(name) or name.startswith(_VISION))
+    eos, vocabulary = eos_and_vocabulary(repository)
+    origin = Origin(config, jax.tree.leaves(layout), read_companions(repository), eos)
+    return LanguageModel(architecture, origin, devices.axes, vocabulary)
+
+
+def check_loads_whole(repository: Repository) -> None:
+    """Raises unless `load_model` would read all of this model, so that saving could restore it."""
+    config, checkpoint = repository.settings("config.json", required=True), Checkpoint(repository)
+    if _text_model(config) is not config:
+        raise ValueError("Its model also reads images, and jaxdecode keeps only the part for text.")
+    checkpoint.check_all_used(_layout(config, 1, checkpoint)[1], _is_derived)
 
 
 def random_model(
@@ -96,7 +112,7 @@ def random_model(
     A key gives the same model on any mesh. The other arguments are as in `load_model`.
     """
     devices, dtype, config = _Devices.of(mesh, mesh_axes), _check_dtype(dtype), _text_model(config)
-    layout, names = _layout(config, devices, stored=None)
+    layout, names = _layout(config, devices.shards, stored=None)
 
     def draw(name: str, shape: tuple[int, ...]) -> Array:
         """Matrices scaled by their fan-in, and vectors near 1 for gains and near 0 for biases."""
@@ -105,7 +121,7 @@ def random_model(
             return noise * math.prod(shape[1:]) ** -0.5
         return 0.1 * noise + (0 if name.endswith("bias") else 1)
 
-    origin = Origin(config, jax.tree.leaves(layout), repository=None)
+    origin = Origin(config, jax.tree.leaves(layout), companions={}, eos=())
     return LanguageModel(_filled(layout, draw, devices), origin, devices.axes)
 
 
@@ -153,10 +169,10 @@ def _text_model(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _layout(
-    values: Mapping[str, Any], devices: _Devices, stored: Container[str] | None
+    values: Mapping[str, Any], shards: int, stored: Checkpoint | None
 ) -> tuple[Any, list[str]]:
     """The architecture with a `Tensor` for each array, and the names of all that they read."""
-    config, weights = Config(values), Weights(devices.shards, stored)
+    config, weights = Config(values), Weights(shards, stored)
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in _KINDS:
         raise ValueError(
@@ -175,6 +191,10 @@ def _filled(layout: Any, read: Callable[[str, tuple[int, ...]], Any], devices: _
         return devices.place(array, tensor.split)
 
     return jax.tree.map(fill, layout)
+
+
+def _is_derived(name: str) -> bool:
+    return name.endswith(_DERIVED)
 
 
 def _check_dtype(dtype: DTypeLike) -> jnp.dtype:

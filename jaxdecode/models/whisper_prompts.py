@@ -10,17 +10,13 @@ from jaxtyping import Array, Float, Int32
 from jaxdecode._core.mesh import program
 from jaxdecode.contract.runner import Prefill, Runner
 from jaxdecode.models.language_model import LanguageModel
+from jaxdecode.models.whisper_languages import language_token
 
 _READ = {"decoder_start_token_id", "forced_decoder_ids", "lang_to_id", "task", "task_to_id"}
-_READ |= {"is_multilingual", "no_timestamps_token_id"}
+_READ |= {"is_multilingual", "language", "no_timestamps_token_id"}
 # These matter only for timestamps and for clips of more than one window.
 _INERT = {"alignment_heads", "max_initial_timestamp_index", "prev_sot_token_id"}
-
-
-def honoured(settings: Mapping[str, Any]) -> set[str]:
-    """The names of Whisper's own settings that need no warning."""
-    is_known = _language_id(settings, settings.get("language")) is not None
-    return _READ | _INERT | ({"language"} if is_known else set())
+HONOURED = _READ | _INERT
 
 
 def prompts(
@@ -33,8 +29,8 @@ def prompts(
     """See `GenerationConfig.whisper_prompts`."""
     if (start := settings.get("decoder_start_token_id")) is None:
         raise ValueError("Whisper's generation settings need a decoder_start_token_id.")
-    if language is None and "language" in honoured(settings):
-        language = settings["language"]
+    if language is None and "lang_to_id" in settings:
+        language = settings.get("language")
     task = task or settings.get("task") or (None if language is None else "transcribe")
     # Older settings list the prompt's tokens by place. A language of `None` is to be detected.
     forced = dict(settings.get("forced_decoder_ids") or []) if task is None else {}
@@ -52,15 +48,11 @@ def prompts(
     return np.stack([np.broadcast_to(each, len(features)) for each in columns], 1).astype(np.int32)
 
 
-def _language_id(settings: Mapping[str, Any], code: Any) -> int | None:
-    return settings.get("lang_to_id", {}).get(f"<|{str(code).lower().strip('<|>')}|>")
-
-
 def _chosen(settings: Mapping[str, Any], language: str | Sequence[str], clips: int) -> list[Any]:
     codes = [language] * clips if isinstance(language, str) else language
     if len(codes) != clips:
         raise ValueError(f"language has {len(codes)} codes, but there are {clips} clips.")
-    ids = [_language_id(settings, code) for code in codes]
+    ids = [settings.get("lang_to_id", {}).get(language_token(str(code))) for code in codes]
     if None in ids:
         known = " ".join(sorted(token.strip("<|>") for token in settings.get("lang_to_id", {})))
         fix = f"Give one of: {known}" if known else "This model knows only one, so leave it out"

@@ -9,7 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
+from jaxtyping import Array, UInt32
 
+from jaxdecode.contract.runner import Pass, Prefill, Runner
+from jaxdecode.models.io.drafter_files import Target
 from jaxdecode.models.io.tensor_files import open_safetensors
 from jaxdecode.models.io.writing import write_whole
 
@@ -29,9 +32,14 @@ class Checkpoints:
         digest = hashlib.sha256(repr((self.digest, flat)).encode()).hexdigest()
         return Checkpoints(self.folder, digest)
 
-    def for_model(self, model: Any) -> "Checkpoints":
-        """`given` some numbers from each of a model's weights."""
-        return self if self.folder is None else self.given(jax.device_get(_excerpts(model)))
+    def for_model(self, runner: Runner, target: Target) -> "Checkpoints":
+        """`given` a model's weights, and its program, which holds settings such as `rope_theta`."""
+        if self.folder is None:
+            return self
+        one_token = Prefill(jax.ShapeDtypeStruct((1, 1), jnp.int32), room=1)  # type: ignore[arg-type]
+        program = _prefill.lower(runner, one_token).as_text()
+        checksums = _checksums((runner, target.embedding, target.output_matrix))
+        return self.given(hashlib.sha256(program.encode()).hexdigest(), jax.device_get(checksums))
 
     def load(self, name: str) -> list[np.ndarray] | None:
         """The arrays that were saved under a name, if any."""
@@ -54,6 +62,19 @@ class Checkpoints:
 
 
 @jax.jit
-def _excerpts(model: Any) -> list[jax.Array]:
-    weights = (w for w in jax.tree.leaves(model) if jnp.issubdtype(w.dtype, jnp.floating))
-    return [each.ravel()[:: each.size // 16 + 1].astype(jnp.float32) for each in weights]
+def _prefill(runner: Runner, prefill: Prefill) -> Pass:
+    return runner.prefill(prefill)
+
+
+@jax.jit
+def _checksums(tree: Any) -> list[UInt32[Array, ""]]:
+    """A number for each array, which changes with any one of its values, and with their order."""
+
+    def checksum(array: Array) -> UInt32[Array, ""]:
+        bits = array.astype(jnp.float32).view(jnp.uint32).ravel()
+        # The low bits of a bfloat16 value are all 0, so the high ones are mixed into them.
+        mixed = bits ^ (bits >> 16)
+        return (mixed * (2 * jnp.arange(bits.size, dtype=jnp.uint32) + 1)).sum(dtype=jnp.uint32)
+
+    leaves = jax.tree.leaves(tree)
+    return [checksum(x) for x in leaves if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)]

@@ -65,7 +65,7 @@ def train_eagle(
       model: any that gives hidden states.
       prompts: token lists that the model answers at temperature 0.5, over and over if need be.
       texts: token lists to learn from instead, which are cut into passages of 128 tokens.
-      eos: an id or a list of ids that end an answer.
+      eos: an id or a list of ids that end an answer, if not the model's own.
       tokens: how many to learn from, at most. Their hidden states are held in memory, in bfloat16.
       epochs: passes over them.
       unroll: how many tokens ahead the layer learns to draft.

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float32
 
 from jaxdecode.models.architectures.eagle import Eagle
 from jaxdecode.models.architectures.layers import Dense, Norm
-from jaxdecode.models.architectures.rotary import rotary_frequencies
+from jaxdecode.models.architectures.rotary import Rope
 from jaxdecode.models.io.config import Config
 from jaxdecode.models.io.drafter_files import Target
 from jaxdecode.training.passages import Passages
@@ -100,7 +100,7 @@ class Start(NamedTuple):
             **dict.fromkeys(["embedding_norm", "feature_norm", "mlp_norm", "norm"], norm),  # type: ignore[arg-type]
             **{name: Dense(_on_device(weight)) for name, weight in weights.items()},  # type: ignore[arg-type]
             token_ids=jnp.zeros(0, jnp.int32),
-            frequencies=rotary_frequencies(config),
+            frequencies=Rope.of(config).frequencies,
             norm_before_residual=config.get("norm_before_residual"),
         )
         each_tap = np.split(taps, 1 if taps.shape[1] % last else taps.shape[1] // last, axis=1)

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from jaxdecode._core.arguments import check_count
 from jaxdecode._core.keys import as_keys
 from jaxdecode._core.prompts import Prompts, as_prompts
-from jaxdecode.contract.door import TREE_METHODS, as_runner
+from jaxdecode.contract.door import TREE_METHODS, as_runner, own_eos
 from jaxdecode.contract.runner import Runner
 from jaxdecode.models.io.drafter_files import Target
 from jaxdecode.training import passages as sources
@@ -85,6 +85,7 @@ class Job:
         key, tokens = as_keys(key, ()), check_count("tokens", tokens, 1)
         runner = as_runner(model, *TREE_METHODS).with_taps(taps, then_last=True)
         seed = jax.device_get(jax.random.key_data(key)).tolist()
+        eos = own_eos(model, eos)
         eos = np.ravel([] if eos is None else jax.device_get(eos)).tolist()
         if (prompts is None) == (texts is None):
             raise ValueError(
@@ -97,7 +98,7 @@ class Job:
             given = _as_texts(texts, runner, target, tokens)
             source, tokens = sources.from_texts(runner, given), sum(len(t) - 1 for t in given)
         folder = None if checkpoints is None else Path(checkpoints).expanduser()
-        saved = Checkpoints(folder).for_model(runner).given(seed, taps, given, eos, tokens)
+        saved = Checkpoints(folder).for_model(runner, target).given(seed, taps, given, eos, tokens)
         with bar("Writing" if texts is None else "Reading", tokens, "token", progress) as shown:
             passages = sources.gather(_resumed(source, saved, shown), source.batches, tokens)
         usable = np.flatnonzero(passages.labels[:, 1, 0] >= 0)

@@ -22,16 +22,16 @@ FIXED = jd.Tree.from_choices(
 )
 
 
-def load(folder, tree=None, prefix="midlayer.", tensors=(), **settings):
+def load(folder, tree=None, prefix="midlayer.", tensors=(), taps=PAPERS_TAPS, **settings):
     config, saved = eagles.checkpoint(WIDTH, 3 * WIDTH, VOCAB, TOKEN_IDS, prefix)
     config, saved = config | settings, saved | dict(tensors)
-    eagles.write(folder, config, saved)
-    drafter = jd.models.load_eagle(folder, MODEL, tree=tree, embedding=WEIGHTS["tokens"])
-    taps = settings.get("eagle_config", {}).get("eagle_aux_hidden_state_layer_ids", PAPERS_TAPS)
+    eagles.write(folder, config, saved := {k: v for k, v in saved.items() if v is not None})
+    matrices = {"embedding": WEIGHTS["tokens"], "output_matrix": WEIGHTS["head"].T}
+    drafter = jd.models.load_eagle(folder, MODEL, tree=tree, **matrices)
 
     def logits(text, drafts=()):
         hidden = eagles.hidden_states(WEIGHTS, text[:-1], taps)
-        return eagles.logits(config, saved, WEIGHTS["tokens"], hidden, [*text, *drafts])
+        return eagles.logits(config, saved, *matrices.values(), hidden, [*text, *drafts])
 
     return drafter, logits
 
@@ -55,11 +55,27 @@ OTHER_LAYOUT = {
     "prefix": "layers.0.",
     "tensors": {"embed_tokens.weight": np.asarray(decoders.weights(1)["tokens"])},
     "norm_before_residual": True,
-    "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 1]},
+    "eagle_aux_hidden_state_layer_ids": [0, 2, 1],
+    "taps": [0, 2, 1],
+    "norm_before_fc": True,
+    "sliding_window": 2,
+    "use_sliding_window": False,
+}
+GAINS = np.random.default_rng(0).uniform(0.2, 2, (3, WIDTH)).astype("f4")
+OTHER_LAYOUT["tensors"]["input_norm.weight"] = GAINS.ravel()
+SPECFORGE = {
+    "tensors": {"lm_head.weight": None} | {f"fc_norm.{i}.weight": GAINS[i] for i in range(3)},
+    "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 0]},
+    "taps": [1, 2, 1],
+    "fc_norm": True,
+    "norm_output": True,
+    "sliding_window": 3,
 }
 
 
-@pytest.mark.parametrize("layout", [{}, OTHER_LAYOUT], ids=["midlayer", "layers.0"])
+@pytest.mark.parametrize(
+    "layout", [{}, OTHER_LAYOUT, SPECFORGE], ids=["midlayer", "layers.0", "SpecForge"]
+)
 def test_a_fixed_tree_holds_numpys_guesses(tmp_path, layout):
     drafter, logits = load(tmp_path, FIXED, **layout)
     for text, paths in proposals(drafter):
@@ -68,7 +84,7 @@ def test_a_fixed_tree_holds_numpys_guesses(tmp_path, layout):
 
 
 def test_a_dynamic_tree_holds_the_likeliest_paths_best_first(tmp_path):
-    drafter, logits = load(tmp_path, jd.DynamicTree(12, depth=3, width=11))
+    drafter, logits = load(tmp_path, jd.DynamicTree(12, depth=3, width=11), logit_scale=0.7)
     for text, paths in proposals(drafter, steps=7):
         scores = {(): 0.0}
         for depth in range(3):
@@ -178,6 +194,9 @@ def test_under_shard_map(tmp_path):
         ({"tensors": {"d2t": np.full(9, 3)}}, "d2t"),
         ({"tensors": {"fc.bias": np.ones(16, "f4")}}, "fc.bias, which"),
         ({"tensors": {"norm.weight": np.ones(16, "i4")}}, "stored as int32"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping=50"),
+        ({"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state=False"),
+        ({"fc_norm": True}, r"lacks the tensor fc_norm\.0"),
         ({"tree": 1}, "tree must be"),
     ],
 )

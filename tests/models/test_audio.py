@@ -1,3 +1,6 @@
+import json
+import wave
+
 import av
 import jax
 import numpy as np
@@ -79,6 +82,56 @@ def test_what_is_not_a_clip_is_named(model, tmp_path):
         ([np.zeros((2, 9))], r"clips\[0\] must be a file"),
         ([np.zeros(9), np.zeros(0)], r"clips\[1\] holds no audio"),
         ([np.full(9, np.nan)], "not finite"),
+        ([32767 * chord(16000, 1)], "between -1 and 1"),
     ]:
         with pytest.raises(ValueError, match=message):
             jd.models.audio_features(model, clips)
+
+
+def seconds_heard(model, path):
+    loudest = np.asarray(jd.models.audio_features(model, [path]))[0].max(0)
+    return (loudest > loudest.max() - 0.5).sum() / 100
+
+
+def test_files_as_people_have_them_give_all_of_their_audio(model, tmp_path):
+    def encoded(name, *settings):
+        return write(tmp_path / name, *settings, seconds=1).read_bytes()
+
+    def tag(body):
+        return b"ID3\4\0\0" + bytes(len(body) >> shift & 127 for shift in (21, 14, 7, 0)) + body
+
+    stereo, mono = encoded("a.mp3", "mp3", 44100, "stereo"), encoded("b.mp3", "mp3", 22050, "mono")
+    cover = tag(np.random.default_rng(0).bytes(30_000))
+    with wave.open(str(tmp_path / "eight.wav"), "wb") as file:
+        file.setparams((8, 2, 16000, 0, "NONE", ""))
+        file.writeframes((32767 * chord(16000, 1)).astype("<i2").repeat(8).tobytes())
+    for name, (data, seconds) in {
+        "joined.mp3": (stereo + stereo, 2),
+        "changing.mp3": (stereo + mono + stereo, 3),
+        "changing.aac": (
+            encoded("a.aac", "aac", 44100, "mono") + encoded("b.aac", "aac", 22050, "stereo"),
+            2,
+        ),
+        "with covers.mp3": (cover + stereo + cover + stereo, 2),
+        "zeros.mp3": (stereo + bytes(5000), 1),
+        "latin.mp3": (tag(b"TIT2\0\0\0\5\0\0\3caf\xe9") + stereo, 1),
+        "eight.wav": ((tmp_path / "eight.wav").read_bytes(), 1),
+    }.items():
+        (tmp_path / name).write_bytes(data)
+        assert seconds_heard(model, tmp_path / name) == pytest.approx(seconds, abs=0.1), name
+    (tmp_path / "hole.mp3").write_bytes(stereo[:4000] + bytes(3000) + stereo[7000:])
+    with pytest.raises(ValueError, match="damaged"):
+        jd.models.audio_features(model, [tmp_path / "hole.mp3"])
+
+
+def test_a_language_has_a_code_and_a_name(model, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "whisper"}')
+    settings = {"decoder_start_token_id": 1, "task_to_id": {"transcribe": 2}, "language": "dutch"}
+    settings["lang_to_id"] = {"<|nl|>": 3, "<|de|>": 4, "<|ht|>": 5}
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    config, clips = jd.models.load_generation_config(tmp_path), np.zeros((3, 80, 3000), "f4")
+    assert config.whisper_prompts(model, clips).tolist() == [[1, 3, 2]] * 3
+    named = config.whisper_prompts(model, clips, language=["German", "de", "haitian creole"])
+    assert named[:, 1].tolist() == [4, 4, 5]
+    with pytest.raises(ValueError, match="'elvish' is not known"):
+        jd.models.load_generation_config(tmp_path, language="elvish").whisper_prompts(model, clips)

@@ -11,14 +11,15 @@ import huggingface_hub
 import pytest
 
 import jaxdecode as jd
+from jaxdecode.models.io.origin import COMPANIONS
 from tests import folders, references
 
 NAME, COMMIT = "some/model", "1" * 40
 TOKENIZER_FILES = ["tokenizer.json", "config.json", "tokenizer_config.json"]
 TOKENIZER_FILES += ["special_tokens_map.json", "generation_config.json", "chat_template.jinja"]
-TOKENIZER_FILES += ["additional_chat_templates/tool_use.jinja"]
+TOKENIZER_FILES += ["additional_chat_templates/tool_use.jinja", "added_tokens.json"]
 MODEL_FILES = ["config.json", "model.safetensors", "model.safetensors.index.json"]
-MODEL_FILES += ["part.safetensors", "tokenizer.json"]
+MODEL_FILES += ["part.safetensors", "tokenizer.json", "merges.txt"]
 MEDUSA_FILES = ["medusa_lm_head.safetensors", "medusa_lm_head.pt"]
 READS = [("tokenizer", name) for name in TOKENIZER_FILES]
 READS += [("model", name) for name in MODEL_FILES] + [("medusa", name) for name in MEDUSA_FILES]
@@ -45,7 +46,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if code:
             self.send_header("X-Error-Code", code)
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        if self.command == "GET":
+            self.wfile.write(body[:0] if filename in hub.cut_off else body)
 
     do_HEAD = do_GET
 
@@ -64,7 +66,7 @@ def point_at(port, monkeypatch):
 def hub(tmp_path, monkeypatch):
     """Serves a model in shards, with Medusa heads. Each revision is a folder in `root`."""
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.root, server.failures, server.asked = tmp_path, {}, set()
+    server.root, server.failures, server.asked, server.cut_off = tmp_path, {}, set(), set()
     (main := tmp_path / "main").mkdir()
     (folders.write(main) / "model.safetensors").rename(main / "part.safetensors")
     (main / "model.safetensors.index.json").write_text('{"weight_map": {"a": "part.safetensors"}}')
@@ -99,7 +101,8 @@ EXPECTED = {"tokenizer": ((7,), [0, 3, 6, 4]), "model": 40, "medusa": 2}
 @pytest.mark.parametrize("what", EXPECTED)
 def test_every_file_that_is_read_is_covered_here(hub, what):
     assert read(what, hub) == EXPECTED[what]
-    assert hub.asked == {filename for reader, filename in READS if reader == what}
+    companions = set(COMPANIONS) if what == "model" else set()  # All are read as merges.txt is.
+    assert hub.asked == {filename for reader, filename in READS if reader == what} | companions
 
 
 @pytest.mark.parametrize(("what", "filename"), READS)
@@ -150,6 +153,14 @@ def test_in_an_outage_the_cache_serves_or_the_error_says_so(hub, monkeypatch, ou
         cause = {"no network": "the network", "offline": "HF_HUB_OFFLINE"}.get(outage, outage)
         with pytest.raises(ConnectionError, match=f"generation_config.json.*{cause}"):
             read("tokenizer", hub)
+
+
+def test_a_download_that_breaks_off_is_a_connection_error_and_can_be_repeated(hub):
+    hub.cut_off.add("part.safetensors")
+    with pytest.raises(ConnectionError, match=r"part\.safetensors.*broke off"):
+        read("model", hub)
+    hub.cut_off.clear()
+    assert read("model", hub) == EXPECTED["model"]
 
 
 def test_a_file_that_was_added_since_the_first_load_is_found(hub):

@@ -89,7 +89,6 @@ def test_older_exports_with_buffers_and_a_copy_of_the_tied_head(tmp_path):
         ("llama", {"intermediate_size": 64}, "gate_proj.weight has shape"),
         ("llama", {"num_hidden_layers": 3}, "lacks the tensor layers.2"),
         ("llama", {"attention_bias": False}, "k_proj.bias, which"),
-        ("llama", {"tie_word_embeddings": True}, "lm_head.weight, which"),
         ("qwen2", {"layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
         ("qwen3", {"layer_types": ["full_attention"]}, "types of 2 layers"),
         ("mistral", {"sliding_window": 0}, "sliding_window"),
@@ -133,6 +132,37 @@ def test_an_unscaled_t5_with_no_head_of_its_own(tmp_path):
     references.write_model(tmp_path, case["config"], references.make_tensors(case["shapes"]))
     logits, _ = jd.models.load_model(tmp_path).prefill(jnp.array([[5, 6, 7]]), 1)
     np.testing.assert_allclose(logits[0], case["logits"], atol=1e-4)
+
+
+def test_a_head_that_differs_from_a_tied_embedding_is_used(tmp_path):
+    config, tensors = parts("llama")
+    references.write_model(tmp_path, config | {"tie_word_embeddings": True}, tensors)
+    assert_logits(tmp_path, "llama")
+
+
+def test_a_tied_matrix_loads_under_any_of_its_names(tmp_path):
+    config, tensors = parts("gpt2")
+    tensors["lm_head.weight"] = tensors.pop("transformer.wte.weight")
+    assert_logits(references.write_model(tmp_path, config, tensors), "gpt2")
+    case = references.load("headless_t5")
+    tensors = references.make_tensors(case["shapes"])
+    tensors["lm_head.weight"] = -tensors["shared.weight"]
+    tensors["decoder.embed_tokens.weight"] = tensors.pop("shared.weight")
+    references.write_model(tmp_path, case["config"], tensors)
+    logits, _ = jd.models.load_model(tmp_path).prefill(jnp.array([[5, 6, 7]]), 1)
+    np.testing.assert_allclose(-logits[0], case["logits"], atol=1e-4)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about XLA's CPU products")
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_cpu_multiplies_bfloat16_weights_without_widening_them(rows):
+    """Writing each matrix out in float32 at every step made decoding many times slower."""
+    config = toys.TINY_LLAMA | {"vocab_size": 4096, "hidden_size": 256}
+    model = jd.models.random_model(jax.random.key(0), config, dtype=jnp.bfloat16)
+    read = jax.jit(lambda model: model.prefill(jnp.ones((rows, 1), int), 1)[0])
+    with jax.default_matmul_precision(None):
+        scratch = read.lower(model).compile().memory_analysis().temp_size_in_bytes
+    assert scratch < model.output_matrix.nbytes
 
 
 def test_a_model_trains_as_an_nnx_module():

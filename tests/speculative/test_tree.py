@@ -1,5 +1,6 @@
 import itertools
 import json
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -27,6 +28,12 @@ def test_the_fields_of_a_tree_given_in_any_order():
 def test_the_smallest_and_the_largest_tree():
     assert jd.Tree.from_choices([]).paths.tolist() == [[0]]
     assert jd.Tree.from_choices([[0] * n for n in range(1, 1024)]).paths.shape == (1, 1024)
+
+
+def test_a_stored_tree_file_opens():
+    assert (
+        jd.Tree.from_choices(Path(__file__).parents[1] / "references/tree.json").choices == CHOICES
+    )
 
 
 def test_a_file_with_a_byte_order_mark_and_windows_line_endings(tmp_path):

@@ -8,7 +8,9 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import jaxdecode as jd
+from jaxdecode.models.io.drafter_files import Target
 from jaxdecode.training import fit, passages
+from jaxdecode.training.checkpoints import Checkpoints
 from tests import decoders, eagles, folders, references, toys
 from tests.decoders import GREEDY, KEY
 
@@ -94,6 +96,18 @@ def test_an_interrupted_run_resumes_and_ends_as_an_unbroken_one(tmp_path, monkey
     with pytest.raises(TypeError, match="not callable"):  # Another model must write its own text.
         other = toys.TreeTrigram(model.table + 1)
         jd.training.train_medusa(jax.random.key(0), other, **options, checkpoints=tmp_path)
+
+
+def test_checkpoints_are_not_taken_for_another_models(tmp_path):
+    def digest(model):
+        return Checkpoints(tmp_path).for_model(model.decoder, Target.of(model)).digest
+
+    model, same, turned = (
+        jd.models.random_model(KEY, toys.TINY_LLAMA | more) for more in ({}, {}, {"rope_theta": 99})
+    )
+    leaves, structure = jax.tree.flatten(model)
+    touched = jax.tree.unflatten(structure, [*leaves[:-1], leaves[-1].at[7, 5].add(0.01)])
+    assert digest(model) == digest(same) and len({*map(digest, (model, turned, touched))}) == 3
 
 
 def test_an_eagle_file_of_the_first_format_opens_whole(tmp_path):

@@ -8,14 +8,12 @@ from jaxtyping import Array, Float, Int32
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.contract.tracing import Attention
 from jaxdecode.models.architectures import encoder_decoder
-from jaxdecode.models.architectures.encoder_decoder import Block, Context, layer_norm
-from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, load_vocabulary
+from jaxdecode.models.architectures.encoder_decoder import EMBEDDINGS, Block, Context, layer_norm
+from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, Vocabulary
 from jaxdecode.models.io.config import Config
 from jaxdecode.models.io.layout import Weights
 
 _FIRST_POSITION = 2  # The tables of positions start with two rows that are never read.
-# One matrix goes by three names, and each export keeps its own choice of them.
-_EMBEDDINGS = ("shared", "decoder.embed_tokens", "encoder.embed_tokens")
 
 
 @pytree
@@ -44,6 +42,7 @@ class Bart:
     encoder: _Stack
     decoder: _Stack
     embedding: Dense
+    own_head: Dense | None
     logit_bias: Float[Array, "1 vocab"] | None
     start: int = static()
     scale: float = static()
@@ -56,12 +55,13 @@ class Bart:
         config.refuse_windows()
         vocab, width = config.size("vocab_size"), config.size("d_model")
         max_length = config.size("max_position_embeddings", 1024)
-        name = next((each for each in _EMBEDDINGS if f"{each}.weight" in weights), "shared")
         has_bias = "final_logits_bias" in weights
+        vocabulary = Vocabulary((vocab, width), EMBEDDINGS, "lm_head", is_tied=True)
         return cls(
             encoder=_Stack.load(config, weights, "encoder", max_length),
             decoder=_Stack.load(config, weights, "decoder", max_length),
-            embedding=load_vocabulary(weights, name, vocab, width),
+            embedding=vocabulary.load_embedding(weights),
+            own_head=vocabulary.load_head(weights),
             logit_bias=weights("final_logits_bias", 1, vocab, split=1) if has_bias else None,
             start=config.get("decoder_start_token_id", 2),
             scale=width**0.5 if config.get("scale_embedding", False) else 1.0,
@@ -70,8 +70,9 @@ class Bart:
 
     @property
     def head(self) -> Dense:
-        """The embedding, with a bias if the checkpoint has one."""
-        return Dense(self.embedding.weight, None if self.logit_bias is None else self.logit_bias[0])
+        """The embedding or the checkpoint's own head, with a bias if it has one."""
+        matrix = (self.own_head or self.embedding).weight
+        return Dense(matrix, None if self.logit_bias is None else self.logit_bias[0])
 
     def encode(
         self, prompts: Int32[Array, "batch length"], inputs: Any

@@ -22,6 +22,11 @@ class Eagle:
       token_ids: the target's id for each token of that vocabulary.
       taps: the target's layers whose inputs are joined. `None` is the paper's choice.
       norm_before_residual: whether the residual stream starts from the normed feature.
+      tap_norms: each norms an equal share of the joined hidden states, before `fc`.
+      norm_output: whether the next level of a draft reads the normed output.
+      window: its attention's sliding window.
+      attention_factor: see `Rope`.
+      logit_scale: multiplies the logits.
     """
 
     embedding: Dense
@@ -41,6 +46,11 @@ class Eagle:
     taps: tuple[int, ...] | None = static(default=None)
     activation: str = static(default="silu")
     norm_before_residual: bool = static(default=False)
+    tap_norms: tuple[Norm, ...] = ()
+    norm_output: bool = static(default=False)
+    window: int | None = static(default=None)
+    attention_factor: float = static(default=1.0)
+    logit_scale: float = static(default=1.0)
 
     @property
     def head_size(self) -> int:
@@ -60,7 +70,11 @@ class Eagle:
                 f"have {hidden.shape[2]}. Use a drafter that was trained for this model, and with "
                 "from_decoder call attention.tap on each layer's input."
             )
-        return self.fc(hidden.astype(self.fc.weight.dtype))
+        hidden = hidden.astype(self.fc.weight.dtype)
+        if self.tap_norms:
+            shares = zip(self.tap_norms, jnp.split(hidden, len(self.tap_norms), 2), strict=True)
+            hidden = jnp.concatenate([norm(share) for norm, share in shares], axis=2)
+        return self.fc(hidden)
 
     def inputs(
         self, tokens: Int32[Array, "batch new"], features: Hidden
@@ -72,22 +86,23 @@ class Eagle:
     def queries(self, inputs: Hidden, positions: Int32[Array, "batch new"]) -> Heads:
         """Those of some inputs."""
         heads = split_heads(self.query(inputs), self.head_size)
-        return Rope(self.frequencies).at(positions)(heads)
+        return Rope(self.frequencies, self.attention_factor).at(positions)(heads)
 
     def keys_and_values(
         self, inputs: Hidden, positions: Int32[Array, "batch new"]
     ) -> tuple[Heads, Heads]:
         """Those of some inputs."""
         key, value = jnp.split(split_heads(self.key_and_value(inputs), self.head_size), 2, axis=2)
-        return Rope(self.frequencies).at(positions)(key), value
+        return Rope(self.frequencies, self.attention_factor).at(positions)(key), value
 
     def outputs(self, features: Hidden, attended: Heads) -> Hidden:
         """The rest of the layer. Its output stands in for the next token's feature."""
         x = self.feature_norm(features) if self.norm_before_residual else features
         x += self.output(merge_heads(attended))
         gate, up = jnp.split(self.gate_and_up(self.mlp_norm(x)), 2, axis=-1)
-        return x + self.down(ACTIVATIONS[self.activation](gate) * up)
+        x += self.down(ACTIVATIONS[self.activation](gate) * up)
+        return self.norm(x) if self.norm_output else x
 
     def logits(self, outputs: Hidden) -> Float[Array, "batch new draft_vocab"]:
         """Over the draft vocabulary."""
-        return self.head(self.norm(outputs))
+        return self.head(outputs if self.norm_output else self.norm(outputs)) * self.logit_scale

@@ -14,6 +14,8 @@ from jaxdecode.models.io.config import ACTIVATIONS, Config
 from jaxdecode.models.io.layout import Weights
 
 Bias = Float[Array, "heads 2*reach+1"]
+# One matrix goes by three names, and each export keeps its own choice of them.
+EMBEDDINGS = ("shared", "decoder.embed_tokens", "encoder.embed_tokens")
 
 
 class Context(NamedTuple):

@@ -5,7 +5,7 @@ from jaxtyping import Array, Int32
 from jaxdecode._core.arguments import jitted
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.contract.tracing import Attention
-from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, load_vocabulary
+from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, Vocabulary
 from jaxdecode.models.architectures.llama import GatedMLP, SelfAttention, Variant
 from jaxdecode.models.architectures.rotary import Rope, Rotation
 from jaxdecode.models.io.config import ACTIVATIONS, Config
@@ -79,11 +79,12 @@ class Gemma3:
             return Rope.of(Config({**config.values, "rope_parameters": given, **older}))
 
         local_theta = config.number("rope_local_base_freq")
+        vocabulary = Vocabulary(shape, ["embed_tokens"], "lm_head", tied)
         return cls(
             blocks=tuple(_Block.load(config, weights, variant, i) for i in range(len(windows))),
-            embedding=load_vocabulary(weights, "embed_tokens", *shape),
+            embedding=vocabulary.load_embedding(weights),
             norm=variant.norm(config, weights, "norm"),
-            head=None if tied else load_vocabulary(weights, "lm_head", *shape),
+            head=vocabulary.load_head(weights),
             global_rope=rope("full_attention"),
             local_rope=rope("sliding_attention", rope_scaling=None, rope_theta=local_theta),
             max_length=config.size("max_position_embeddings"),

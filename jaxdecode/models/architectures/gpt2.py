@@ -12,7 +12,7 @@ from jaxdecode.models.architectures.layers import (
     Fused,
     Hidden,
     Norm,
-    load_vocabulary,
+    Vocabulary,
     merge_heads,
     split_heads,
 )
@@ -82,14 +82,15 @@ class GPT2:
         config.choice("add_cross_attention", False)
         vocab, width = config.size("vocab_size"), config.size("n_embd")
         max_length, tied = config.size("n_positions", 1024), config.get("tie_word_embeddings", True)
+        vocabulary = Vocabulary((vocab, width), ["wte"], "lm_head", tied)
         return cls(
             blocks=tuple(
                 _Block.load(config, weights, f"h.{i}") for i in range(config.size("n_layer"))
             ),
-            embedding=load_vocabulary(weights, "wte", vocab, width),
+            embedding=vocabulary.load_embedding(weights),
             positions=Dense(weights("wpe.weight", max_length, width)),
             norm=_norm(config, weights, "ln_f"),
-            head=None if tied else load_vocabulary(weights, "lm_head", vocab, width),
+            head=vocabulary.load_head(weights),
             max_length=max_length,
         )
 

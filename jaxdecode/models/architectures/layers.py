@@ -1,7 +1,8 @@
 """The layers that the architectures share. Each is a pytree of its tensors."""
 
 import math
-from typing import Any, Literal, TypeAlias
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,12 +17,12 @@ Hidden: TypeAlias = Float[Array, "batch new width"]
 
 
 def linear(
-    x: Float[Array, "*batch in"], weight: Float[Array, "out in"]
-) -> Float[Array, "*batch out"]:
+    x: Float[Array, "*batch in"], weight: Float[Array, "*out in"]
+) -> Float[Array, "*batch_and_out"]:
     """`x @ weight.T` in full precision. Left alone, a GPU rounds float32 to 10-bit mantissas."""
 
     def plain(x: Array, weight: Array) -> Array:
-        return jnp.einsum("...i,oi->...o", x, weight, precision=lax.Precision.HIGHEST)
+        return jnp.tensordot(x, weight, (-1, -1), precision=lax.Precision.HIGHEST)
 
     def weight_first(x: Array, weight: Array) -> Array:
         # On a CPU, `weight @ x.T` is twice as fast for a few rows, and best at 2, 4 or 8 of them.
@@ -31,17 +32,27 @@ def linear(
         product = lax.optimization_barrier(weight @ columns)
         return product.T[:rows].reshape(*x.shape[:-1], -1)
 
-    if (rows := math.prod(x.shape[:-1])) == 1 or placement():
+    def half_precision(x: Array, weight: Array) -> Array:
+        # A CPU's fast product of bfloat16 needs a float32 result, and at least two rows. For any
+        # other, XLA first writes out the weights in float32. The barriers keep XLA to this form.
+        both = lax.optimization_barrier(jnp.pad(x.reshape(rows, -1), ((0, int(rows == 1)), (0, 0))))
+        product = jnp.inner(both, weight, preferred_element_type=jnp.float32)
+        return lax.optimization_barrier(product)[:rows].astype(x.dtype).reshape(*x.shape[:-1], -1)
+
+    if placement():  # Flattening the outputs would cut across their split among devices.
         return plain(x, weight)
-    return lax.platform_dependent(x, weight, cpu=weight_first, default=plain)
+    matrix, shape = weight.reshape(-1, x.shape[-1]), (*x.shape[:-1], *weight.shape[:-1])
+    rows = math.prod(x.shape[:-1])
+    on_cpu = half_precision if x.dtype == jnp.bfloat16 else weight_first if rows > 1 else plain
+    return lax.platform_dependent(x, matrix, cpu=on_cpu, default=plain).reshape(shape)
 
 
 @pytree
 class Dense:
     """A linear map."""
 
-    weight: Float[Array, "out in"]
-    bias: Float[Array, " out"] | None = None
+    weight: Float[Array, "*out in"]
+    bias: Float[Array, "*out"] | None = None
 
     @classmethod
     def load(
@@ -66,7 +77,7 @@ class Dense:
             return cls(weight)
         return cls(weight, weights(f"{name}.bias", outputs, split=None if axis else 0))
 
-    def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
+    def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch_and_out"]:
         y = linear(x, self.weight)
         return y if self.bias is None else y + jnp.broadcast_to(self.bias, y.shape)
 
@@ -75,49 +86,86 @@ class Dense:
         return jnp.take(self.weight, ids, axis=0, mode="fill")
 
 
-def load_vocabulary(weights: Weights, name: str, vocab: int, width: int) -> Dense:
-    """An embedding or an output matrix. Its tokens are split among devices, as the logits are."""
-    return Dense.load(weights, name, vocab, width, split="outputs")
+class Vocabulary(NamedTuple):
+    """Where a checkpoint keeps the two matrices that have a row for each token.
+
+    Their tokens are split among devices, as the logits are.
+
+    Attributes:
+      shape: the number of tokens, and the model's width.
+      embeddings: the embedding's names. An export may keep a tied matrix under any one of them.
+      head: the output matrix's name.
+      is_tied: whether the config says that the embedding serves as the output matrix.
+    """
+
+    shape: tuple[int, int]
+    embeddings: Sequence[str]
+    head: str
+    is_tied: bool
+
+    def load_embedding(self, weights: Weights) -> Dense:
+        """The embedding."""
+        return Dense.load(weights, self._embedding(weights), *self.shape, split="outputs")
+
+    def load_head(self, weights: Weights) -> Dense | None:
+        """The output matrix, or `None` if the embedding serves as that.
+
+        As in Transformers, a stored head that differs from the embedding wins over the config.
+        """
+        names = (f"{name}.weight" for name in (self.head, self._embedding(weights)))
+        if self.is_tied and not weights.differs(*names):
+            return None
+        return Dense.load(weights, self.head, *self.shape, split="outputs")
+
+    def _embedding(self, weights: Weights) -> str:
+        names = [*self.embeddings, self.head] if self.is_tied else self.embeddings
+        return next((name for name in names if f"{name}.weight" in weights), names[0])
 
 
 @pytree
 class Fused:
     """Maps of one input as one matrix, since one large product beats several small.
 
+    The matrix is `[parts, rows, in]`, and devices share its `rows`. So each device has a share of
+    every map, with no layout that depends on their number. See `Tensor`.
+
     Attributes:
       sizes: of each map's output.
-      shards: the rows lie in so many runs, each with one device's share of every map.
+      groups: the heads of keys and values, if queries are grouped.
     """
 
     dense: Dense
     sizes: tuple[int, ...] = static()
-    shards: int = static()
+    groups: int = static()
 
     @classmethod
     def load(
-        cls, weights: Weights, outputs: dict[str, int], inputs: int, has_bias: bool
+        cls, weights: Weights, outputs: dict[str, int], inputs: int, has_bias: bool, groups: int = 1
     ) -> "Fused":
         """From the name and the size of each map."""
         sizes = tuple(outputs.values())
         matrices = [weights(f"{name}.weight", size, inputs) for name, size in outputs.items()]
         biases = [weights(f"{name}.bias", size) for name, size in outputs.items() if has_bias]
-        return cls.of(weights, matrices, biases, sizes)
+        return cls.of(weights, matrices, biases, sizes, groups)
 
     @classmethod
     def of(
-        cls, weights: Weights, matrices: list[Any], biases: list[Any], sizes: tuple[int, ...]
+        cls,
+        weights: Weights,
+        matrices: list[Any],
+        biases: list[Any],
+        sizes: tuple[int, ...],
+        groups: int = 1,
     ) -> "Fused":
         """From stored tensors, whose rows are those of each map in turn."""
-        weight, bias = (
-            weights.fused(matrices, sizes),
-            weights.fused(biases, sizes) if biases else None,
-        )
-        return cls(Dense(weight, bias), sizes, weight.shards)
+        bias = weights.fused(biases, sizes, groups) if biases else None
+        return cls(Dense(weights.fused(matrices, sizes, groups), bias), sizes, groups)
 
     def __call__(self, x: Hidden) -> list[Hidden]:
-        runs = self.dense(x).reshape(*x.shape[:2], self.shards, -1)
-        ends = np.cumsum(self.sizes[:-1]) // self.shards
-        return [merge_heads(part) for part in jnp.split(runs, ends.tolist(), axis=3)]
+        parts = self.dense(x)
+        ends = np.cumsum(self.sizes[:-1]) // parts.shape[3]
+        heads = parts.reshape(*parts.shape[:3], self.groups, -1).swapaxes(2, 3)
+        return [each.reshape(*x.shape[:2], -1) for each in jnp.split(heads, ends.tolist(), axis=3)]
 
 
 @pytree

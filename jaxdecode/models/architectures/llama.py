@@ -13,7 +13,7 @@ from jaxdecode.models.architectures.layers import (
     Fused,
     Hidden,
     Norm,
-    load_vocabulary,
+    Vocabulary,
     merge_heads,
     split_heads,
 )
@@ -79,7 +79,7 @@ class SelfAttention:
             for name in ("q_norm", "k_norm")
         )
         return cls(
-            qkv=Fused.load(weights, outputs, width, has_bias=has_bias or variant.has_qkv_bias),
+            qkv=Fused.load(weights, outputs, width, has_bias or variant.has_qkv_bias, groups),
             output=Dense.load(
                 weights, f"{prefix}.o_proj", width, heads * size, has_bias=has_bias, split="inputs"
             ),
@@ -167,13 +167,14 @@ class Llama:
             config.refuse_windows()
         depth, tied = config.size("num_hidden_layers"), config.get("tie_word_embeddings", False)
         shape = config.size("vocab_size"), config.size("hidden_size")
+        vocabulary = Vocabulary(shape, ["embed_tokens"], "lm_head", tied)
         return cls(
             max_length=max(config.size("max_position_embeddings", 2048), rope.length),
             rope=rope,
             blocks=tuple(_Block.load(config, weights, variant, i) for i in range(depth)),
-            embedding=load_vocabulary(weights, "embed_tokens", *shape),
+            embedding=vocabulary.load_embedding(weights),
             norm=variant.norm(config, weights, "norm"),
-            head=None if tied else load_vocabulary(weights, "lm_head", *shape),
+            head=vocabulary.load_head(weights),
         )
 
     def __call__(

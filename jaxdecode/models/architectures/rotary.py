@@ -71,13 +71,6 @@ def head_size(config: Config) -> int:
     return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
 
 
-def rotary_frequencies(config: Config) -> tuple[float, ...]:
-    """For an EAGLE layer, which has no attention factor."""
-    if (rope := Rope.of(config)).attention_factor != 1:
-        raise ValueError("rope_type='yarn' is not supported in an EAGLE layer.")
-    return rope.frequencies
-
-
 def _yarn(rope: Config, frequencies: Float64[np.ndarray, " half"]) -> Rope:
     """YaRN (Peng et al., 2023): as Llama 3's, but it blends by the pair's index, and sharpens."""
     longest = rope.size("max_position_embeddings", 2048)

@@ -9,12 +9,18 @@ from jaxtyping import Array, Float, Int32
 from jaxdecode._core.arguments import jitted
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.contract.tracing import Attention, KeysAndValues
-from jaxdecode.models.architectures.encoder_decoder import Bias, Context, Projections, context_for
+from jaxdecode.models.architectures.encoder_decoder import (
+    EMBEDDINGS,
+    Bias,
+    Context,
+    Projections,
+    context_for,
+)
 from jaxdecode.models.architectures.layers import (
     Dense,
     Hidden,
     Norm,
-    load_vocabulary,
+    Vocabulary,
 )
 from jaxdecode.models.io.config import ACTIVATIONS, Config
 from jaxdecode.models.io.layout import Weights
@@ -141,12 +147,13 @@ class T5:
         # Transformers 5 calls every T5 tied, and records in a setting of its own which ones are.
         tied = config.get("tie_word_embeddings", True) and config.get("scale_decoder_outputs", True)
         # Without a head in the file, even an unscaled model reads its logits off the embedding.
-        has_head = not tied and "lm_head.weight" in weights
+        reads_embedding = tied or "lm_head.weight" not in weights
+        vocabulary = Vocabulary((vocab, width), EMBEDDINGS, "lm_head", reads_embedding)
         return cls(
             decoder=_Stack.load(config, weights, "decoder", depth),
             encoder=_Stack.load(config, weights, "encoder", config.size("num_layers")),
-            embedding=load_vocabulary(weights, "shared", vocab, width),
-            head=load_vocabulary(weights, "lm_head", vocab, width) if has_head else None,
+            embedding=vocabulary.load_embedding(weights),
+            head=vocabulary.load_head(weights),
             start=config.get("decoder_start_token_id", config.get("pad_token_id", 0)),
             scale=width**-0.5 if tied else 1.0,
         )

@@ -11,7 +11,7 @@ from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.contract.tracing import Attention
 from jaxdecode.models.architectures import encoder_decoder
 from jaxdecode.models.architectures.encoder_decoder import Block, Context, layer_norm
-from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, load_vocabulary
+from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, Vocabulary
 from jaxdecode.models.io.config import ACTIVATIONS, Config
 from jaxdecode.models.io.layout import Weights
 
@@ -68,6 +68,7 @@ class Whisper:
         vocab, width = config.size("vocab_size"), config.size("d_model")
         max_length = config.size("max_target_positions", 448)
         tied = config.get("tie_word_embeddings", True)
+        vocabulary = Vocabulary((vocab, width), ["decoder.embed_tokens"], "proj_out", tied)
         return cls(
             convolutions=(
                 _Convolution.load(
@@ -79,8 +80,8 @@ class Whisper:
                 config, weights, "encoder", config.size("max_source_positions", 1500)
             ),
             decoder=_Stack.load(config, weights, "decoder", max_length),
-            embedding=load_vocabulary(weights, "decoder.embed_tokens", vocab, width),
-            head=None if tied else load_vocabulary(weights, "proj_out", vocab, width),
+            embedding=vocabulary.load_embedding(weights),
+            head=vocabulary.load_head(weights),
             max_length=max_length,
         )
 

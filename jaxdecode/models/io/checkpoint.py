@@ -2,9 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -23,10 +22,9 @@ _EMBEDDINGS = ("wte.weight", "embed_tokens.weight", "shared.weight")
 class Checkpoint:
     """The tensors of `model.safetensors` or of its shards, which are fetched on first use."""
 
-    def __init__(self, repository: Repository, dtype: Any) -> None:
-        self._repository, self._dtype = repository, dtype
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
         self._index: dict[str, Stored] = {}
-        self._used: set[str] = set()
 
     def read(self, name: str, shape: tuple[int, ...]) -> Float[np.ndarray, "..."]:
         """A tensor, which must have the shape that the config implies."""
@@ -37,24 +35,24 @@ class Checkpoint:
             raise ValueError(
                 f"The tensor {name} has shape {tensor.shape}, but config.json implies {shape}."
             )
-        self._used.add(name)
-        return tensor.astype(self._dtype, copy=False)
+        return tensor
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors()
 
-    def check_all_used(self, is_derived: Callable[[str], bool]) -> None:
-        """Refuses tensors that the model left out, unless they are derived or copy a tied one."""
-        for name in sorted(self._tensors().keys() - self._used):
-            if not is_derived(name) and not self._is_tied_copy(name):
+    def are_equal(self, name: str, other: str) -> bool:
+        """Whether two tensors have the same values."""
+        return name == other or np.array_equal(self._read(name), self._read(other))
+
+    def check_all_used(self, used: Collection[str], is_derived: Callable[[str], bool]) -> None:
+        """Refuses tensors that the model leaves out, unless they are derived or copy a tied one."""
+        embeddings = [name for name in used if name.endswith(_EMBEDDINGS)]
+        for name in sorted(self._tensors().keys() - used):
+            if not is_derived(name) and not any(self.are_equal(name, e) for e in embeddings):
                 raise ValueError(
                     f"The checkpoint of {self._repository} has the tensor {name}, which the "
                     "architecture in its config.json does not use."
                 )
-
-    def _is_tied_copy(self, name: str) -> bool:
-        embeddings = [each for each in self._used if each.endswith(_EMBEDDINGS)]
-        return any(np.array_equal(self._read(name), self._read(other)) for other in embeddings)
 
     def _read(self, name: str) -> np.ndarray:
         return self._tensors()[name].read_weights(name)

@@ -17,7 +17,7 @@ from jaxdecode.drafters.eagle import EagleDrafter
 from jaxdecode.drafters.interface import AnyTree
 from jaxdecode.models.architectures.eagle import Eagle
 from jaxdecode.models.architectures.layers import Dense, Norm
-from jaxdecode.models.architectures.rotary import rotary_frequencies
+from jaxdecode.models.architectures.rotary import Rope
 from jaxdecode.models.io.config import ACTIVATIONS, Config
 from jaxdecode.models.io.drafter_files import Format, Target, open_tensors
 from jaxdecode.models.io.hub import Name, Repository
@@ -29,6 +29,11 @@ from jaxdecode.trees.dynamic import DynamicTree
 FORMAT = Format("eagle", version="1")
 _DEFAULT_NODES = 16
 _TAPS = "eagle_aux_hidden_state_layer_ids"
+# Settings that would change the drafts, and the one value of each that is supported.
+_FIXED: dict[str, Any] = {"num_hidden_layers": 1, "speculators_model_type": "eagle3"}
+_FIXED |= dict.fromkeys(["use_aux_hidden_state", "is_causal"], True)
+_FIXED |= dict.fromkeys(["quantization_config", "attention_chunk_size", "query_pre_attn_scalar"])
+_FIXED |= dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping"])
 
 
 def load_eagle(
@@ -37,6 +42,7 @@ def load_eagle(
     *,
     tree: AnyTree | int | None = None,
     embedding: ArrayLike | None = None,
+    output_matrix: ArrayLike | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
 ) -> EagleDrafter:
@@ -49,6 +55,7 @@ def load_eagle(
       model: the target. The layer takes its dtype.
       tree: a `DynamicTree`, a `Tree`, or a `DynamicTree`'s number of nodes. By default it is 16.
       embedding: the target's `[vocab, width]`, unless it comes from `load_model`.
+      output_matrix: the same, for a layer with no head of its own, if it is not the embedding.
       revision: a branch, tag or commit on the Hub.
       subfolder: where in the repository or folder the files lie.
 
@@ -57,7 +64,7 @@ def load_eagle(
       ValueError: if a file is damaged, or the layer does not fit the model.
     """
     target, repository = (
-        Target.of(model, embedding=embedding),
+        Target.of(model, embedding=embedding, output_matrix=output_matrix),
         Repository(name, revision, subfolder),
     )
     if not isinstance(tree, AnyTree):
@@ -115,8 +122,9 @@ def _build(
         # The speculators library nests the layer's settings, and the authors' code nests the taps.
         nested = (settings.get(key) or {} for key in ("transformer_layer_config", "eagle_config"))
         config = Config({k: v for each in (settings, *nested) for k, v in each.items()})
-    config.choice("num_hidden_layers", 1)
-    config.choice("quantization_config", None)
+        taps = _taps(settings)
+    for setting, value in _FIXED.items():
+        config.choice(setting, value)
     unused = {n.removeprefix("midlayer.").removeprefix("layers.0."): t for n, t in stored.items()}
 
     def take(name: str, *shape: int) -> Stored:
@@ -137,12 +145,12 @@ def _build(
     def dense(outputs: int, inputs: int, *names: str) -> Dense:
         return Dense(jnp.concatenate([weight(name, outputs, inputs) for name in names]))
 
-    def norm(name: str) -> Norm:
-        return Norm(config.number("rms_norm_eps", 1e-6), weight(name, width))
+    def norm(name: str, size: int | None = None) -> Norm:
+        return Norm(config.number("rms_norm_eps", 1e-6), weight(name, size or width))
 
     width, inner = config.size("hidden_size"), config.size("intermediate_size")
-    frequencies, heads = rotary_frequencies(config), config.size("num_attention_heads")
-    groups, size = config.size("num_key_value_heads", heads), 2 * len(frequencies)
+    rope, heads = Rope.of(config), config.size("num_attention_heads")
+    groups, size = config.size("num_key_value_heads", heads), 2 * len(rope.frequencies)
     if heads % groups:
         raise ValueError(f"num_key_value_heads={groups} must divide {heads} heads.")
     vocab = config.size("vocab_size", target.vocab_size)
@@ -157,9 +165,24 @@ def _build(
         )
     has_offsets = "d2t" in unused or draft_vocab != vocab
     offsets = take("d2t", draft_vocab).read() if has_offsets else np.zeros(vocab, np.int64)
+    token_ids = _token_ids(repository, offsets, vocab)
+    if "lm_head.weight" in unused:
+        head = dense(draft_vocab, width, "lm_head")
+    else:
+        borrowed = embedding if config.get("tie_word_embeddings") else target.output_matrix
+        if borrowed.shape[1] != width:
+            raise ValueError(f"{repository} has no lm_head, and the model's is not {width} wide.")
+        head = Dense(borrowed[token_ids] if has_offsets else borrowed)
+    joined, count = (0, *stored["fc.weight"].shape)[-1], len(taps or range(3))
+    tap_norms: tuple[Norm, ...] = ()
+    if config.choice("norm_before_fc", False, True):
+        config.choice("fc_norm", False)
+        tap_norms = (norm("input_norm", joined),)
+    elif config.choice("fc_norm", False, True):
+        tap_norms = tuple(norm(f"fc_norm.{i}", joined // count) for i in range(count))
     layer = Eagle(
         embedding=Dense(embedding),
-        fc=dense(width, (0, *stored["fc.weight"].shape)[-1], "fc"),
+        fc=dense(width, joined, "fc"),
         embedding_norm=norm("input_layernorm"),
         feature_norm=norm("hidden_norm"),
         query=dense(heads * size, 2 * width, "self_attn.q_proj"),
@@ -169,12 +192,17 @@ def _build(
         gate_and_up=dense(inner, width, "mlp.gate_proj", "mlp.up_proj"),
         down=dense(width, inner, "mlp.down_proj"),
         norm=norm("norm"),
-        head=dense(draft_vocab, width, "lm_head"),
-        token_ids=_token_ids(repository, offsets, vocab),
-        frequencies=frequencies,
-        taps=_taps(config),
+        head=head,
+        token_ids=token_ids,
+        frequencies=rope.frequencies,
+        taps=taps,
         activation=config.choice("hidden_act", "silu", *ACTIVATIONS),
         norm_before_residual=config.choice("norm_before_residual", False, True),
+        tap_norms=tap_norms,
+        norm_output=config.choice("norm_output", False, True),
+        window=_window(config),
+        attention_factor=rope.attention_factor,
+        logit_scale=config.number("logit_scale", 1.0),
     )
     # `t2d` is the inverse of `d2t`, which only training needs.
     if extra := unused.keys() - {"t2d", "self_attn.rotary_emb.inv_freq"}:
@@ -192,9 +220,20 @@ def _token_ids(repository: Repository, offsets: np.ndarray, vocab: int) -> Int32
     return jnp.asarray(ids.astype(np.int32))
 
 
-def _taps(config: Config) -> tuple[int, ...] | None:
-    if (layers := config.get(_TAPS)) is None:
-        return None
-    if not (layers and isinstance(layers, list) and all(type(i) is int and i >= 0 for i in layers)):
-        raise ValueError(f"{_TAPS} must be a list of layers' numbers, got {layers!r}.")
-    return tuple(layers)
+def _taps(settings: Mapping[str, Any]) -> tuple[int, ...] | None:
+    """The layers whose inputs are read. Under `eagle_config`, SpecForge names layers' outputs."""
+    for section, shift in [(settings, 0), (settings.get("eagle_config") or {}, 1)]:
+        if (layers := section.get(_TAPS)) is None:
+            continue
+        if not (
+            layers and isinstance(layers, list) and all(type(i) is int and i >= 0 for i in layers)
+        ):
+            raise ValueError(f"{_TAPS} must be a list of layers' numbers, got {layers!r}")
+        return tuple(layer + shift for layer in layers)
+    return None
+
+
+def _window(config: Config) -> int | None:
+    """Configs that are copied from Qwen's have a window, and a flag that turns it off."""
+    settings = {"sliding_window": None, **config.values, "num_hidden_layers": 1}
+    return Config(settings).windows(lambda _: config.get("use_sliding_window", True))[0]

@@ -11,6 +11,7 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from jaxdecode._core.textfiles import read_json
+from jaxdecode.models.io.writing import find_file
 
 Name: TypeAlias = str | os.PathLike[str]
 
@@ -41,16 +42,11 @@ class Repository:
         place = f"{self.name}/{self.subfolder}" if self.subfolder else os.fspath(self.name)
         return f"{place} at {self.revision}" if self.revision else place
 
-    def absolute(self) -> "Repository":
-        """The same, whatever the working directory is later."""
-        is_local = self._local_path().is_dir()
-        return dataclasses.replace(self, name=self._local_path().absolute()) if is_local else self
-
     def find(self, filename: str) -> Path | None:
         """The path of a file, downloaded if need be. `None` only if there is no such file."""
         relative = self._relative(filename)
         if self._local_path().is_dir():
-            return path if (path := self._local_path() / relative).is_file() else None
+            return find_file(self._local_path() / (self.subfolder or ""), filename)
         name = os.fspath(self.name)
         try:
             cached = huggingface_hub.try_to_load_from_cache(name, relative, revision=self.revision)
@@ -68,12 +64,18 @@ class Repository:
             if _means_absent(cause, filename):
                 return None
             raise self._explain(cause, filename) from error
+        except Exception as error:  # The Hub's HTTP library, and so its errors, differ by version.
+            if isinstance(error, OSError) and error.errno:  # Such as a full disk.
+                raise
+            raise ConnectionError(
+                f"The download of {filename} of {self} broke off ({error}). Try again."
+            ) from error
 
     def has(self, filename: str) -> bool:
         """Whether a file can be seen now. It downloads nothing, and any failure gives `False`."""
         relative = self._relative(filename)
         if self._local_path().is_dir():
-            return (self._local_path() / relative).is_file()
+            return self.find(filename) is not None
         url = huggingface_hub.hf_hub_url(os.fspath(self.name), relative, revision=self.revision)
         try:
             huggingface_hub.get_hf_file_metadata(url)

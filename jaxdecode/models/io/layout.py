@@ -5,39 +5,45 @@ weights and saving all follow from that.
 """
 
 import dataclasses
-from collections.abc import Container, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxdecode.models.io.checkpoint import Checkpoint
+
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """One array of a model.
+    """One array of a model. Its layout is the same on every mesh.
 
     Attributes:
       shapes: the stored tensors that it stacks along its first axis, by name.
       split: the axis that devices share, if any.
-      sections: the sizes along the first axis of what it fuses, such as queries, keys and values.
-      shards: each of so many devices gets a run of every section, so the runs are interleaved.
+      sections: the number of rows of each map that it fuses, such as queries, keys and values.
+        The array is then `[parts, rows, ...]`, where a part is as large as the smallest section.
+      groups: a section of several parts, as grouped queries are, holds so many groups. Each part
+        takes one head of every group, so a device's share of the rows is whole groups.
       is_transposed: whether a matrix is stored with its inputs first.
     """
 
     shapes: dict[str, tuple[int, ...]]
     split: int | None = None
     sections: tuple[int, ...] = ()
-    shards: int = 1
+    groups: int = 1
     is_transposed: bool = False
 
     def join(self, stored: Sequence[Any]) -> Any:
         """The array, from NumPy or JAX arrays in the order of `shapes`."""
         xp, parts = stored[0].__array_namespace__(), [self._oriented(each) for each in stored]
         array = parts[0] if len(parts) == 1 else xp.concatenate(parts)
-        return array if self.shards == 1 else array[self._order()]
+        return array[self._order()] if self.sections else array
 
     def separate(self, array: np.ndarray) -> dict[str, np.ndarray]:
         """The inverse of `join`."""
-        array = array if self.shards == 1 else array[np.argsort(self._order())]
+        if self.sections:
+            array = array.reshape(-1, *array.shape[2:])[np.argsort(self._order(), axis=None)]
         parts = [array] if len(self.shapes) == 1 else np.split(array, np.cumsum(self.sections)[:-1])
         pairs = zip(self.shapes, parts, strict=True)
         return {name: np.ascontiguousarray(self._oriented(part)) for name, part in pairs}
@@ -46,8 +52,11 @@ class Tensor:
         return array.T if self.is_transposed else array
 
     def _order(self) -> np.ndarray:
+        """Which stored row goes to each place of `[parts, rows]`."""
+        rows = math.gcd(*self.sections)
         sections = np.split(np.arange(sum(self.sections)), np.cumsum(self.sections)[:-1])
-        return np.hstack([rows.reshape(self.shards, -1) for rows in sections]).ravel()
+        heads = [each.reshape(self.groups, -1, rows // self.groups) for each in sections]
+        return np.concatenate(heads, axis=1).swapaxes(0, 1).reshape(-1, rows)
 
 
 class Weights:
@@ -57,8 +66,8 @@ class Weights:
       names: all that were asked for, in order.
     """
 
-    def __init__(self, shards: int, stored: Container[str] | None) -> None:
-        """`shards` devices share the weights. `stored` is the checkpoint, if there is one."""
+    def __init__(self, shards: int, stored: Checkpoint | None) -> None:
+        """`shards` devices share the weights. A random model has no checkpoint."""
         self.names: list[str] = []
         self._shards, self._stored = shards, stored
 
@@ -71,16 +80,22 @@ class Weights:
         stored = shape[::-1] if is_transposed else shape
         return Tensor({name: stored}, split, is_transposed=is_transposed)
 
-    def fused(self, parts: Sequence[Tensor], sections: Sequence[int]) -> Any:
-        """One array of all the parts' rows, split by sections."""
-        is_split = not any(size % self._shards for size in sections)
+    def fused(self, parts: Sequence[Tensor], sections: Sequence[int], groups: int) -> Any:
+        """One array of all the parts' rows."""
         return Tensor(
             shapes={name: shape for part in parts for name, shape in part.shapes.items()},
-            split=0 if is_split else None,
+            split=None if math.gcd(*sections) % self._shards else 1,
             sections=tuple(sections),
-            shards=self._shards if is_split else 1,
+            groups=groups,
             is_transposed=parts[0].is_transposed,
         )
+
+    def differs(self, name: str, other: str) -> bool:
+        """Whether the checkpoint holds both tensors, with different values."""
+        stored = self._stored
+        if stored is None or name not in stored or other not in stored:
+            return False
+        return not stored.are_equal(name, other)
 
     def __contains__(self, name: str) -> bool:
         return self._stored is None or name in self._stored

@@ -25,23 +25,25 @@ _USUAL_CLASS = {"gpt2": "GPT2", "qwen2": "Qwen2", "qwen3": "Qwen2", "t5": "T5"}
 _USUAL_CLASS |= {"gemma3": "Gemma", "gemma3_text": "Gemma"}
 
 
-def rebuild(spec: Json, config: Json, model_config: Mapping[str, Any]) -> tuple[Json, Json]:
-    """The contents of `tokenizer.json` and `tokenizer_config.json`, as their class amends them."""
-    kind = _class_of(spec, config, model_config)
-    # Files in a later format were saved from a tokenizer that already had its rules.
-    if kind not in _CLASSES or spec.get("version", "1.0") != "1.0":
-        return spec, config
-    rules, special_tokens = _CLASSES[kind]
-    spec = spec | rules(spec, config)
-    if "added_tokens_decoder" in config:
-        spec |= {"added_tokens": []}
-    return spec, {f"{name}_token": text for name, text in special_tokens.items()} | config
+def rebuild(spec: Json, config: Json, model_config: Mapping[str, Any]) -> Json:
+    """The contents of `tokenizer.json`, as its class amends them."""
+    if (kind := _class_of(spec, config, model_config)) not in _CLASSES:
+        return spec
+    spec = spec | _CLASSES[kind][0](spec, config)
+    return spec | {"added_tokens": []} if "added_tokens_decoder" in config else spec
+
+
+def default_tokens(spec: Json, config: Json, model_config: Mapping[str, Any]) -> dict[str, str]:
+    """The class's special tokens, as settings of `tokenizer_config.json`."""
+    _, tokens = _CLASSES.get(_class_of(spec, config, model_config), (None, {}))
+    return {f"{name}_token": text for name, text in tokens.items()}
 
 
 def _class_of(spec: Json, config: Json, model_config: Mapping[str, Any]) -> str | None:
     model_type = str(model_config.get("model_type"))
     declared = config.get("tokenizer_class") or model_config.get("tokenizer_class")
-    if model_type == "mistral":
+    # Files in a later format were saved from a tokenizer that already had its rules.
+    if model_type == "mistral" or spec.get("version", "1.0") != "1.0":
         return None
     if model_type == "qwen2" or not declared:
         return _USUAL_CLASS.get(model_type)

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from jaxdecode.models.io.hub import Name, Repository
 from jaxdecode.text.tokenizer import Tokenizer
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_FILES = "tokenizer.json, tokenizer_config.json or added_tokens.json"
 
 
 def load_tokenizer(
@@ -30,20 +31,17 @@ def load_tokenizer(
     """
     repository = Repository(name, revision, subfolder)
     spec = repository.settings("tokenizer.json", required=True)
-    model_config = repository.settings("config.json")
-    config = repository.settings("tokenizer_config.json")
-    if "added_tokens_decoder" not in config:  # Older exports keep their special tokens apart.
-        config |= repository.settings("special_tokens_map.json")
-    with repository.expecting("tokenizer.json or tokenizer_config.json"):
-        spec, config = tokenizer_classes.rebuild(spec, config, model_config)
-        special_tokens = _named_special_tokens(config)
+    config, model_config = _read_config(repository, spec), repository.settings("config.json")
+    special_tokens = _named_special_tokens(config)
+    with repository.expecting(_FILES):
+        spec = tokenizer_classes.rebuild(spec, config, model_config)
         added_tokens = _added_tokens(spec, config, special_tokens)
         # Transformers does not clean up BPE text, whose spaces are the writer's own.
         is_bpe = "merges" in spec["model"]
     backend = _build(repository, spec, added_tokens)
     templates = _chat_templates(repository, config)
     return Tokenizer(
-        eos=_eos(repository, model_config, special_tokens, templates.get("default"), backend),
+        eos=_eos(repository, config, templates, backend.token_to_id),
         chat_template=templates.get("default"),
         _special_tokens=special_tokens,
         _backend=backend,
@@ -52,19 +50,42 @@ def load_tokenizer(
     )
 
 
-def vocabulary_digest(repository: Repository) -> str | None:
-    """Equal for models whose ids mean the same, added tokens aside. `None` with no tokenizer."""
+def eos_and_vocabulary(repository: Repository) -> tuple[tuple[int, ...], str | None]:
+    """`Tokenizer.eos`, and a digest of the vocabulary, without the time to build a tokenizer.
+
+    The digest is equal for models whose ids mean the same, added tokens aside. It is `None` for a
+    model with no `tokenizer.json`.
+    """
     spec = repository.settings("tokenizer.json")
-    with repository.expecting("vocabulary in tokenizer.json"):
-        if (vocab := spec.get("model", {}).get("vocab")) is None:
-            return None
-        # A Unigram vocabulary is a list of pieces with their scores.
-        pieces = (
-            sorted(vocab, key=vocab.__getitem__)
-            if isinstance(vocab, dict)
-            else [piece for piece, _ in vocab]
-        )
-    return hashlib.sha256(json.dumps(pieces).encode()).hexdigest()
+    config = _read_config(repository, spec)
+    with repository.expecting(_FILES):
+        vocab = spec.get("model", {}).get("vocab") or {}
+        if not isinstance(vocab, dict):  # A Unigram vocabulary lists pieces with their scores.
+            pieces = [piece for piece, _ in vocab]
+            vocab = {piece: i for i, piece in enumerate(pieces)}
+        else:
+            pieces = sorted(vocab, key=vocab.__getitem__)
+        ids = vocab | {token["content"]: token["id"] for token in spec.get("added_tokens", [])}
+        ids |= {t["content"]: int(i) for i, t in config.get("added_tokens_decoder", {}).items()}
+    digest = hashlib.sha256(json.dumps(pieces).encode()).hexdigest() if pieces else None
+    return _eos(repository, config, _chat_templates(repository, config), ids.get), digest
+
+
+def _read_config(repository: Repository, spec: dict[str, Any]) -> dict[str, Any]:
+    """The contents of `tokenizer_config.json`, with what older exports keep in other files."""
+    model_config = repository.settings("config.json")
+    config, added = repository.settings("tokenizer_config.json"), {}
+    if "added_tokens_decoder" not in config:
+        config |= repository.settings("special_tokens_map.json")
+        added = repository.settings("added_tokens.json")
+    with repository.expecting(_FILES):
+        if added:
+            special = {*_named_special_tokens(config).values(), *_unnamed_special_tokens(config)}
+            config["added_tokens_decoder"] = {
+                i: {"content": text, "special": text in special, "normalized": text not in special}
+                for text, i in added.items()
+            } | {token["id"]: token for token in spec.get("added_tokens", [])}
+        return tokenizer_classes.default_tokens(spec, config, model_config) | config
 
 
 def _build(repository: Repository, spec: dict[str, Any], added_tokens: list[Any]) -> Any:
@@ -91,6 +112,11 @@ def _named_special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     return {name: _content(token) for name, token in named.items() if _is_token(token)}
 
 
+def _unnamed_special_tokens(config: Mapping[str, Any]) -> list[str]:
+    listed = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+    return list(map(_content, listed)) if isinstance(listed, list) else []
+
+
 def _is_token(token: Any) -> bool:
     return isinstance(_content(token), str)
 
@@ -103,11 +129,10 @@ def _added_tokens(
     tokens = {token["content"]: dict(token) for _, token in by_id}
     for content in tokens.keys() & named.values():
         tokens[content]["special"] = True
-    unnamed = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
     known = {token["content"] for token in spec.get("added_tokens", [])}
-    for token in [*named.values(), *(unnamed if isinstance(unnamed, list) else [])]:
-        if _content(token) not in known:
-            tokens.setdefault(_content(token), {"special": True, "normalized": False})
+    for content in [*named.values(), *_unnamed_special_tokens(config)]:
+        if content not in known:
+            tokens.setdefault(content, {"special": True, "normalized": False})
     return [
         tokenizers.AddedToken(
             content, **{flag: given[flag] for flag in given.keys() & _TOKEN_FLAGS}
@@ -118,20 +143,20 @@ def _added_tokens(
 
 def _eos(
     repository: Repository,
-    model_config: Mapping[str, Any],
-    special_tokens: Mapping[str, str],
-    template: str | None,
-    backend: Any,
+    config: Mapping[str, Any],
+    templates: Mapping[str, str],
+    token_to_id: Callable[[str], int | None],
 ) -> tuple[int, ...]:
     """The ids that the model's settings list, and the tokenizer's own if it ends chat turns."""
     listed = repository.settings("generation_config.json").get("eos_token_id")
-    listed = model_config.get("eos_token_id") if listed is None else listed
+    listed = repository.settings("config.json").get("eos_token_id") if listed is None else listed
     with repository.expecting("eos_token_id"):
         ids = [] if listed is None else list(map(operator.index, np.atleast_1d(listed).tolist()))
-    if own := special_tokens.get("eos_token"):
-        ends_turns = template is not None and ("eos_token" in template or own in template)
-        if listed is None or ends_turns:
-            ids.append(backend.token_to_id(own))
+    if own := _named_special_tokens(config).get("eos_token"):
+        template = templates.get("default", "")
+        ends_turns = "eos_token" in template or own in template
+        if (listed is None or ends_turns) and (own_id := token_to_id(own)) is not None:
+            ids.append(own_id)
     return tuple(dict.fromkeys(ids))
 
 

@@ -1,10 +1,15 @@
-"""Writing a file so that it appears whole or not at all."""
+"""Writing a file, or a set of files, so that it appears whole or not at all."""
 
 import contextlib
 import os
 import secrets
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+# A complete set of new files, which have yet to be moved into the folder that holds it.
+_PENDING = ".jaxdecode-pending"
+_DELETED = ".deleted"  # Marks an old file that has no successor.
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -20,6 +25,61 @@ def check_writable(path: Path, size: int) -> None:
         _write(scratch, bytes(size))
         if not os.path.lexists(path):  # Its name may be one that the file system refuses.
             scratch.replace(path).unlink()
+
+
+@contextlib.contextmanager
+def replacing(folder: Path, old: Iterable[str], last: str) -> Iterator[Path]:
+    """Yields a scratch folder, whose files then take the place of the `old` ones, all or none.
+
+    One rename decides: before it the old files hold, and after it the new ones, which `find_file`
+    finds even if the process dies while it moves them. Other programs find no `last` until all are
+    in place, and so never read a mix.
+    """
+    scratch = folder / f".{secrets.token_hex(8)}.partial"
+    try:
+        scratch.mkdir(parents=True)
+        yield scratch
+        for path in _files_in(scratch):
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        for name in old:
+            if not (scratch / name).exists():
+                (scratch / name).parent.mkdir(exist_ok=True)
+                (scratch / f"{name}{_DELETED}").touch()
+        scratch.replace(folder / _PENDING)
+        finish_replacing(folder, last)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        finish_replacing(folder, last)  # Again, in case Ctrl-C stopped it halfway.
+
+
+def finish_replacing(folder: Path, last: str) -> None:
+    """Moves into place whatever `replacing` left to move."""
+    if not (pending := folder / _PENDING).is_dir():
+        return
+    if (pending / last).exists():
+        (folder / last).unlink(missing_ok=True)
+    for path in sorted(_files_in(pending), key=lambda path: path == pending / last):
+        target = folder / path.relative_to(pending)
+        if path.suffix == _DELETED:
+            target.with_suffix("").unlink(missing_ok=True)
+        else:
+            target.parent.mkdir(exist_ok=True)
+            path.replace(target)
+    shutil.rmtree(pending)
+
+
+def find_file(folder: Path, name: str) -> Path | None:
+    """The path of a folder's file as it will be once `replacing` has finished, or `None`."""
+    if (folder / _PENDING / f"{name}{_DELETED}").exists():
+        return None
+    return next(
+        (path for path in (folder / _PENDING / name, folder / name) if path.is_file()), None
+    )
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file()]
 
 
 @contextlib.contextmanager
