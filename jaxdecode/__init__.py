@@ -3,13 +3,15 @@
 import importlib
 from types import ModuleType
 
+from jaxdecode._core.stopping import FinishReason
 from jaxdecode.beam.finalize import Beams, beam_finalize
 from jaxdecode.beam.params import BeamParams
 from jaxdecode.beam.state import BeamState, beam_init
 from jaxdecode.beam.step import BeamInfo, beam_step
 from jaxdecode.beam.tree import gather_tree
 from jaxdecode.contract.decoder_model import from_decoder
-from jaxdecode.contract.flax_modules import from_linen, from_nnx
+from jaxdecode.contract.flax.routes import from_linen, from_nnx
+from jaxdecode.contract.forward import from_forward
 from jaxdecode.contract.protocols import Model, SpeculativeModel, TreeModel
 from jaxdecode.contract.stepwise import from_step
 from jaxdecode.drafters.draft_model import ModelDrafter
@@ -30,7 +32,7 @@ from jaxdecode.loops.generate import (
     generate_init,
     generate_step,
 )
-from jaxdecode.loops.output import FinishReason, Generation
+from jaxdecode.loops.output import Generation
 from jaxdecode.loops.score import Scored, score
 from jaxdecode.loops.speculative_generate import (
     speculative_generate,
@@ -132,6 +134,7 @@ __all__ = [
     "entropy",
     "filter_logits",
     "from_decoder",
+    "from_forward",
     "from_linen",
     "from_nnx",
     "from_step",
@@ -173,7 +176,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # These load Flax and Jinja, so they wait until they are asked for.
-    if name in ("models", "text", "training"):
+    # These load Flax, Jinja or SciPy, so they wait until they are asked for.
+    if name in ("models", "testing", "text", "training"):
         return importlib.import_module(f"jaxdecode.{name}")
     raise AttributeError(f"module 'jaxdecode' has no attribute {name!r}")

@@ -19,7 +19,9 @@ Built from the docstrings by `python -m scripts.api_reference`. Examples assume 
 
 def public() -> Iterator[tuple[str, Any]]:
     """Each public name and its object, with a class's public methods and properties after it."""
-    modules = {f"jd.{name}": getattr(jd, name) for name in ("models", "text", "training")}
+    modules = {
+        f"jd.{name}": getattr(jd, name) for name in ("models", "testing", "text", "training")
+    }
     for prefix, module in ({"jd": jd} | modules).items():
         for name in sorted(module.__all__, key=str.lower):
             yield f"{prefix}.{name}", (thing := getattr(module, name))
@@ -48,7 +50,11 @@ def page() -> str:
     """The whole reference."""
     sections = [_INTRODUCTION]
     for name, thing in public():
-        level = "###" if re.sub(r"jd\.(models\.|text\.|training\.)?", "", name).count(".") else "##"
+        level = (
+            "###"
+            if re.sub(r"jd\.(models\.|testing\.|text\.|training\.)?", "", name).count(".")
+            else "##"
+        )
         text = f"{signature(name, thing)}\n\n{inspect.getdoc(thing)}"
         sections.append(f"{level} `{name}`\n\n```text\n{text}\n```\n")
     return "\n".join(sections)

@@ -17,9 +17,15 @@ from jaxdecode._core.mesh import MeshAxes, by_rows
 from jaxdecode._core.prompts import pad_on_the_right
 from jaxdecode._core.pytrees import pytree, reveal_constants, static
 from jaxdecode.attention import Past
-from jaxdecode.contract import tracing
+from jaxdecode.contract import token_check, tracing
 from jaxdecode.contract.kv_cache import Filled, KVCache
-from jaxdecode.contract.runner import Pass, Prefill, Runner
+from jaxdecode.contract.meetings import Kind, Meeting
+from jaxdecode.contract.runner import Pass, Prefill, Runner, check_fits
+from jaxdecode.contract.trials import once_per_shapes
+
+
+class TokensMeet(ValueError):
+    """An architecture's tokens meet outside attention."""
 
 
 class _Taps(NamedTuple):
@@ -35,6 +41,7 @@ class Decoder(Runner):
 
     Attributes:
       output_matrix: gives the matrix that is all that `head` applies, or `None` if it does more.
+      is_proven: whether its tokens are known to meet only in attention. If not, that is checked.
     """
 
     weights: Any
@@ -45,6 +52,7 @@ class Decoder(Runner):
     vocabulary: str | None = static(default=None)
     taps: _Taps | None = static(default=None)
     output_matrix: Callable[[Any], Array | None] | None = static(default=None)
+    is_proven: bool = static(default=False)
     mesh_axes: MeshAxes = dataclasses.field(default_factory=MeshAxes)
 
     def prefill(self, request: Prefill) -> Pass:
@@ -152,18 +160,27 @@ class Decoder(Runner):
 
     def _start(self, request: Prefill, more: str) -> tuple[Int32[Array, "batch length"], Any]:
         """The decoder's prompts and the context, if the request fits. `more` names its room."""
-        self._check_fits(request.prompts.shape[1], 1, more)  # An encoder has the same limit.
+        if self.encode is not None:  # An encoder has the same limit.
+            check_fits(request.prompts.shape[1], 1, self.max_length, more)
         tokens, context = self._encode(request)
-        self._check_fits(tokens.shape[1], request.room, more)
+        check_fits(tokens.shape[1], request.room, self.max_length, more)
         _check_arity(self.apply, has_context=context is not None)
+        self.check_tokens_apart(context)
         return tokens, context
 
-    def _check_fits(self, length: int, room: int, more: str) -> None:
-        # The last new token is never read.
-        if self.max_length is not None and length + room - 1 > self.max_length:
-            raise ValueError(
-                f"prompts of {length} tokens, counting padding, and {more} are too long for this "
-                f"model, which reads at most {self.max_length} tokens. Shorten one."
+    def check_tokens_apart(self, context: Any) -> None:
+        """Refuses an architecture that a cache would get wrong."""
+        if not self.is_proven and (
+            meeting := _first_meeting(self, token_check.with_rows(context, 1))
+        ):
+            fix = (
+                "Use the `positions` that it is given"
+                if meeting.kind is Kind.COUNTS
+                else "Tokens may meet only in the `attention` that it is given"
+            )
+            raise TokensMeet(
+                f"from_decoder cannot cache this model: {meeting}. {fix}. Or use jd.from_step, "
+                "with a state of your own, or jd.from_forward, which takes any causal function."
             )
 
     def _encode(self, request: Prefill) -> tuple[Int32[Array, "batch length"], Any]:
@@ -174,7 +191,7 @@ class Decoder(Runner):
 
     def _read_afresh(self, tokens: Int32[Array, "batch length"], context: Any) -> tracing.Result:
         past = Past(jnp.indices(tokens.shape, jnp.int32)[1], mask=None, own=None, shared=None)
-        return self._run(tokens, context, lambda _: past, [])
+        return self._run(tokens, context, lambda _: past, [], most_tokens=tokens.shape[1])
 
     def _extend(
         self, tokens: Int32[Array, "rows new"], cache: KVCache, counts: Int32[Array, " rows"]
@@ -201,6 +218,7 @@ class Decoder(Runner):
             cache.context,
             lambda shape: cache.past(shape, positions, mask),
             list(cache.own.layers),
+            most_tokens=cache.slots + tokens.shape[1],
         )
         by_row = jax.tree.map(lambda x: x.reshape(*tokens.shape, -1), result._replace(layers={}))
         return by_row._replace(layers=result.layers)
@@ -211,24 +229,29 @@ class Decoder(Runner):
         context: Any,
         past_of: Callable[[str | None], Past],
         shapes: list[str],
+        most_tokens: int,
     ) -> tracing.Result:
         def apply(arguments: Any) -> Array:
-            weights, tokens, positions, context = arguments
-            more = () if context is None else (context,)
-            output = self.apply(
-                reveal_constants(weights), tokens, positions, tracing.Attention(), *more
-            )
-            if getattr(output, "shape", ())[:-1] != tokens.shape:
-                raise ValueError(
-                    "apply must return one array of shape [batch, new, width]. For tokens of "
-                    f"shape {tokens.shape} it gave {jax.tree.map(jnp.shape, output)}."
-                )
+            decoder, tokens, positions, context = arguments
+            output = decoder._apply(tokens, positions, tracing.Attention(most_tokens), context)
             return by_rows(output) if self.head else output
 
         # Padding may lie past the end of a table of positions, and a NaN from there would spread.
         positions = jnp.where(tokens < 0, 0, past_of(None).positions.reshape(tokens.shape))
-        arguments = self.weights, by_rows(jnp.maximum(tokens, 0)), by_rows(positions), context
+        arguments = self, by_rows(jnp.maximum(tokens, 0)), by_rows(positions), context
         return tracing.run(apply, arguments, past_of, shapes)
+
+    def _apply(
+        self, tokens: Array, positions: Array, attention: tracing.Attention, context: Any
+    ) -> Float[Array, "batch new width"]:
+        more = () if context is None else (context,)
+        output = self.apply(reveal_constants(self.weights), tokens, positions, attention, *more)
+        if getattr(output, "shape", ())[:-1] != tokens.shape:
+            raise ValueError(
+                "apply must return one array of shape [batch, new, width]. For tokens of "
+                f"shape {tokens.shape} it gave {jax.tree.map(jnp.shape, output)}."
+            )
+        return output
 
     def logits(self, output: Float[Array, "rows new width"]) -> Float[Array, "rows new vocab"]:
         """From what `apply` returned."""
@@ -259,6 +282,15 @@ class Decoder(Runner):
             )
         states = [[*result.taps, last][layer].astype(last.dtype) for layer in layers]
         return jnp.concatenate([*states, last] if self.taps.then_last else states, axis=2)
+
+
+@once_per_shapes
+def _first_meeting(decoder: Decoder, context: Any) -> Meeting | None:
+    def logits(decoder: Decoder, *given: Any) -> Float[Array, "batch new vocab"]:
+        return decoder.logits(decoder._apply(*given))
+
+    sizes = token_check.Sizes.of(logits, decoder, context)
+    return next(iter(token_check.meetings_outside_attention(logits, decoder, context, sizes)), None)
 
 
 def _check_arity(apply: Callable[..., Array], has_context: bool) -> None:

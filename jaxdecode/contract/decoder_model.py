@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from jaxdecode._core.arguments import check_count
 from jaxdecode._core.mesh import MeshAxes, program
 from jaxdecode._core.pytrees import hide_constants, pytree
-from jaxdecode.contract.decoder import Decoder
+from jaxdecode.contract.decoder import Decoder, TokensMeet
 from jaxdecode.contract.kv_cache import KVCache
 from jaxdecode.contract.runner import Pass, Prefill
 
@@ -21,6 +21,11 @@ class DecoderModel:
     """
 
     route: ClassVar[str] = "decoder"
+
+    @property
+    def eos(self) -> tuple[int, ...]:
+        """The ids that end its text, unless a loop is given others."""
+        return ()
 
     @property
     def decoder(self) -> Decoder:
@@ -80,7 +85,9 @@ def _call(decoder: Decoder, method: str, *arguments: Any) -> Any:
 
 
 @pytree
-class _FromDecoder(DecoderModel):
+class FromDecoder(DecoderModel):
+    """A user's architecture, or a Flax module that runs as one."""
+
     _decoder: Decoder
 
     @property
@@ -112,7 +119,8 @@ def from_decoder(
     An EAGLE drafter reads hidden states from inside the model. For it, call `attention.tap(x)` on
     each layer's input, `[batch, new, width]`. Without that it reads only the last hidden state.
 
-    The same functions with new weights do not compile again.
+    An `apply` whose tokens meet anywhere else, or that counts its own positions, is refused. The
+    same functions with new weights are neither checked nor compiled again.
 
     Args:
       apply: `(weights, tokens, positions, attention) -> hidden[batch, new, width]`, for `tokens`
@@ -141,6 +149,12 @@ def from_decoder(
     if max_length is not None:
         max_length = check_count("max_length", max_length, 1)
     axes = MeshAxes.of(mesh_axes)
-    return _FromDecoder(
-        Decoder(hide_constants(weights), apply, head, encode, max_length, mesh_axes=axes)
-    )
+    decoder = Decoder(hide_constants(weights), apply, head, encode, max_length, mesh_axes=axes)
+    if encode is None:
+        try:
+            decoder.check_tokens_apart(context=None)
+        except TokensMeet:
+            raise
+        except Exception:  # It may need a loop's inputs or mesh. The loop checks it again.
+            pass
+    return FromDecoder(decoder)

@@ -6,6 +6,7 @@ import jax
 
 from jaxdecode._core.pytrees import hide_functions
 from jaxdecode.contract.decoder_model import DecoderModel
+from jaxdecode.contract.forward import Forward
 from jaxdecode.contract.own_cache import OwnCache
 from jaxdecode.contract.runner import Runner
 from jaxdecode.contract.stepwise import Stepwise
@@ -22,9 +23,11 @@ def as_runner(model: Any, *methods: str, name: str = "model") -> Runner:
         return model.decoder
     for method in ("prefill", "decode", *methods):
         if not callable(getattr(model, method, None)):
-            advice = "jd.Model, or use jd.from_decoder, jd.from_linen, jd.from_nnx or jd.from_step"
+            advice = (
+                "jd.Model, or use jd.from_decoder, jd.from_linen, jd.from_nnx or jd.from_forward"
+            )
             if "extend_tree" in methods:
-                advice = f"jd.TreeModel, or use jd.from_decoder{_why_stepwise(model)}"
+                advice = f"jd.TreeModel, or use jd.from_decoder{_why_not_a_decoder(model)}"
             raise TypeError(
                 f"{name} needs a `{method}` method, which {type(model).__name__} lacks. "
                 f"See {advice}."
@@ -38,6 +41,12 @@ def as_runner(model: Any, *methods: str, name: str = "model") -> Runner:
     return OwnCache(hide_functions(model), max_length if isinstance(max_length, int) else None)
 
 
-def _why_stepwise(model: Any) -> str:
-    is_stepwise = isinstance(model, Stepwise)
-    return f". This one reads a token at a time because {model.reason}" if is_stepwise else ""
+def own_eos(model: Any, eos: Any) -> Any:
+    """The caller's EOS ids, or if there are none those that the model was loaded with."""
+    return model.eos if eos is None and isinstance(model, DecoderModel) else eos
+
+
+def _why_not_a_decoder(model: Any) -> str:
+    if not isinstance(model, Stepwise | Forward):
+        return ""
+    return f". This one takes the {model.route} route because {model.reason}"

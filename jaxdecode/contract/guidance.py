@@ -28,17 +28,10 @@ class Guided(Runner):
 
     def prefill(self, request: Prefill) -> Pass:
         """See `Runner`."""
-        prompts, negative, resume = request.prompts, self.negative_prompts, request.resume
-        if len(negative) not in (1, len(prompts)):
-            raise ValueError(
-                f"There are {len(negative)} negative_prompts for {len(prompts)} prompts."
-            )
-        negative = pad_on_the_right(jnp.broadcast_to(negative, (len(prompts), negative.shape[1])))
-        last = jnp.take_along_axis(prompts, (prompts >= 0).sum(1, keepdims=True) - 1, axis=1)
-        negative = negative.at[:, :1].set(jnp.where(negative[:, :1] < 0, last, negative[:, :1]))
+        resume = request.resume
         halves = (
             dataclasses.replace(request, resume=resume and resume._replace(cache=resume.cache[0])),
-            dataclasses.replace(request, prompts=negative, width=None, resume=None),
+            _negative(request, self.negative_prompts),
         )
         return _join([self.runner.prefill(half) for half in halves])
 
@@ -77,6 +70,19 @@ def guided(runner: Runner, processors: tuple[Any, ...]) -> Runner:
     return runner if guidance is None else Guided(runner, guidance.negative_prompts)
 
 
+def requests_under(request: Prefill, processors: tuple[Any, ...]) -> list[Prefill]:
+    """The request, and under guidance the same with the negative prompts."""
+    guidance = _guidance(processors)
+    return (
+        [request] if guidance is None else [request, _negative(request, guidance.negative_prompts)]
+    )
+
+
+def interleave(logits: list[Float[Array, "*batch vocab"]]) -> Float[Array, "*batch both"]:
+    """The logits after each of those requests, as `separate` takes them."""
+    return lax.collapse(jnp.stack(logits, axis=-1), -2)
+
+
 def separate(
     logits: Float[Array, "*batch both"], processors: tuple[Any, ...]
 ) -> tuple[Float[Array, "*batch vocab"], tuple[Any, ...]]:
@@ -93,6 +99,16 @@ def _guidance(processors: tuple[Any, ...]) -> Guidance | None:
     return processors[0] if processors and isinstance(processors[0], Guidance) else None
 
 
+def _negative(request: Prefill, negative: Int32[Array, "#batch length"]) -> Prefill:
+    prompts = request.prompts
+    if len(negative) not in (1, len(prompts)):
+        raise ValueError(f"There are {len(negative)} negative_prompts for {len(prompts)} prompts.")
+    negative = pad_on_the_right(jnp.broadcast_to(negative, (len(prompts), negative.shape[1])))
+    last = jnp.take_along_axis(prompts, (prompts >= 0).sum(1, keepdims=True) - 1, axis=1)
+    negative = negative.at[:, :1].set(jnp.where(negative[:, :1] < 0, last, negative[:, :1]))
+    return dataclasses.replace(request, prompts=negative, width=None, resume=None)
+
+
 def _join(halves: list[Pass]) -> Pass:
-    logits = lax.collapse(jnp.stack([half.logits for half in halves], axis=-1), -2)
+    logits = interleave([half.logits for half in halves])
     return Pass(logits, halves[0].hidden, tuple(half.cache for half in halves))

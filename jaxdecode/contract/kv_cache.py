@@ -79,6 +79,12 @@ class KVCache:
         return len((self.shared or self.own).lengths)
 
     @property
+    def slots(self) -> int:
+        """The most tokens that a row can hold, its shared prompt included."""
+        parts = [part.layers for part in (self.own, self.shared) if part]
+        return sum(max((x.shape[3] for x in jax.tree.leaves(part)), default=0) for part in parts)
+
+    @property
     def starts(self) -> Int32[Array, " rows"]:
         """The position of each row's first slot."""
         if self.shared is None:

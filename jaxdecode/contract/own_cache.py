@@ -14,6 +14,7 @@ from jaxdecode._core.pytrees import hide_functions, pytree, reveal_constants, st
 from jaxdecode.contract.batch_axes import Separately, batch_axes
 from jaxdecode.contract.protocols import Cache
 from jaxdecode.contract.runner import Pass, Prefill, Runner
+from jaxdecode.contract.stepwise import Stepwise
 
 
 @pytree
@@ -110,6 +111,11 @@ class OwnCache(Runner):
     def with_taps(self, layers: tuple[int, ...] | None, then_last: bool = False) -> Runner:
         """See `Runner`."""
         return _ThroughTrees(**vars(self))
+
+    def check_drop(self, request: Prefill) -> None:
+        """See `Runner`."""
+        if isinstance(self.model, Stepwise):
+            self.model.check_rewind(request.inputs, request.prompts.shape[1] + request.room)
 
     def with_rows_apart(self, request: Prefill) -> Runner:
         """See `Runner`."""

@@ -114,6 +114,10 @@ class Runner(abc.ABC):
         """
         raise NotImplementedError
 
+    def check_drop(self, request: Prefill) -> None:
+        """Refuses a model whose `drop` is seen to leave a trace, which a target's must not."""
+        return None
+
     def with_rows_apart(self, request: Prefill) -> "Runner":
         """The same, with a cache whose every leaf leads with the batch, as slots need."""
         return self
@@ -123,3 +127,12 @@ def read_tree(runner: Runner, tokens: Int32[Array, "rows nodes"], tree: Tree, ca
     """`extend_tree` for each row's `Tree`. Padding is at depth 0, and sees itself."""
     mask = tree.mask | jnp.eye(tree.num_nodes, dtype=bool)[None]
     return runner.extend_tree(tokens, jnp.maximum(tree.depths, 0), mask, cache)
+
+
+def check_fits(length: int, room: int, max_length: int | None, more: str) -> None:
+    """Refuses a request that is too long. `more` names its room, whose last token is never read."""
+    if max_length is not None and length + room - 1 > max_length:
+        raise ValueError(
+            f"prompts of {length} tokens, counting padding, and {more} are too long for this "
+            f"model, which reads at most {max_length} tokens. Shorten one."
+        )

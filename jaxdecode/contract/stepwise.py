@@ -11,11 +11,14 @@ from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
 from jaxdecode._core.pytrees import hide_functions, pytree, reveal_constants, static
 from jaxdecode.contract.protocols import Cache
+from jaxdecode.contract.token_check import with_rows
+from jaxdecode.contract.trials import agree_in_trial, once_per_shapes, random_tokens
 from jaxdecode.reductions import vary_like
 
 Weights: TypeAlias = Any
@@ -24,6 +27,12 @@ Step: TypeAlias = Callable[
     [Weights, Int32[Array, ""], Int32[Array, ""], Cache], tuple[Logits, Cache]
 ]
 Rewind: TypeAlias = Callable[[Cache, Int32[Array, ""]], Cache]
+
+_DROPPED, _LONGEST_TRIAL = 2, 4096
+
+
+class CannotDrop(ValueError):
+    """A model has no way to forget tokens."""
 
 
 @pytree
@@ -82,10 +91,36 @@ class Stepwise:
     def drop(self, cache: Cache, counts: Int32[Array, " batch"]) -> Cache:
         positions, own = cache
         if own is not None and self.rewind is None:
-            raise ValueError(
+            raise CannotDrop(
                 "Speculation must drop tokens from the cache: give from_step `rewind=`."
             )
         return positions - counts, jax.vmap(self.rewind)(own, counts) if self.rewind else own
+
+    def check_rewind(self, inputs: Any, length: int) -> None:
+        """Refuses a `rewind` that leaves a trace of dropped tokens in a text of this length."""
+        if self.rewind and not _rewinds(self, with_rows(inputs, 2), min(length, _LONGEST_TRIAL)):
+            raise ValueError(
+                "rewind= does not forget tokens: the logits after it still depend on them, so "
+                "speculation would change the output. A recurrent state must be kept for each "
+                "position. Or use jd.from_forward."
+            )
+
+
+@once_per_shapes
+def _rewinds(model: Stepwise, inputs: Any, length: int) -> bool:
+    """One row is short, and one is long enough for a cache that is a ring to wrap round."""
+    start = np.zeros((2, max(length - 1 - _DROPPED, 1)), np.int32)
+    vocab = jax.eval_shape(lambda model, x: model.prefill(start, 1, x), model, inputs)[0].shape[1]
+    start, dropped = random_tokens(vocab, *start.shape), random_tokens(vocab, 2, _DROPPED)
+    start[0, 1:] = -1
+
+    def trial(arrays: Any) -> tuple[Array, Array]:
+        model, inputs = arrays
+        _, cache = model.prefill(start, _DROPPED + 1, inputs)
+        rewound = model.drop(model.extend(dropped, cache)[1], jnp.full(2, _DROPPED, jnp.int32))
+        return model.decode(start[:, 0], rewound)[0], model.decode(start[:, 0], cache)[0]
+
+    return agree_in_trial(trial, (model, inputs))
 
 
 def from_step(
@@ -107,7 +142,7 @@ def from_step(
       init_cache: `(weights, max_length) -> cache`, for one sequence. By default it is `None`.
         If the loop is given `inputs=`, that sequence's row of them is a third argument.
       rewind: `(cache, count) -> cache`, which forgets the last tokens. Only speculation needs it.
-        A cache that is indexed by `position` can return itself.
+        A cache that is indexed by `position` can return itself. Speculation tries it first.
 
     Example:
       >>> bigrams = 100 * jnp.eye(3)[::-1]

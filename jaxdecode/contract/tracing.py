@@ -7,7 +7,7 @@ states that `attention.tap` marks are collected in the same way.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -17,7 +17,7 @@ from jax.extend.core import Literal, Primitive, jaxprs_in_params
 from jax.interpreters import batching
 from jaxtyping import Array, ArrayLike, Float, Int32
 
-from jaxdecode._core.pytrees import pytree
+from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.attention import Heads, Past, Weighting, attend
 
 Jaxpr: TypeAlias = Any
@@ -36,7 +36,13 @@ Layers: TypeAlias = dict[str, KeysAndValues]
 
 @pytree
 class Attention:
-    """Causal self-attention, as `from_decoder` passes it. It can be an argument of `jax.jit`."""
+    """Causal self-attention, as `from_decoder` passes it. It can be an argument of `jax.jit`.
+
+    Attributes:
+      most_tokens: no row holds more, counting the new ones.
+    """
+
+    most_tokens: int = static(default=0)
 
     def __call__(
         self,
@@ -114,6 +120,8 @@ _tap_p.def_abstract_eval(lambda hidden: hidden)
 _tap_p.def_impl(_refuse)
 batching.primitive_batchers[_tap_p] = _refuse
 
+MARKS = (_attention_p, _tap_p)
+
 
 class Result(NamedTuple):
     """What one run of an architecture gives.
@@ -138,14 +146,23 @@ class _Collected(NamedTuple):
     taps: list[Float[Array, "count batch new width"]]
 
 
-def count_calls(jaxpr: Jaxpr) -> int:
-    """How many times `attention` or its `tap` stands in a traced program."""
-    return sum(map(_count_marks, jaxpr.eqns))
+def _has_marks(eqn: Any) -> bool:
+    inner = (each for body in jaxprs_in_params(eqn.params) for each in equations(body))
+    return any(each.primitive in MARKS for each in (eqn, *inner))
 
 
-def _count_marks(eqn: Any) -> int:
-    is_mark = eqn.primitive in (_attention_p, _tap_p)
-    return is_mark + sum(map(count_calls, jaxprs_in_params(eqn.params)))
+def equations(jaxpr: Jaxpr) -> Iterator[Any]:
+    """All the operations of a program, and of those that it calls."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for body in jaxprs_in_params(eqn.params):
+            yield from equations(body)
+
+
+def check_marks(jaxpr: Jaxpr) -> None:
+    """Refuses a program whose marks stand where `run` could not reach them."""
+    if any(eqn.primitive.name not in _RULES and _has_marks(eqn) for eqn in equations(jaxpr)):
+        _refuse()
 
 
 def run(
@@ -166,6 +183,14 @@ def run(
     output = jax.tree.unflatten(jax.tree.structure(output_type), values[:count])
     taps = [tap for stack in collected.taps for tap in jnp.unstack(stack)]
     return Result(output, next(iter(values[count:]), None), taps, collected.layers)
+
+
+def collect_taps(function: Callable[[Any], Any], arguments: Any) -> list[Array]:
+    """The arrays that a function marks with `tap`, even inside `scan`. It may not attend."""
+    closed = jax.make_jaxpr(function)(arguments)
+    nowhere = _Position({}, None, {})  # type: ignore[arg-type]
+    _, found = _evaluate(closed.jaxpr, (), nowhere, [*closed.consts, *jax.tree.leaves(arguments)])
+    return [tap for stack in found.taps for tap in jnp.unstack(stack)]
 
 
 def _last_operand(jaxpr: Jaxpr, tokens: int) -> list[Any]:
@@ -207,7 +232,7 @@ def _evaluate(
     for eqn in jaxpr.eqns:
         given, primitive = [read(atom) for atom in eqn.invars], eqn.primitive
         with eqn.ctx.manager:
-            if _count_marks(eqn):
+            if _has_marks(eqn):
                 rule = _RULES.get(primitive.name, _refuse)
                 results, found = rule(eqn, position, given)
                 position, taps = position.after(found.layers), taps + found.taps

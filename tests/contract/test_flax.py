@@ -10,12 +10,7 @@ import jaxdecode as jd
 from tests import decoders
 from tests.decoders import KEY, LONGEST, PROMPTS, VOCAB, WIDTH
 
-
-@pytest.fixture(autouse=True)
-def lenient_promotion():
-    """Flax's own layers rely on it."""
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
+pytestmark = pytest.mark.usefixtures("lenient_promotion")
 
 
 class LinenLayer(linen.Module):
@@ -76,9 +71,9 @@ def test_linen_attention():
     model = jd.from_linen(LinenModel(decode=True), variables, **options)
     assert model.route == "decoder"
     decoders.assert_every_loop(model, full_pass)
-    with pytest.raises(ValueError, match="decode=True"):
-        model = jd.from_linen(LinenModel(decode=False), variables, **options)
-        jd.generate(KEY, model, PROMPTS, max_new_tokens=2)
+    whole = jd.from_linen(LinenModel(decode=False), variables, **options)
+    assert whole.route == "decoder"
+    jd.testing.assert_decodes_like(whole, lambda x: full_pass(x, jnp.indices(x.shape)[1]))
 
 
 def test_nnx_attention():
@@ -88,8 +83,6 @@ def test_nnx_attention():
     assert not module.layers[0].decode and not module.dropout.deterministic
     module.eval()
     decoders.assert_every_loop(model, module)
-    with pytest.raises(ValueError, match="MultiHeadAttention"):
-        jd.from_nnx(module.head)
 
 
 class CountingLinen(linen.Module):
@@ -111,11 +104,12 @@ def sharper(query, key, value, **options):
     return nnx.dot_product_attention(3 * query, key, value, **options)
 
 
+@pytest.mark.filterwarnings("ignore:.*exact but slow")
 @pytest.mark.parametrize("kind", ["linen", "nnx"])
 def test_other_state_or_attention_runs_a_token_at_a_time_and_says_why(kind):
     if kind == "linen":
         variables = CountingLinen(decode=False).init(KEY, jnp.zeros((1, 4), int))
-        model, why = jd.from_linen(CountingLinen(decode=True), variables), "cache holds more"
+        model, why = jd.from_linen(CountingLinen(decode=True), variables), "counts positions"
 
         def full_pass(tokens, _):
             return CountingLinen(decode=False).apply(variables, tokens)

@@ -53,6 +53,12 @@ def test_twin_siblings_favour_no_token():
     assert oracle.fit(drawn[drawn[:, 0] == 0, 1], np.full(2, 0.5)) > 1e-4
 
 
+def test_the_second_of_two_distinct_samples_has_its_distribution():
+    probs = np.float32([0.5, 0.3, 0.2])
+    second = probs * ((probs / (1 - probs)).sum() - probs / (1 - probs))
+    jd.testing.assert_samples_from(lambda key: jd.sample_distinct(key, np.log(probs), 2)[1], second)
+
+
 @pytest.mark.default_emitters
 def test_distinct_samples_go_on_past_the_filters_and_stop_at_the_impossible():
     logits = jnp.array([[1.0, 3.0, -jnp.inf, 2.0], [jnp.nan, 0, 0, 0]])

@@ -1,0 +1,1 @@
+"""Models from Flax modules. Flax itself is imported only once one is built."""
