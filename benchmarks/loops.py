@@ -42,10 +42,14 @@ def main() -> None:
 
     def sample(prompts: list[list[int]]) -> Any:
         params = jd.SamplingParams(top_k=50, top_p=0.9)
-        return jd.generate(jax.random.key(0), ours, prompts, params, max_new_tokens=_NEW_TOKENS)
+        return jd.generate(
+            jax.random.key(0), ours, prompts, params, max_new_tokens=_NEW_TOKENS, eos=[]
+        )
 
     def search(prompts: list[list[int]]) -> Any:
-        return jd.beam_search(ours, prompts, num_beams=4, max_new_tokens=_NEW_TOKENS)
+        return jd.beam_search(
+            ours, prompts, jd.BeamParams(eos=[]), num_beams=4, max_new_tokens=_NEW_TOKENS
+        )
 
     rows = [
         compare("`generate`", batch, sample, do_sample=True, top_k=50, top_p=0.9)

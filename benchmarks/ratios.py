@@ -27,9 +27,15 @@ _model = functools.cache(lambda: jd.models.load_model(_MODEL))
 def _pass(room: int) -> float:
     def run(budget: int) -> Any:
         key, prompts = jax.random.key(0), prompts_of(1)
-        return jd.generate(key, _model(), prompts, max_new_tokens=room, budget=budget)
+        return jd.generate(key, _model(), prompts, max_new_tokens=room, budget=budget, eos=[])
 
     return best(lambda: run(32)) - best(lambda: run(1))
+
+
+def _dtype(bits: int) -> float:
+    model = jd.models.load_model(_MODEL, dtype={16: "bfloat16", 32: "float32"}[bits])
+    key, prompts = jax.random.key(0), prompts_of(1, 4)
+    return best(lambda: jd.generate(key, model, prompts, max_new_tokens=32, eos=[]))
 
 
 def _scratch(length: int) -> float:
@@ -132,6 +138,7 @@ def _ratio(measure: Callable[[int], float], size: int, against: int) -> Callable
 
 _CASES: dict[str, Callable[[], float]] = {
     "A pass with room for 4,096 tokens, against 32": _ratio(_pass, 4096, 32),
+    "32 tokens in bfloat16, against float32": _ratio(_dtype, 16, 32),
     "Scratch memory for a prompt of 8,000 tokens, against 800": _ratio(_scratch, 8000, 800),
     "A pass over 5 tokens, against 1": _ratio(_wide_pass, 5, 1),
     "A pass over 16 tokens, against 1": _ratio(_wide_pass, 16, 1),

@@ -25,6 +25,21 @@ def as_keys(key: Any, batch: tuple[int, ...]) -> PRNGKeyArray:
     return key
 
 
+def check_keys_differ(key: Any, logits: Any, axis_name: Any) -> None:
+    """Under `shard_map`, refuses one key for devices that hold different rows."""
+    if not (isinstance(key, jax.Array | np.ndarray) and isinstance(logits, jax.core.Tracer)):
+        return
+    for_logits, for_key = (jax.typeof(each).manual_axis_type.varying for each in (logits, key))
+    if shared := sorted(for_logits - for_key - set(jax.tree.leaves(axis_name))):
+        raise ValueError(
+            f"key is the same on every device of the mesh axis {shared[0]!r}, and the logits are "
+            "not, so different rows would draw with the same noise. Give each row its own key, "
+            "split as the rows are. If that axis splits the vocabulary, pass it as axis_name=. If "
+            "its devices hold the same rows, say so: "
+            f"jax.lax.pcast(key, {shared[0]!r}, to='varying')."
+        )
+
+
 @jitted()
 def any_key() -> PRNGKeyArray:
     """A key for a call whose result does not depend on it."""

@@ -21,8 +21,15 @@ Prompts: TypeAlias = ArrayLike | Sequence[Any]
 
 
 def as_padded(name: str, rows: Prompts) -> Int32[Array, "..."]:
-    """An array padded with -1, from one, or from a list of token lists."""
-    if isinstance(rows, list | tuple) and rows and all(np.ndim(row) == 1 for row in rows):
+    """An array padded with -1, from one, or from nested lists of any lengths."""
+    is_list = isinstance(rows, list | tuple) and len(rows) > 0
+    if is_list and any(map(_holds_rows, cast(Any, rows))):
+        parts = [as_padded(name, each if len(each) else [[]]) for each in cast(Any, rows)]
+        if len({part.ndim for part in parts}) > 1:
+            raise ValueError(f"{name} must nest its lists equally deep for every prompt.")
+        shape = tuple(map(max, *(part.shape for part in parts), parts[0].shape))
+        rows = [pad_to(part, shape) for part in parts]
+    elif isinstance(rows, list | tuple) and rows and all(np.ndim(row) == 1 for row in rows):
         width = max(map(len, rows))
         if is_on_host(rows):
             rows = [[*row, *[-1] * (width - len(row))] for row in rows]
@@ -31,6 +38,12 @@ def as_padded(name: str, rows: Prompts) -> Int32[Array, "..."]:
     array = as_int32(name, rows, -1)
     check_fixed_shape(name, array)
     return array
+
+
+def _holds_rows(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return len(value) > 0 and (isinstance(value[0], list | tuple) or np.ndim(value[0]) > 0)
+    return np.ndim(value) > 1
 
 
 def as_prompts(prompts: Prompts) -> Int32[Array, "batch length"]:

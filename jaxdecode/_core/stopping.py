@@ -1,11 +1,30 @@
 """EOS ids and token budgets, which every step and loop takes in the same forms."""
 
+import enum
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
 from jaxdecode._core.arguments import as_int32, spread
+
+
+class FinishReason(enum.IntEnum):
+    """Why a row stopped."""
+
+    RUNNING = 0
+    EOS = 1
+    LENGTH = 2
+    INVALID = 3
+    STOP = 4
+
+
+def first_reason(*cases: tuple[FinishReason, Bool[Array, "*batch"]]) -> Int32[Array, "*batch"]:
+    """For each row, the first of these reasons that applies, or else `RUNNING`."""
+    reason = jnp.int32(FinishReason.RUNNING.value)
+    for candidate, applies in reversed(cases):
+        reason = jnp.where(applies, candidate.value, reason)
+    return reason
 
 
 def as_eos(eos: Any) -> Int32[Array, "#batch ids"]:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float32, Int32
 from jaxdecode._core.arguments import check_count
 from jaxdecode._core.pytrees import pytree
 from jaxdecode._core.sharding import over_devices
-from jaxdecode._core.stopping import is_past_eos
+from jaxdecode._core.stopping import FinishReason, first_reason, is_eos, is_past_eos
 from jaxdecode.beam.params import BeamParams, Settings
 from jaxdecode.beam.ranking import join, keep_best
 from jaxdecode.beam.state import BeamState, Hypotheses, Links, check_state
@@ -26,6 +26,8 @@ class Beams:
       scores: `sum of log-probabilities / length ** length_penalty`.
       logprobs: each token's log-probability, and 0 at padding.
       steps: how many steps each request took.
+      finish_reason: each hypothesis's `FinishReason`. It is `RUNNING` for a live beam of a request
+        that is not done, and `INVALID` for an empty place.
     """
 
     tokens: Int32[Array, "batch beams max_new_tokens"]
@@ -33,6 +35,7 @@ class Beams:
     scores: Float32[Array, "batch beams"]
     logprobs: Float32[Array, "batch beams max_new_tokens"]
     steps: Int32[Array, " batch"]
+    finish_reason: Int32[Array, "batch beams"]
 
 
 @over_devices("state", "top_n", wide=(), batch_rank=1)
@@ -64,17 +67,20 @@ def beam_finalize(
 def _finalize(state: BeamState, settings: Settings, count: int) -> Beams:
     """For one request."""
     history, last = Links.unpack(state._history), Links.unpack(state._history[state.steps - 1])
-    live = Hypotheses(state.scores, jnp.full_like(last.tokens, state.steps), last)
+    running = jnp.full_like(last.tokens, FinishReason.RUNNING.value)
+    live = Hypotheses(state.scores, jnp.full_like(last.tokens, state.steps), running, last)
     if state._pool is None:
         tokens, logprobs = _backtrack(history, live)
         tokens = jnp.where(is_past_eos(tokens, settings.eos), -1, tokens)
         scores = settings.normalise(state.scores, (tokens >= 0).sum(1, dtype=jnp.int32))
         scores, tokens, logprobs = keep_best(scores, count, (scores, tokens, logprobs))
+        at_eos = is_eos(tokens, settings.eos).any(1)
+        reasons = first_reason((FinishReason.EOS, at_eos), (FinishReason.LENGTH, state.done))
     else:
         scores = jnp.where(state.done, -jnp.inf, settings.normalise(state.scores, state.steps))
         merged = join(state._pool, live._replace(scores=scores))
         best = keep_best(merged.scores, count, merged)
-        scores, (tokens, logprobs) = best.scores, _backtrack(history, best)
+        scores, reasons, (tokens, logprobs) = best.scores, best.reasons, _backtrack(history, best)
     used = (scores[:, None] > -jnp.inf) & (tokens >= 0)
     return Beams(
         tokens=jnp.where(used, tokens, -1),
@@ -82,6 +88,7 @@ def _finalize(state: BeamState, settings: Settings, count: int) -> Beams:
         scores=scores,
         logprobs=jnp.where(used, logprobs, 0.0),
         steps=state.steps,
+        finish_reason=jnp.where(used.any(1), reasons, FinishReason.INVALID.value),
     )
 
 

@@ -21,7 +21,8 @@ class BeamParams:
     JAX array leaves its request with no hypothesis.
 
     Attributes:
-      eos: an id or a list of ids, or `[batch, n]` padded with -1.
+      eos: an id or a list of ids, or `[batch, n]` padded with -1. By default a loop takes the
+        model's own. `[]` has none.
       length_penalty: `score = sum of log-probabilities / length ** length_penalty`, where the
         length counts EOS and not the prompt.
       early_stopping: when a request with `num_beams` hypotheses is done. `True` (1): at once.
@@ -36,7 +37,7 @@ class BeamParams:
       Array([1, 2], dtype=int32)
     """
 
-    eos: Int32[Array, "#batch ids"]
+    eos: Int32[Array, "#batch ids"] | None
     length_penalty: Float32[Array, "..."]
     early_stopping: Int32[Array, "..."]
     diversity_rate: Float32[Array, "..."]
@@ -53,12 +54,19 @@ class BeamParams:
     ) -> None:
         modes = jax.tree.map(_mode_number, early_stopping)
         vars(self).update(
-            eos=as_eos(eos),
+            eos=None if eos is None else as_eos(eos),
             length_penalty=as_float32("length_penalty", length_penalty),
             early_stopping=as_int32("early_stopping", modes, 0, NEVER),
             diversity_rate=as_float32("diversity_rate", diversity_rate),
             budget=as_budget(budget),
         )
+
+
+def beam_params_or_default(params: BeamParams | None) -> BeamParams:
+    """Checks a caller's `params`."""
+    if params is not None and not isinstance(params, BeamParams):
+        raise TypeError(f"params must be a jd.BeamParams or None, got {type(params).__name__}.")
+    return params or BeamParams()
 
 
 def _mode_number(mode: Any) -> Any:
@@ -83,11 +91,9 @@ class Settings(NamedTuple):
     @classmethod
     def of(cls, params: BeamParams | None, batch: int, max_new_tokens: int) -> "Settings":
         """Checks `params` against the batch."""
-        if params is not None and not isinstance(params, BeamParams):
-            raise TypeError(f"params must be a jd.BeamParams or None, got {type(params).__name__}.")
-        params = params or BeamParams()
+        params = beam_params_or_default(params)
         return cls(
-            eos_per_request(params.eos, batch),
+            eos_per_request(as_eos(params.eos), batch),
             spread("length_penalty", params.length_penalty, (batch,)),
             spread("early_stopping", params.early_stopping, (batch,)),
             spread("diversity_rate", params.diversity_rate, (batch,)),

@@ -44,6 +44,7 @@ class Hypotheses(NamedTuple):
 
     scores: Float32[Array, "*batch beams"]
     lengths: Int32[Array, "*batch beams"]
+    reasons: Int32[Array, "*batch beams"]
     last: Links
 
 
@@ -82,15 +83,13 @@ def beam_init(batch: int, num_beams: int, max_new_tokens: int, *, pool: bool = T
 @jitted("batch", "num_beams", "steps", "pool")
 def _init(batch: int, num_beams: int, steps: int, pool: bool) -> BeamState:
     shape = batch, num_beams
-    nothing = jnp.full(shape, -jnp.inf, jnp.float32)
+    nothing, zeros = jnp.full(shape, -jnp.inf, jnp.float32), jnp.zeros(shape, jnp.int32)
     return BeamState(
         scores=nothing.at[:, 0].set(0),
         steps=jnp.zeros(batch, jnp.int32),
         done=jnp.zeros(batch, bool),
         _history=Links.empty((batch, steps, num_beams)).pack(),
-        _pool=Hypotheses(nothing, jnp.zeros(shape, jnp.int32), Links.empty(shape))
-        if pool
-        else None,
+        _pool=Hypotheses(nothing, zeros, zeros, Links.empty(shape)) if pool else None,
     )
 
 

@@ -14,7 +14,7 @@ from jaxdecode import reductions
 from jaxdecode._core.arguments import as_float32, check_leading, check_scores
 from jaxdecode._core.pytrees import pytree
 from jaxdecode._core.sharding import over_devices
-from jaxdecode._core.stopping import is_eos
+from jaxdecode._core.stopping import FinishReason, first_reason, is_eos
 from jaxdecode.beam.params import NEVER, WHEN_FULL, BeamParams, Settings
 from jaxdecode.beam.ranking import are_best, join, keep_best
 from jaxdecode.beam.state import BeamState, Hypotheses, Links, check_state
@@ -184,14 +184,17 @@ def _merge(
         pool, live = None, unless_failed(keep_best(keys, beams, candidates))
         done = (is_eos(live.links.tokens, settings.eos) | (live.totals == -jnp.inf)).all()
     else:
-        ends = is_eos(candidates.links.tokens, settings.eos) | stops.ravel()
+        at_eos = is_eos(candidates.links.tokens, settings.eos)
+        ends = at_eos | stops.ravel()
         going_on = candidates._replace(totals=jnp.where(ends, -jnp.inf, candidates.totals))
         live = unless_failed(keep_best(jnp.where(ends, -jnp.inf, keys), beams, going_on))
         finishes = are_best(keys, beams) & (ends | is_last)
         scores = jnp.where(finishes, settings.normalise(candidates.totals, length), -jnp.inf)
-        merged = join(
-            state._pool, Hypotheses(scores, jnp.full(len(scores), length), candidates.links)
+        reasons = first_reason(
+            (FinishReason.EOS, at_eos), (FinishReason.STOP, ends), (FinishReason.LENGTH, is_last)
         )
+        lengths = jnp.full(len(scores), length)
+        merged = join(state._pool, Hypotheses(scores, lengths, reasons, candidates.links))
         pool = keep_best(merged.scores, beams, merged)
         pool = pool._replace(scores=jnp.where(failed, -jnp.inf, pool.scores))
         done = _is_settled(pool.scores[-1], live.totals.max(), length, settings)

@@ -8,12 +8,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxdecode._core.mesh import program
 from jaxdecode._core.prompts import Prompts
-from jaxdecode._core.pytrees import pytree, static
+from jaxdecode._core.pytrees import pytree, replace, static
+from jaxdecode._core.stopping import as_eos
 from jaxdecode.beam.finalize import Beams, beam_finalize
-from jaxdecode.beam.params import BeamParams
+from jaxdecode.beam.params import BeamParams, beam_params_or_default
 from jaxdecode.beam.state import BeamState, beam_init
 from jaxdecode.beam.step import BeamInfo, beam_step
-from jaxdecode.contract.door import as_runner
+from jaxdecode.contract.door import as_runner, own_eos
 from jaxdecode.contract.guidance import guided, separate
 from jaxdecode.contract.protocols import Cache, Model
 from jaxdecode.contract.runner import Prefill, Runner
@@ -92,7 +93,8 @@ def beam_search(
     Args:
       model: see `Model`.
       prompts: a list of token lists, or an array `[batch, length]` padded with -1 on either side.
-      params: EOS ids, the length penalty and the rest, shared or per request.
+      params: EOS ids, the length penalty and the rest, shared or per request. With no EOS ids, a
+        model from `load_model` stops at its own.
       num_beams: the width. Static.
       max_new_tokens: the width of the result. Static.
       top_n: how many hypotheses to return, if fewer than `num_beams`. Static.
@@ -110,7 +112,7 @@ def beam_search(
               [1, 0]]], dtype=int32)
     """
     search = Search(
-        params,
+        _with_own_eos(model, params),
         processors=in_order(processors),
         bias=bias,
         num_beams=num_beams,
@@ -144,7 +146,7 @@ def beam_search_init(
     `bitmask` limits the first tokens, as in `process`.
     """
     search = Search(
-        params,
+        _with_own_eos(model, params),
         processors=in_order(processors),
         bias=bias,
         num_beams=num_beams,
@@ -162,6 +164,11 @@ def beam_search_step(
 ) -> tuple[BeamSearchState, BeamInfo]:
     """Runs the model once and extends the beams, within `bitmask[batch, beams, words]` if given."""
     return step(as_runner(model), state, as_bitmask(bitmask))
+
+
+def _with_own_eos(model: Model, params: BeamParams | None) -> BeamParams:
+    params = beam_params_or_default(params)
+    return replace(params, eos=as_eos(own_eos(model, params.eos)))
 
 
 @program()

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode._core.arguments import check_scores
+from jaxdecode._core.keys import check_keys_differ
 from jaxdecode._core.mesh import program
 from jaxdecode._core.prompts import Prompts
 from jaxdecode._core.pytrees import pytree
 from jaxdecode._core.stopping import is_eos
-from jaxdecode.contract.door import as_runner
+from jaxdecode.contract.door import as_runner, own_eos
 from jaxdecode.contract.guidance import guided, separate
 from jaxdecode.contract.protocols import Cache, Model
 from jaxdecode.contract.runner import Prefill, Runner
@@ -93,7 +94,8 @@ def generate(
       prompts: a list of token lists, or an array `[batch, length]` padded with -1 on either side.
       params: the temperature and filters, shared or per row.
       max_new_tokens: the width of the result. Static.
-      eos: an id or a list of ids that end every row, or `[batch, n]` padded with -1.
+      eos: an id or a list of ids that end every row, or `[batch, n]` padded with -1. By default a
+        model from `load_model` stops at its own. `[]` runs on.
       budget: a lower limit than `max_new_tokens`, shared or per row, that does not recompile.
       processors: logit processors, shared or per row. See `process`.
       filtered_logprobs: reports log-probabilities after the processors, the temperature and the
@@ -119,7 +121,7 @@ def generate(
     request = Request.of(
         key,
         params,
-        eos=eos,
+        eos=own_eos(model, eos),
         budget=budget,
         processors=processors,
         max_new_tokens=max_new_tokens,
@@ -163,7 +165,7 @@ def generate_init(
     request = Request.of(
         key,
         params,
-        eos=eos,
+        eos=own_eos(model, eos),
         budget=budget,
         processors=processors,
         max_new_tokens=max_new_tokens,
@@ -199,6 +201,7 @@ def start_with_hidden(
     """`start`, and the hidden states of its pass, for a drafter."""
     prefill, history, copies = aligned(prefill), None, prefill.copies or 1
     logits, hidden, cache = guided(runner, request.processors).prefill(prefill)
+    check_keys_differ(request.key, logits, axis_name=None)
     if prefill.copies is not None:
         request = request.for_samples(len(prefill.prompts), copies)
     own = separate(logits, request.processors)[0]

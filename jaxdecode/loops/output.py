@@ -1,7 +1,6 @@
 """What a sampling loop has produced so far."""
 
 import dataclasses
-import enum
 from typing import TypeVar
 
 import jax
@@ -10,19 +9,9 @@ from jaxtyping import Array, Bool, Float32, Int32
 
 from jaxdecode._core.indexing import set_in_rows
 from jaxdecode._core.pytrees import pytree
-from jaxdecode._core.stopping import is_eos
+from jaxdecode._core.stopping import FinishReason, first_reason, is_eos
 
 Output = TypeVar("Output", bound="Generation")
-
-
-class FinishReason(enum.IntEnum):
-    """Why a row stopped."""
-
-    RUNNING = 0
-    EOS = 1
-    LENGTH = 2
-    INVALID = 3
-    STOP = 4
 
 
 @pytree
@@ -39,7 +28,8 @@ class Generation:
       top_tokens: with `top_n`, the most likely tokens at each place, best first, padded with -1.
       top_values: their log-probabilities, raw or filtered as `logprobs` are, and else -inf.
       kept: with `max_kept`, the tokens that each was drawn from, best first, padded with -1.
-      overflow: with `max_kept`, whether there were more, so that `kept` holds only the best.
+      overflow: with `max_kept`, whether there were more. Such a list ends in -2, and for it `score`
+        applies the filters again.
       kept_bitmask: if asked for, all the tokens that each was drawn from, packed as in `process`.
     """
 
@@ -69,7 +59,7 @@ def start(
 ) -> Generation:
     """A generation with no tokens yet. `details` are its further fields."""
     shape = (len(prompts), max_new_tokens)
-    reason = _first_reason(
+    reason = first_reason(
         (FinishReason.INVALID, (prompts < 0).all(1) | (budget < 0)),
         (FinishReason.LENGTH, budget == 0),
     )
@@ -130,7 +120,7 @@ def append(
     offsets = jnp.indices(tokens.shape, jnp.int32)[1]
     places = jnp.where(used, output.lengths[:, None] + offsets, output.tokens.shape[1])
     lengths = output.lengths + used.sum(1, dtype=jnp.int32)
-    reason = _first_reason(
+    reason = first_reason(
         (FinishReason.EOS, is_eos(tokens, eos).any(1)),
         (FinishReason.STOP, stops),
         (FinishReason.LENGTH, lengths >= budget),
@@ -143,10 +133,3 @@ def append(
         finish_reason=jnp.where(output.done, output.finish_reason, reason),
         target_calls=output.target_calls + (~output.done & (output.lengths > 0)).astype(jnp.int32),
     )
-
-
-def _first_reason(*cases: tuple[FinishReason, Bool[Array, " batch"]]) -> Int32[Array, " batch"]:
-    reason = jnp.int32(FinishReason.RUNNING.value)
-    for candidate, applies in reversed(cases):
-        reason = jnp.where(applies, candidate.value, reason)
-    return reason

@@ -13,7 +13,7 @@ from jaxdecode._core.arguments import as_int32, check_count
 from jaxdecode._core.mesh import program
 from jaxdecode._core.prompts import Prompts
 from jaxdecode._core.pytrees import replace
-from jaxdecode.contract.door import CHAIN_METHODS, TREE_METHODS, as_runner
+from jaxdecode.contract.door import CHAIN_METHODS, TREE_METHODS, as_runner, own_eos
 from jaxdecode.contract.guidance import guided
 from jaxdecode.contract.protocols import SpeculativeModel, TreeModel
 from jaxdecode.contract.runner import Prefill, Runner, read_tree
@@ -32,6 +32,7 @@ from jaxdecode.loops.speculative_step import (
     SpeculativeState,
     advance,
     next_drafts,
+    up_to_date,
 )
 from jaxdecode.loops.target_pass import Options
 from jaxdecode.processors.pipeline import as_bitmask
@@ -100,7 +101,7 @@ def speculative_generate(
     request = Request.of(
         key,
         params,
-        eos=eos,
+        eos=own_eos(model, eos),
         budget=budget,
         processors=processors,
         max_new_tokens=max_new_tokens,
@@ -149,7 +150,7 @@ def speculative_init(
     request = Request.of(
         key,
         params,
-        eos=eos,
+        eos=own_eos(model, eos),
         budget=budget,
         processors=processors,
         max_new_tokens=max_new_tokens,
@@ -274,6 +275,7 @@ def start(
             f"{request.max_new_tokens} and {extra} places for drafts "
             f"are too long for a model that reads at most {min(limits)} tokens. Shorten one."
         )
+    runner.check_drop(prefill)
     target, first, hidden = generate.start_with_hidden(runner, prefill, request, bitmask)
     if isinstance(drafter, EagleDrafter):
         prompts = each_sample(runner.decoder_prompts(aligned(prefill)))
@@ -304,7 +306,8 @@ def step(
     bitmask: Any = None,
 ) -> tuple[SpeculativeState, GenerateInfo]:
     """`speculative_step`, on checked arguments."""
-    after = advance(runner, drafter, state, proposal or next_drafts(drafter, state), bitmask)
+    proposal = next_drafts(drafter, state) if proposal is None else up_to_date(proposal, state)
+    after = advance(runner, drafter, state, proposal, bitmask)
     tokens, logprobs = outputs.since(
         after.output, state.output.lengths, state._drafted.shape[1] + 1
     )

@@ -97,6 +97,7 @@ class Proposal:
 
     tokens: Int32[Array, "batch positions"]
     parents: Int32[Array, "batch positions"]
+    _lengths: Int32[Array, " batch"]  # Of the outputs that it was drafted after.
     _depths: Int32[Array, "batch positions"]
     _logits: Float[Array, "batch drafted vocab"] | None
     _chances: Float32[Array, "batch drafted"] | None
@@ -169,6 +170,19 @@ def propose(drafter: Drafter, state: SpeculativeState, length: Int32[Array, ""])
     if state._options.always_verify or state._tree is not None:
         return proposal
     return dataclasses.replace(proposal, _size=(proposal.tokens[:, 1] >= 0).any().astype(jnp.int32))
+
+
+def up_to_date(proposal: Proposal, state: SpeculativeState) -> Proposal:
+    """A row that has moved on since a caller's proposal was made takes a step with no drafts."""
+    output = state._target.output
+    if len(proposal.tokens) != len(output.lengths):
+        raise ValueError(
+            f"proposal has {len(proposal.tokens)} rows, and this step has {len(output.lengths)}."
+        )
+    newest = outputs.newest(output)
+    is_current = (proposal._lengths == output.lengths) & (proposal.tokens[:, 0] == newest)
+    tokens = jnp.where(is_current[:, None], proposal.tokens, -1).at[:, 0].set(newest)
+    return dataclasses.replace(proposal, tokens=tokens)
 
 
 def advance(
@@ -319,6 +333,7 @@ def _as_proposal(
     return Proposal(
         tokens=tokens.at[:, 0].set(outputs.newest(state._target.output)),
         parents=parents,
+        _lengths=asked.lengths,
         _depths=depths,
         _logits=draft.logits,
         _chances=None,

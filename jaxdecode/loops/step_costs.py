@@ -46,6 +46,7 @@ def measure_step_costs(
         params,
         max_new_tokens=room,
         drafts=max_drafts,
+        eos=[],
         inputs=inputs,
     )
     # A policy's step can be plain or wide, and here a wide one is wide even if it has no drafts.

@@ -19,7 +19,7 @@ from jaxdecode._core.arguments import check_count, to_device
 from jaxdecode._core.memory import compile_if_it_fits
 from jaxdecode._core.mesh import program, spans_processes
 from jaxdecode._core.prompts import Prompts
-from jaxdecode.contract.door import as_runner
+from jaxdecode.contract.door import as_runner, own_eos
 from jaxdecode.contract.protocols import Model
 from jaxdecode.contract.runner import Prefill, Runner
 from jaxdecode.drafters.interface import Drafter, tree_of
@@ -114,7 +114,7 @@ def stream(
     request = Request.of(
         key,
         params,
-        eos=eos,
+        eos=own_eos(model, eos),
         budget=budget,
         processors=processors,
         max_new_tokens=max_new_tokens,

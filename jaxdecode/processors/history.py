@@ -3,7 +3,7 @@
 import dataclasses
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Int16, Int32
+from jaxtyping import Array, ArrayLike, Bool, Int16, Int32
 
 from jaxdecode._core.arguments import as_int32, check_count, jitted
 from jaxdecode._core.prompts import Prompts, as_prompts, pad_on_the_right
@@ -12,6 +12,7 @@ from jaxdecode.reductions import BLOCK, Columns
 from jaxdecode.trees.tree import Tree, tree_per_request, with_batch_axis
 
 _MOST_COUNTED = 2**15 - 2
+_OUT_OF_ROOM = 2**30  # The length of a row that was given more tokens than it can hold.
 
 
 @pytree
@@ -81,7 +82,9 @@ class History:
 def history_init(
     prompts: Prompts, max_new_tokens: int, *, vocab_size: int | None = None
 ) -> History:
-    """A history of these prompts, with room for so many more tokens. Later ones are dropped.
+    """A history of these prompts, with room for so many more tokens.
+
+    A row that is given more is invalid for any processor that would need them.
 
     Args:
       prompts: a list of token lists, or an array `[batch, length]` padded with -1 on either side.
@@ -97,6 +100,11 @@ def history_init(
     room = check_count("max_new_tokens", max_new_tokens, 0)
     vocab = None if vocab_size is None else check_count("vocab_size", vocab_size, 1)
     return _init(as_prompts(prompts), room, vocab if room <= _MOST_COUNTED else None)
+
+
+def has_every_token(history: History) -> Bool[Array, "*batch"]:
+    """False for a row that has run out of room."""
+    return history.lengths < _OUT_OF_ROOM
 
 
 def count_tokens(history: History, width: int) -> Int32[Array, "batch width"]:
@@ -124,7 +132,8 @@ def _init(prompts: Int32[Array, "batch length"], room: int, vocab: int | None) -
 def _append(history: History, new: Int32[Array, "*batch new"]) -> History:
     *rows, offsets = jnp.indices(new.shape, jnp.int32)
     size, places = history.tokens.shape[-1], history.lengths[..., None] + offsets
-    used = (jnp.cumsum(new < 0, -1, jnp.int32) == 0) & (places < size)
+    used = jnp.cumsum(new < 0, -1, jnp.int32) == 0
+    lengths = history.lengths + used.sum(-1, dtype=jnp.int32)
     counts, touched = history._counts, history._touched
     if counts is not None and touched is not None:
         columns = jnp.where(used, new, counts.shape[-1])
@@ -135,7 +144,7 @@ def _append(history: History, new: Int32[Array, "*batch new"]) -> History:
     return dataclasses.replace(
         history,
         tokens=history.tokens.at[*rows, jnp.where(used, places, size)].set(new, mode="drop"),
-        lengths=history.lengths + used.sum(-1, dtype=jnp.int32),
+        lengths=jnp.where(lengths > size, _OUT_OF_ROOM, lengths),
         _counts=counts,
         _touched=touched,
     )

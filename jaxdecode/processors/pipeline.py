@@ -15,7 +15,7 @@ from jaxdecode._core.pytrees import pytree, replace
 from jaxdecode._core.sharding import over_devices
 from jaxdecode.processors.bias import LogitBias
 from jaxdecode.processors.guidance import Guidance, guide
-from jaxdecode.processors.history import History
+from jaxdecode.processors.history import History, has_every_token
 from jaxdecode.processors.matching import completions
 from jaxdecode.processors.penalties import Penalties
 from jaxdecode.processors.processor import (
@@ -26,7 +26,7 @@ from jaxdecode.processors.processor import (
     is_ban,
     needs_history,
 )
-from jaxdecode.processors.settings import Logits
+from jaxdecode.processors.settings import Logits, or_invalid
 from jaxdecode.reductions import AxisName, Biases, Columns, Edits, Strengths, mask
 
 
@@ -87,7 +87,7 @@ class Pipeline:
                         f"got {jnp.shape(result)}."
                     )
                 logits = result.astype(jnp.float32)
-            return logits
+            return or_invalid(logits, has_every_token(history))
 
         if processors:
             logits = _map_rows(run, logits, self.history or _no_history(len(logits)))
@@ -162,13 +162,19 @@ class Pipeline:
             raise ValueError(
                 f"negative_logits must be shaped like the logits, got {negative.shape}."
             )
-        for processor in (each for each in self.processors if type(each) in BUILT_IN):
-            for name, value in vars(processor).items():
-                if value is not None and len(value) not in (1, batch[0]):
-                    raise ValueError(
-                        f"{type(processor).__name__} has {len(value)} values of {name}, but the "
-                        f"batch has {batch[0]} requests."
-                    )
+        if self.processors:
+            check_batch(self.processors, batch[0])
+
+
+def check_batch(processors: tuple[Any, ...], batch: int) -> None:
+    """Requires each setting to be shared, or to have a value for each request."""
+    for processor in (each for each in processors if type(each) in BUILT_IN):
+        for name, value in vars(processor).items():
+            if value is not None and len(value) not in (1, batch):
+                raise ValueError(
+                    f"{type(processor).__name__} has {len(value)} values of {name}, but the "
+                    f"batch has {batch} requests."
+                )
 
 
 def process(
@@ -255,12 +261,15 @@ def _clear_banned(
 ) -> Int32[Array, "batch words"]:
     for each in bans:
         bitmask = each._banned(history).in_bitmask(bitmask)
-    return bitmask
+    return jnp.where(has_every_token(history)[:, None], bitmask, 0)
 
 
 def _find_biases(bias: LogitBias, vocab: int, _: Array, history: History) -> Biases:
     tokens = completions(history, bias.sequences)
     values = jnp.broadcast_to(bias.values, tokens.shape)
+    if needs_history(bias):  # A NaN for token 0 makes a row invalid.
+        is_known = has_every_token(history)[:, None]
+        tokens, values = jnp.where(is_known, tokens, 0), jnp.where(is_known, values, jnp.nan)
     return jax.vmap(functools.partial(Biases.of, vocab=vocab))(tokens, values)
 
 

@@ -11,15 +11,14 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 from jaxdecode._core.arguments import as_int32, spread
-from jaxdecode._core.indexing import set_in_rows
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode._core.sharding import over_devices
 from jaxdecode.processors.pipeline import as_bitmask
-from jaxdecode.reductions import AxisName, Columns, Implementation, mask
+from jaxdecode.reductions import AxisName, Implementation, mask
 from jaxdecode.sampling.batch import VocabOptions, flatten
 from jaxdecode.sampling.filtered import Filtered
-from jaxdecode.sampling.kept import pack
-from jaxdecode.sampling.params import SamplingParams, params_or_default
+from jaxdecode.sampling.kept import OVERFLOWED, among_listed, only_temperature, pack
+from jaxdecode.sampling.params import SamplingParams, has_filters, params_or_default
 
 # A chunk has at most so many logits, and is at most so small a share of the whole.
 MOST_LOGITS, FEWEST_CHUNKS = 2**26, 16
@@ -28,10 +27,16 @@ _FEWEST_ROWS = 32  # Each chunk reads the whole output matrix, which fewer rows 
 
 @pytree
 class Targets:
-    """The tokens to score, and the distribution that each is scored under. See `score`."""
+    """The tokens to score, and the distribution that each is scored under. See `score`.
+
+    Attributes:
+      params: with kept sets, only the temperature.
+      filters: with `kept`, what finds a set again if its list overflowed.
+    """
 
     tokens: Int32[Array, "*batch"]
     params: SamplingParams
+    filters: SamplingParams | None
     kept: Int32[Array, "*batch max_kept"] | None
     kept_bitmask: Int32[Array, "*batch words"] | None
     vocab_size: int | None = static()
@@ -49,7 +54,8 @@ class Targets:
     ) -> "Targets":
         """Checks a caller's arguments."""
         params, kept_bitmask = params_or_default(params), as_bitmask(kept_bitmask)
-        kept = None if kept is None else as_int32("kept", kept, -1)
+        kept = None if kept is None else as_int32("kept", kept, OVERFLOWED)
+        filters = None if kept is None else params
         if kept is not None and kept_bitmask is not None:
             raise ValueError("Pass kept or kept_bitmask, and not both.")
         for name, sets in {"kept": kept, "kept_bitmask": kept_bitmask}.items():
@@ -60,20 +66,13 @@ class Targets:
                     f"{name} must have the tokens' shape {tokens.shape} and one more axis, "
                     f"got {sets.shape}."
                 )
-            if params.xtc_probability is not None:
-                raise ValueError(
-                    f"{name} cannot stand for XTC, which reweights tokens. Leave it out."
-                )
-            params = SamplingParams(temperature=params.temperature)  # The sets stand for filters.
-        return cls(tokens, params, kept, kept_bitmask, vocab_size, implementation)
+            params = only_temperature(params, name)
+        return cls(tokens, params, filters, kept, kept_bitmask, vocab_size, implementation)
 
     @property
     def drops_tokens(self) -> bool:
         """Whether anything but a temperature shapes the distribution."""
-        filters = [
-            each for name, each in vars(self.params).items() if name not in ("temperature", "joint")
-        ]
-        return any(each is not None for each in [*filters, self.kept, self.kept_bitmask])
+        return has_filters(self.params) or self.kept is not None or self.kept_bitmask is not None
 
     def flat(self) -> "Targets":
         """The same with one batch axis, and with a value of each setting for every row."""
@@ -89,6 +88,7 @@ class Targets:
             self,
             tokens=self.tokens.reshape(rows),
             params=jax.tree.map_with_path(each_row, self.params),
+            filters=jax.tree.map_with_path(each_row, self.filters),
             kept=merged(self.kept),
             kept_bitmask=merged(self.kept_bitmask),
         )
@@ -113,12 +113,13 @@ class RowScores(NamedTuple):
 
 
 def score_in_chunks(
-    head: Callable[[Array], Float[Array, "chunk vocab"]],
-    hidden: Float[Array, "rows width"],
-    targets: Targets,
+    head: Callable[[Any], Float[Array, "chunk vocab"]], hidden: Any, targets: Targets
 ) -> RowScores:
-    """Scores flat targets under `head(hidden)`. The gradient computes each chunk's logits again."""
-    rows, vocab = len(hidden), jax.eval_shape(head, hidden).shape[1]
+    """Scores flat targets under `head(hidden)`. The gradient computes each chunk's logits again.
+
+    `hidden` is a pytree of arrays `[rows, width]`.
+    """
+    rows, vocab = len(targets.tokens), jax.eval_shape(head, hidden).shape[1]
     size = min(MOST_LOGITS // vocab, max(rows // FEWEST_CHUNKS, _FEWEST_ROWS))
     chunks = max(-(-rows // max(size, 1)), 1)
     size = 8 * math.ceil(rows / chunks / 8) if chunks > 1 else rows
@@ -134,10 +135,11 @@ def score_in_chunks(
         )
 
     @jax.checkpoint
-    def score_chunk(chunk: tuple[Array, Targets]) -> RowScores:
+    def score_chunk(chunk: tuple[Any, Targets]) -> RowScores:
         hidden, targets = chunk
         # Padding may hold NaN, which a gradient of 0 would not cancel.
-        return _score_rows(head(jnp.where(targets.tokens[:, None] == -1, 0, hidden)), targets)
+        hidden = jax.tree.map(lambda x: jnp.where(targets.tokens[:, None] == -1, 0, x), hidden)
+        return _score_rows(head(hidden), targets)
 
     results = lax.map(score_chunk, jax.tree.map(cut, (hidden, targets)))
     return jax.tree.map(lambda array: lax.collapse(array.swapaxes(0, 1), 0, 2)[:rows], results)
@@ -149,7 +151,7 @@ def _score_rows(
 ) -> RowScores:
     options = VocabOptions(targets.vocab_size, targets.implementation, axis_name)
     columns, token = options.columns(logits), targets.tokens[:, None]
-    logits = _among_kept(logits, targets, columns)
+    logits = _among_kept(logits, targets, options)
     filtered = Filtered.of(flatten(logits, targets.params, options)[0], targets.implementation)
     value = filtered.or_nan(
         jnp.where((token >= 0) & (token < columns.vocab), filtered.score(token), jnp.nan)
@@ -169,20 +171,18 @@ def _score_rows(
 
 
 def _among_kept(
-    logits: Float[Array, "rows width"], targets: Targets, columns: Columns
+    logits: Float[Array, "rows width"], targets: Targets, options: VocabOptions
 ) -> Float[Array, "rows width"]:
     """-inf for all but the given kept set and the scored token."""
     if targets.kept is not None:
-        places = columns.local(targets.kept)
-        is_kept = set_in_rows(jnp.zeros_like(logits, bool), places, jnp.ones_like(places, bool))
-        masked = jnp.where(is_kept, logits, -jnp.inf)
-    elif targets.kept_bitmask is not None:
-        if (words := targets.kept_bitmask.shape[1]) != -(-columns.vocab // 32):
-            raise ValueError(
-                f"kept_bitmask has {words} words of 32 tokens, and there are {columns.vocab}. "
-                "Pass the vocab_size that it was drawn with, and a list of ids as kept."
-            )
-        masked = mask(logits, targets.kept_bitmask, columns)
-    else:
+        return among_listed(logits, targets.kept, targets.tokens, targets.filters, options)
+    if targets.kept_bitmask is None:
         return logits
+    columns = options.columns(logits)
+    if (words := targets.kept_bitmask.shape[1]) != -(-columns.vocab // 32):
+        raise ValueError(
+            f"kept_bitmask has {words} words of 32 tokens, and there are {columns.vocab}. "
+            "Pass the vocab_size that it was drawn with, and a list of ids as kept."
+        )
+    masked = mask(logits, targets.kept_bitmask, columns)
     return jnp.where(columns.tokens(logits.shape) == targets.tokens[:, None], logits, masked)

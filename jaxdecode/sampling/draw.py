@@ -28,7 +28,8 @@ class Sample:
       logprob: its log-probability after the temperature and the filters.
       raw_logprob: its log-probability under `softmax(logits)`, with no processor or bitmask.
       kept: with `max_kept`, the tokens that it was drawn from, best first, padded with -1.
-      overflow: with `max_kept`, whether there were more, so that `kept` holds only the best.
+      overflow: with `max_kept`, whether there were more. Such a list ends in -2, and for it
+        `logprobs` applies the filters again.
       kept_bitmask: if asked for, all the tokens that it was drawn from, packed as in `process`.
     """
 

@@ -8,11 +8,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxdecode import reductions
+from jaxdecode._core.indexing import set_in_rows
 from jaxdecode._core.sharding import over_devices
 from jaxdecode.reductions import AxisName, Columns, Implementation
 from jaxdecode.sampling.batch import VocabOptions, flatten
 from jaxdecode.sampling.filtered import Filtered
-from jaxdecode.sampling.params import SamplingParams
+from jaxdecode.sampling.params import SamplingParams, has_filters, params_or_default
+
+OVERFLOWED = -2  # Ends a list that had no room for all the kept tokens.
 
 
 class KeptSets(NamedTuple):
@@ -43,6 +46,8 @@ class KeptSets(NamedTuple):
         kept = jnp.where(filtered.keeps(batch.columns.take(batch.scores, best), best), best, -1)
         kept = jnp.pad(kept, ((0, 0), (0, max_kept + 1 - kept.shape[1])), constant_values=-1)
         kept, overflow = kept[:, :-1], kept[:, -1] >= 0
+        is_last = jnp.arange(max_kept, dtype=jnp.int32)[None] == max_kept - 1
+        kept = jnp.where(overflow[:, None] & is_last, OVERFLOWED, kept)
         return cls(kept.reshape(*shape, max_kept), overflow.reshape(shape), bitmask)
 
 
@@ -61,6 +66,37 @@ def kept_sets(
     return KeptSets.of(
         Filtered.of(batch, implementation), shape, max_kept, as_bitmask, implementation
     )
+
+
+def only_temperature(params: SamplingParams | None, name: str) -> SamplingParams:
+    """What is left to apply once the kept sets of the argument `name` stand for the filters."""
+    if (params := params_or_default(params)).xtc_probability is not None:
+        raise ValueError(f"{name} cannot stand for XTC, which reweights tokens. Leave it out.")
+    return SamplingParams(temperature=params.temperature)
+
+
+def among_listed(
+    logits: Float[Array, "*batch width"],
+    kept: Int32[Array, "*batch max_kept"],
+    tokens: Int32[Array, "*batch"],
+    params: SamplingParams | None,
+    vocab_options: VocabOptions,
+) -> Float[Array, "*batch width"]:
+    """-inf for all but the listed tokens and the scored one.
+
+    Where a list overflowed, the filters find the rest of the set again. With no filters to do so,
+    the row is NaN, so that a part of a set never passes for the whole.
+    """
+    columns, rows = vocab_options.columns(logits), logits.reshape(-1, logits.shape[-1])
+    listed = jnp.concatenate([kept, tokens[..., None]], axis=-1).reshape(len(rows), -1)
+    places, overflowed = columns.local(listed), (listed[:, :-1] < -1).any(1, keepdims=True)
+    is_kept = set_in_rows(jnp.zeros_like(rows, bool), places, jnp.ones_like(places, bool))
+    if has_filters(params_or_default(params)):
+        batch, _ = flatten(lax.stop_gradient(logits), params, vocab_options)
+        filtered = Filtered.of(batch, vocab_options.implementation)
+        is_kept |= overflowed & filtered.keeps(batch.scores, filtered.tokens)
+        overflowed &= ~filtered.is_valid
+    return jnp.where(overflowed, jnp.nan, jnp.where(is_kept, rows, -jnp.inf)).reshape(logits.shape)
 
 
 def pack(flags: Bool[Array, "rows width"], columns: Columns) -> Int32[Array, "rows words"]:

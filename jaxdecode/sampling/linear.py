@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 
 from jaxdecode._core.arguments import as_int32
 from jaxdecode._core.mesh import placement, program
-from jaxdecode._core.pytrees import pytree
+from jaxdecode._core.pytrees import pytree, replace
 from jaxdecode.reductions import Edits, Implementation, vary_like
 from jaxdecode.sampling.chunks import (
     FEWEST_CHUNKS,
@@ -53,8 +53,8 @@ def linear_logprobs(
 ) -> LinearLogprobs:
     """`logprobs` and `entropy` of `hidden @ weight.T`, without ever holding all those logits.
 
-    It has reverse-mode gradients for `hidden` and `weight`, which hold the kept set fixed. The
-    logits are float32, whatever the dtype of the two.
+    It has reverse-mode gradients for `hidden`, `weight` and the temperature, which hold the kept
+    set fixed. The logits are float32, whatever the dtype of the two.
 
     Args:
       hidden: the last hidden states.
@@ -119,7 +119,7 @@ def _forward_and_residuals(hidden: Array, weight: Array, targets: Targets) -> An
     return scores[:2], (hidden, weight, targets, scores)
 
 
-def _backward(residuals: Any, cotangents: tuple[Array, Array]) -> tuple[Array, Array, None]:
+def _backward(residuals: Any, cotangents: tuple[Array, Array]) -> tuple[Array, Array, Targets]:
     hidden, weight, targets, scores = residuals
     counts = (targets.tokens != -1) & jnp.isfinite(scores.best_logit) & ~jnp.isnan(scores.entropy)
     hidden = jnp.where(counts[:, None], hidden, 0)
@@ -145,7 +145,13 @@ def _backward(residuals: Any, cotangents: tuple[Array, Array]) -> tuple[Array, A
     zeros = jnp.zeros_like(hidden, jnp.float32), jnp.zeros_like(weight)
     blocks = jnp.int32(-(-len(weight) // size))
     for_hidden, for_weight = lax.fori_loop(jnp.int32(0), blocks, add_block, zeros)
-    return for_hidden.astype(hidden.dtype), for_weight, None
+    for_targets = jax.tree.map(lambda _: None, targets)
+    if (temperature := targets.params.temperature) is not None:
+        # Dividing the logits by the temperature is dividing the hidden states by it.
+        slope = -(for_hidden * hidden.astype(jnp.float32)).sum(1)
+        slope = jnp.where(temperature > 0, slope / temperature, 0)
+        for_targets = replace(for_targets, params=replace(for_targets.params, temperature=slope))
+    return for_hidden.astype(hidden.dtype), for_weight, for_targets
 
 
 def _logit_gradient(

@@ -106,3 +106,9 @@ def params_or_default(params: SamplingParams | None, name: str = "params") -> Sa
     if params is not None and not isinstance(params, SamplingParams):
         raise TypeError(f"{name} must be a jd.SamplingParams or None, got {type(params).__name__}.")
     return params or SamplingParams()
+
+
+def has_filters(params: SamplingParams) -> bool:
+    """Whether anything but a temperature is compiled in."""
+    others = (each for name, each in vars(params).items() if name not in ("temperature", "joint"))
+    return any(each is not None for each in others)

@@ -7,10 +7,11 @@ from jaxdecode import reductions
 from jaxdecode._core.arguments import as_int32, check_count
 from jaxdecode._core.pytrees import pytree
 from jaxdecode._core.sharding import over_devices
-from jaxdecode.reductions import AxisName, Implementation, Rows
+from jaxdecode.reductions import AxisName, Implementation
 from jaxdecode.sampling.batch import VocabOptions, flatten
 from jaxdecode.sampling.filtered import Filtered, with_gradient_of
-from jaxdecode.sampling.params import SamplingParams, params_or_default
+from jaxdecode.sampling.kept import among_listed, only_temperature
+from jaxdecode.sampling.params import SamplingParams
 
 
 @pytree
@@ -73,7 +74,8 @@ def logprobs(
         draws from, and gradients hold its kept set fixed.
       top_n: how many of the most likely tokens to report. Static.
       kept: distinct ids padded with -1, such as `Sample.kept`. The distribution is then over these
-        and the scored token, at the temperature of `params`, whose filters are not applied again.
+        and the scored token, at the temperature of `params`. Its filters are applied only where a
+        list overflowed. If it has none, such a row is NaN.
       vocab_size: columns from here on are padding. Static.
       implementation: forces a back end. Static.
       axis_name: the mesh axis that the vocabulary is split over, if JAX cannot tell. Static.
@@ -105,17 +107,16 @@ def _logprobs(
     if tokens.shape != shape:
         raise ValueError(f"tokens must have one id per row, shape {shape}, got {tokens.shape}.")
     column = tokens.reshape(-1, 1)
-    if kept is None:
-        filtered = Filtered.of(flatten(logits, params, vocab_options)[0], implementation)
-        value = filtered.score(column)
-        _, best = reductions.top_k(filtered.batch, top_n, implementation)
-        best_values = filtered.score(best)
-    else:
-        ids = _with_token(kept, tokens, top_n, raw.vocab)
-        filtered = _among(ids, raw, params, shape)
-        _, places = reductions.top_k(filtered.batch, top_n, "xla")
-        value, best_values = filtered.score(jnp.zeros_like(column)), filtered.score(places)
-        best = jnp.take_along_axis(ids, places, axis=1)
+    if kept is not None:
+        if not kept.ndim or kept.shape[:-1] != tokens.shape:
+            raise ValueError(
+                f"kept must have the shape of tokens and one more axis, got {kept.shape}."
+            )
+        filters, params = params, only_temperature(params, "kept")
+        logits = among_listed(logits, kept, tokens, filters, vocab_options)
+    filtered = Filtered.of(flatten(logits, params, vocab_options)[0], implementation)
+    _, best = reductions.top_k(filtered.batch, top_n, implementation)
+    value, best_values = filtered.score(column), filtered.score(best)
     scored = filtered.is_valid & (column >= 0) & (column < raw.vocab)
     is_token = columns.tokens(raw.scores.shape) < raw.vocab
     larger = columns.sum(is_token & (raw.scores > columns.take(raw.scores, column)))
@@ -125,30 +126,3 @@ def _logprobs(
         top_tokens=jnp.where(best_values > -jnp.inf, best, -1).reshape(*shape, top_n),
         top_values=filtered.or_nan(best_values).reshape(*shape, top_n),
     )
-
-
-def _with_token(
-    kept: Int32[Array, "*batch some"], tokens: Int32[Array, "*batch"], least: int, vocab: int
-) -> Int32[Array, "rows more"]:
-    """Each row's token, and then the other kept ones, padded to at least `least` ids."""
-    if not kept.ndim or kept.shape[:-1] != tokens.shape:
-        raise ValueError(f"kept must have the shape of tokens and one more axis, got {kept.shape}.")
-    ids = jnp.concatenate([tokens[..., None], jnp.where(kept == tokens[..., None], -1, kept)], -1)
-    ids = jnp.where(ids < vocab, ids, -1).reshape(-1, ids.shape[-1])
-    return jnp.pad(ids, ((0, 0), (0, max(least - ids.shape[1], 0))), constant_values=-1)
-
-
-def _among(
-    ids: Int32[Array, "rows some"], raw: Rows, params: SamplingParams | None, shape: tuple[int, ...]
-) -> Filtered:
-    """The distribution over these ids alone, which reads no other logit."""
-    params = params_or_default(params)
-    if params.xtc_probability is not None:
-        raise ValueError("kept cannot stand for XTC, which reweights tokens. Leave kept out.")
-    logits = jnp.where(ids >= 0, raw.columns.take(raw.scores, ids), -jnp.inf)
-    logits, unfiltered = (
-        logits.reshape(*shape, ids.shape[1]),
-        SamplingParams(temperature=params.temperature),
-    )
-    on_xla = VocabOptions(vocab_size=None, implementation="xla", axis_name=None)
-    return Filtered.of(flatten(logits, unfiltered, on_xla)[0], "xla")

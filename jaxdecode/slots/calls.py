@@ -26,6 +26,7 @@ from jaxdecode.slots import programs
 from jaxdecode.slots.loop import Loop
 from jaxdecode.slots.programs import Slots
 from jaxdecode.slots.settings import Settings
+from jaxdecode.slots.versions import UNKNOWN, version_of
 from jaxdecode.speculative.chain import Method
 from jaxdecode.trees.tree import Tree
 
@@ -88,7 +89,7 @@ def slots_init(
     runner, drafter = loop.check(model, drafter)
     tree, inputs = None if drafter is None else tree_of(drafter), as_inputs(inputs, 1)
     defaults = Settings.defaults(
-        params, eos, processors, tree, inputs, has_beams=num_beams is not None
+        model, params, eos, processors, tree, inputs, has_beams=num_beams is not None
     )
     slots = programs.init(runner, drafter, defaults, loop, check_count("num_slots", num_slots, 1))
     if options is not None and options.policy is None:
@@ -114,7 +115,7 @@ def slots_admit(
     drafter: Drafter | None = None,
     bitmask: ArrayLike | None = None,
     inputs: Any = None,
-    resume: bool = False,
+    resume: bool | ArrayLike | Sequence[int] = False,
 ) -> tuple[Slots, Any]:
     """Reads a prompt into a slot, in place of all that it held, and takes the first token.
 
@@ -129,15 +130,17 @@ def slots_admit(
       slot: which one, or a list.
       prompt: a list of tokens, or an array padded with -1. For a list of slots, one for each.
       params: settings that it leaves at `None` are the slots' own.
-      eos: an id or a list of ids.
+      eos: an id or a list of ids, if not the slots' own.
       budget: the most tokens to emit, if below `max_new_tokens`.
       processors: each takes the place of the slots' own of its kind.
       tree: a tree that fits within the drafter's.
       drafter: the slots' drafter, if they have one.
       bitmask: for the first token, as in `process`.
       inputs: as in the loops, with a first axis for the requests.
-      resume: `prompt` follows the slot's last prompt and its output, released or not, as in a chat.
-        The result is as if all of it were the prompt, so all of it must fit `max_prompt_length`.
+      resume: the slot's number in `slots.conversations`, or a list of them. `prompt` then follows
+        that conversation's last prompt and output, released or not, as in a chat. The result is as
+        if all of it were the prompt, so all of it must fit `max_prompt_length`. It is refused if
+        another conversation has taken the slot. `True` serves while the slot has had no other.
 
     Returns:
       The slots, and the loop's info, which for one slot has no batch axis.
@@ -157,8 +160,10 @@ def slots_admit(
         raise ValueError(
             f"prompt must hold one prompt for each of {chosen.size} slots, got {len(prompts)}."
         )
-    if resume:
-        _check_room(slots, chosen, prompts)
+    version, conversations = version_of(runner), _as_conversations(resume, chosen)
+    reuses_cache = conversations is not None and _check_resume(
+        slots, chosen, prompts, conversations, version.number
+    )
     settings = slots._defaults.for_requests(
         chosen.size, params, eos=eos, budget=budget, processors=processors, tree=tree, inputs=inputs
     )
@@ -171,7 +176,9 @@ def slots_admit(
         prompts=prompts,
         settings=settings,
         bitmask=as_bitmask(bitmask),
-        resume=resume,
+        resume=conversations,
+        reuses_cache=reuses_cache,
+        version=version.on_device,
     )
     return replace(after, _defaults=slots._defaults), info
 
@@ -215,6 +222,7 @@ def slots_step(
         bitmask=as_bitmask(bitmask),
         example_inputs=slots._defaults.inputs,
         steps=steps,
+        version=version_of(runner).on_device,
     )
     return replace(after, _defaults=slots._defaults), info
 
@@ -224,7 +232,7 @@ def slots_propose(
 ) -> Proposal:
     """The drafts of the next `slots_step`, for a caller that must see them to mask them.
 
-    It does not consume `slots`. Pass the result to `slots_step`, before any other call on them.
+    It does not consume `slots`. A request that is admitted or stepped meanwhile gets no drafts.
     """
     if _check(slots)._loop.speculation is None:
         raise ValueError("slots_propose is for slots that speculate. Give slots_init a drafter=.")
@@ -281,19 +289,41 @@ def _as_rounded_prompts(prompts: Any, most: int) -> Int32[Array, "some width"]:
     return pad_to(as_prompts(prompts), (len(prompts), width))
 
 
-def _check_room(
-    slots: Slots, chosen: Int32[Array, "..."], prompts: Int32[Array, "some width"]
-) -> None:
-    """Refuses a conversation that has grown too long, while the slots are still whole."""
-    lengths, most = programs.resumed_lengths(slots, chosen, prompts), slots._loop.max_prompt_length
-    if (
-        not isinstance(lengths, jax.core.Tracer)
-        and (length := jax.device_get(lengths).max()) > most
-    ):
+def _as_conversations(resume: Any, chosen: Int32[Array, "..."]) -> Int32[Array, "..."] | None:
+    if isinstance(resume, bool | np.bool_):
+        return as_int32("resume", np.full(chosen.shape, programs.ONLY_ONE)) if resume else None
+    if (numbers := as_int32("resume", resume, 0)).shape != chosen.shape:
+        raise ValueError(f"resume must have a number for each slot, got shape {numbers.shape}.")
+    return numbers
+
+
+def _check_resume(
+    slots: Slots,
+    chosen: Int32[Array, "..."],
+    prompts: Int32[Array, "some width"],
+    conversations: Int32[Array, "..."],
+    version: int,
+) -> bool:
+    """Refuses what cannot resume, while the slots are still whole. Says if their caches serve."""
+    found, most = (
+        programs.resumed(slots, chosen, prompts, conversations),
+        slots._loop.max_prompt_length,
+    )
+    if isinstance(found.lengths, jax.core.Tracer):
+        return False
+    found = jax.device_get(found)
+    if not found.is_own.all():
+        slot = jax.device_get(chosen).ravel()[found.is_own.argmin()]
         raise ValueError(
-            f"With resume=True the conversation has {length} tokens, "
-            f"but max_prompt_length is {most}."
+            f"Slot {slot} has been used by another conversation. To resume the one that it holds, "
+            "pass resume= its number from slots.conversations. To go on with one that it has "
+            "lost, admit all of that as the prompt."
         )
+    if (length := found.lengths.max()) > most:
+        raise ValueError(
+            f"With resume= the conversation has {length} tokens, but max_prompt_length is {most}."
+        )
+    return version != UNKNOWN and bool((found.versions == version).all())
 
 
 def _as_slot(slot: ArrayLike | Sequence[int], slots: Slots) -> Int32[Array, ""]:

@@ -13,6 +13,7 @@ from jaxdecode._core.prompts import as_inputs
 from jaxdecode._core.pytrees import replace
 from jaxdecode._core.stopping import as_budget, as_eos
 from jaxdecode.beam.params import BeamParams
+from jaxdecode.contract.door import own_eos
 from jaxdecode.drafters.interface import AnyTree
 from jaxdecode.processors.processor import Processors, in_order
 from jaxdecode.sampling.params import BASIC, SamplingParams, params_or_default
@@ -32,6 +33,7 @@ class Settings(NamedTuple):
     @classmethod
     def defaults(
         cls,
+        model: Any,
         params: Any,
         eos: Any,
         processors: Processors,
@@ -43,13 +45,15 @@ class Settings(NamedTuple):
         if has_beams:
             params = _check_beam_params(BeamParams() if params is None else params)
             eos, budget = params.eos if eos is None else eos, params.budget
+            params = replace(params, eos=None)
         else:
             params, budget = (
                 _over(params_or_default(params), SamplingParams(**dict[str, Any](BASIC))),
                 None,
             )
         tree = with_batch_axis(tree) if isinstance(tree, Tree) else tree
-        given = cls(params, as_eos(eos), as_budget(budget), in_order(processors), tree, inputs)
+        eos = as_eos(own_eos(model, eos))
+        given = cls(params, eos, as_budget(budget), in_order(processors), tree, inputs)
         return jax.tree.map_with_path(lambda path, leaf: _fit(path, leaf, None, count=1), given)
 
     def for_requests(
@@ -129,11 +133,9 @@ def _override(defaults: Settings, own: Settings, count: int) -> Settings:
     if params is None:
         params = defaults.params
     elif isinstance(params, BeamParams):
-        if eos is None:  # Parameters with no EOS id take the slots'.
-            ids = _fit((jax.tree_util.GetAttrKey("eos"),), params.eos, defaults.eos, count)
-            eos = jnp.where((ids < 0).all(1, keepdims=True), defaults.eos, ids)
+        eos = params.eos if eos is None else eos
         budget = params.budget if budget is None else budget
-        params = replace(params, eos=defaults.params.eos)
+        params = replace(params, eos=None)
     else:
         params = defaults._sampling(params)
     given = Settings(

@@ -55,7 +55,8 @@ def test_each_place_reports_what_it_was_drawn_from(loop):
         probs = oracle.probabilities(raw + 2 * (np.arange(40) == 0), **SETTING)
         np.testing.assert_array_equal(unpack(output.kept_bitmask[at], 40), probs > 0)
         best = np.argsort(-probs)
-        assert output.kept[at].tolist() == np.where(probs[best] > 0, best, -1)[:4].tolist()
+        listed = np.where(probs[best] > 0, best, -1)[:4].tolist()
+        assert output.kept[at].tolist() == ([*listed[:3], -2] if output.overflow[at] else listed)
         assert output.overflow[at] == ((probs > 0).sum() > 4)
         probs = oracle.probabilities(raw) if loop == "tree" else probs
         best = np.argsort(-probs)[:3]
@@ -105,6 +106,49 @@ def test_scores_are_the_samplers_and_kept_sets_outlast_an_update():
     assert np.isinf(filtered).any() and np.isfinite(packed).all()
     assert packed.sum() < output.logprobs.sum()
     np.testing.assert_allclose(listed, packed, atol=1e-5)
+
+
+def test_a_list_that_overflowed_never_passes_for_a_whole_set():
+    model, options = toys.trigram(TABLE), {"max_new_tokens": 7, "filtered_logprobs": True}
+    output = jd.generate(KEY, model, PROMPTS, PARAMS, max_kept=4, **options)
+    assert output.overflow.any() and not output.overflow.all()
+    scored = jd.score(model, PROMPTS, output.tokens, PARAMS, kept=output.kept)
+    np.testing.assert_allclose(scored.logprobs, output.logprobs, atol=1e-5)
+    scored = jd.score(
+        model, PROMPTS, output.tokens, jd.SamplingParams(temperature=0.8), kept=output.kept
+    )
+    expected = np.where(output.overflow, np.nan, output.logprobs)
+    np.testing.assert_allclose(scored.logprobs, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("config", [toys.TINY_LLAMA, toys.TINY_T5], ids=["llama", "t5"])
+def test_scores_under_processors_are_the_samplers(config):
+    model = jd.models.random_model(KEY, config | {"vocab_size": 9})
+    processors = [jd.Penalties(repetition=[1.3, 2.0], presence=0.4), jd.NoRepeatNgram(3)]
+    processors += [jd.Guidance(1.5, negative_prompts=[[5], [6, 7]])] * (not model.has_encoder)
+    options = {"max_new_tokens": 12, "budget": [12, 9], "num_samples": 3, "filtered_logprobs": True}
+    output = jd.generate(KEY, model, PROMPTS, PARAMS, processors=processors, **options)
+
+    def total(model):
+        scored = jd.score(model, PROMPTS, output.tokens, PARAMS, processors=processors)
+        return scored.logprobs.sum(), scored.logprobs
+
+    if model.has_encoder:
+        np.testing.assert_allclose(total(model)[1], output.logprobs, atol=1e-4)
+        return
+    run = jax.jit(jax.value_and_grad(total, has_aux=True))
+    (before, logprobs), gradients = run(model)
+    np.testing.assert_allclose(logprobs, output.logprobs, atol=1e-4)
+    (after, _), _ = run(jax.tree.map(lambda w, slope: w + 1e-6 * slope, model, gradients))
+    slope = sum(np.square(each).sum() for each in jax.device_get(jax.tree.leaves(gradients)))
+    assert after - before == pytest.approx(1e-6 * slope, rel=0.1)
+
+
+def test_continuations_may_be_ragged_lists_of_lists():
+    model, ragged = toys.trigram(TABLE), [[[5, 6, 7], jnp.array([8])], [[9, 1]]]
+    padded = np.array([[[5, 6, 7], [8, -1, -1]], [[9, 1, -1], [-1, -1, -1]]], np.int32)
+    found, expected = (jd.score(model, PROMPTS, each).logprobs for each in (ragged, padded))
+    np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize("samples", [1, 2])

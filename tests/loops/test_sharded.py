@@ -145,7 +145,7 @@ def test_scores_and_their_gradients(config):
             model, PROMPTS.clip(max=9), np.arange(80).reshape(4, 2, 10) % 50
         ).logprobs.mean()
 
-    def step(model):  # Fused matrices are laid out for their mesh, so the losses are compared.
+    def step(model):
         before, gradients = jax.value_and_grad(loss)(model)
         return before, loss(jax.tree.map(lambda a, b: a + 0.1 * b, model, gradients))
 

@@ -13,20 +13,6 @@ TABLE = jnp.asarray(toys.random_table(VOCAB, spread=1.0))
 TREES = [jd.Tree.from_choices(c) for c in ([[0], [1], [2], [0, 0], [1, 1]], [[1], [1, 0]], [])]
 
 
-@pytest.fixture
-def compilations():
-    """The names of the programs that XLA compiles, whatever the model."""
-    names = []
-
-    def listen(event, seconds, fun_name=None, **_):
-        if event == "/jax/core/compile/backend_compile_duration":
-            names.append(fun_name)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield names
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
 class SharedIndex(NamedTuple):
     """Its cache has stacked layers, and one index for the whole batch."""
 
@@ -200,6 +186,43 @@ def test_a_resumed_slot_gives_what_the_whole_conversation_gives_afresh(loop):
     with pytest.raises(ValueError, match="conversation has 71 tokens"):
         jd.slots_admit(KEY, model, slots, 1, [1] * 7, resume=True, **more)
     assert not slots.occupied.any()  # They were not consumed.
+
+
+def test_a_resumed_slot_never_reads_what_other_weights_cached():
+    old, new = (jd.models.random_model(jax.random.key(n), toys.TINY_LLAMA) for n in range(2))
+
+    def second_turn(admitting, stepping, resuming):
+        slots = jd.slots_init(old, num_slots=1, max_prompt_length=8, max_new_tokens=3)
+        slots, _ = jd.slots_admit(KEY, admitting, slots, 0, [1, 2, 3])
+        slots, first = finish(stepping, slots, 0)
+        slots, resumed = jd.slots_admit(KEY, resuming, slots, 0, [4], resume=True)
+        _, afresh = jd.slots_admit(KEY, resuming, slots, 0, [1, 2, 3, *first.tokens.tolist(), 4])
+        np.testing.assert_allclose(resumed.logprobs, afresh.logprobs, atol=1e-5)
+
+    for models in [(old, old, new), (old, new, new), (old, new, old)]:
+        second_turn(*models)
+
+
+def test_a_conversation_that_has_lost_its_slot_cannot_resume():
+    model = toys.trigram(TABLE)
+    slots = jd.slots_init(model, num_slots=2, max_prompt_length=8, max_new_tokens=1)
+    numbers = []
+    for slot in (0, 0, 1):
+        slots, _ = jd.slots_admit(KEY, model, slots, slot, [1, 2])
+        numbers.append(slots.conversations[slot])
+        slots, _ = jd.slots_release(slots, slot)
+    lost, present, elsewhere = numbers
+
+    def resume(slots, number):
+        return jd.slots_admit(KEY, model, slots, 0, [3], resume=number)
+
+    for stale in (True, lost, elsewhere):
+        with pytest.raises(ValueError, match="Slot 0 has been used by another"):
+            resume(slots, stale)
+    slots, info = jax.jit(resume)(slots, lost)  # On the device it is invalid, and changes nothing.
+    assert info.tokens == -1 and not slots.occupied.any()
+    slots, info = resume(slots, present)
+    assert info.tokens >= 0 and slots.conversations[0] == present
 
 
 def test_a_prompt_is_read_at_its_own_width_and_a_resumed_one_without_its_past():

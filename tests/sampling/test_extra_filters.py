@@ -109,10 +109,10 @@ def test_a_trainer_scores_over_the_very_set_that_was_sampled_from(compiled):
     logits = jnp.log(jnp.array([[0.15, 0.5, 0.3, 0.05], [0.25] * 4, [jnp.nan] * 4]))
     params = jd.SamplingParams(temperature=0.9, top_p=0.8)
     drawn = compiled.sample_with_logprobs(KEY, logits, params, max_kept=3)
-    assert drawn.kept.tolist() == [[1, 2, -1], [0, 1, 2], [-1] * 3]
+    assert drawn.kept.tolist() == [[1, 2, -1], [0, 1, -2], [-1] * 3]
     assert drawn.overflow.tolist() == [False, True, False]
     same = compiled.logprobs(logits, drawn.token, params, kept=drawn.kept)
-    np.testing.assert_allclose(same.value[::2], drawn.logprob[::2], atol=1e-6)
+    np.testing.assert_allclose(same.value, drawn.logprob, atol=1e-6)
 
     # The trainer's own top-p would keep token 3, and its token 0 is outside the set.
     trainer, tokens = logits.at[0, 3].set(0.0), jnp.array([0, 1, -1])
@@ -123,7 +123,7 @@ def test_a_trainer_scores_over_the_very_set_that_was_sampled_from(compiled):
 
     gradient, scored = jax.grad(score, has_aux=True)(trainer)
     probs = oracle.probabilities(oracle.float64(trainer[0]), 0.9, np.arange(4) < 3)
-    np.testing.assert_allclose(scored.value, [np.log(probs[0]), -np.log(3), 0], atol=1e-6)
+    np.testing.assert_allclose(scored.value, [np.log(probs[0]), -np.log(4), 0], atol=1e-6)
     np.testing.assert_allclose(
         gradient[::2], [(np.eye(4)[0] - probs) / 0.9, np.zeros(4)], atol=1e-6
     )

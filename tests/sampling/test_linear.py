@@ -128,3 +128,21 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             jd.linear_logprobs(*arguments, **options)
+
+
+def test_the_temperature_has_its_gradient():
+    rng, tokens = np.random.default_rng(0), jnp.array([3, 0, -1])
+    hidden, weight = (jnp.asarray(rng.normal(size=shape), "f4") for shape in [(3, 4), (9, 4)])
+
+    def ours(temperature):
+        scored = jd.linear_logprobs(
+            hidden, weight, tokens, jd.SamplingParams(temperature=temperature)
+        )
+        return (scored.value + scored.entropy).sum()
+
+    def plain(temperature):
+        logprobs = jax.nn.log_softmax(hidden[:2] @ weight.T / temperature)
+        return logprobs[jnp.arange(2), tokens[:2]].sum() - (jnp.exp(logprobs) * logprobs).sum()
+
+    found, expected = (jax.grad(each)(jnp.float32(0.7)) for each in (ours, plain))
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
