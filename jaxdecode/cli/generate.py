@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import sys
 import time
+from typing import Any
 
 import jax
 
@@ -58,11 +59,14 @@ def run(options: argparse.Namespace) -> None:
     # An EOS that is not a special token has text, which would not fit the grammar.
     printer = Printer(options.prompts, streams, tokenizer.eos if grammar else (), options.json)
 
+    runner = _with_padding(model, job.padding)
+    if isinstance(drafter, ModelDrafter):
+        drafter = ModelDrafter(_with_padding(drafter.model, job.padding))
     if job.num_beams:
-        progress = methods.search(model, job, matcher)
+        progress = methods.search(runner, job, matcher)
     else:
         progress = methods.sample(
-            model, drafter, drafts if drafter else None, job, matcher, options
+            runner, drafter, drafts if drafter else None, job, matcher, options
         )
     printer.update(next(progress))
     started, first = time.perf_counter(), _count(printer.answers)
@@ -141,6 +145,11 @@ def _drafter(
     if options.prompt_lookup:
         return PromptLookup(), model.max_length - places
     return None, model.max_length
+
+
+def _with_padding(model: Any, padding: int) -> Any:
+    """The loops count padding against a model's limit. Here each row's budget keeps it within."""
+    return dataclasses.replace(model.decoder, max_length=model.max_length + padding)
 
 
 def _count(answers: list[Answer]) -> int:

@@ -9,12 +9,13 @@ import jax
 import numpy as np
 
 from jaxdecode._core.memory import compile_if_it_fits
+from jaxdecode._core.stopping import FinishReason
+from jaxdecode.beam.params import BeamParams
 from jaxdecode.cli.output import Answer
 from jaxdecode.cli.settings import Job
 from jaxdecode.contract.protocols import Model
 from jaxdecode.drafters.interface import Drafter
 from jaxdecode.loops.beam_search import beam_search_init, beam_search_step
-from jaxdecode.loops.output import FinishReason
 from jaxdecode.loops.speculative_generate import Drafts
 from jaxdecode.loops.stream import stream
 from jaxdecode.sampling.params import SamplingParams
@@ -70,11 +71,13 @@ def search(model: Model, job: Job, grammar: GrammarMatcher | None) -> Iterator[l
     while not state.done.all():
         state, info = step(model, state, bitmask=bitmask)
         bitmask = _next_mask(grammar, info)
-    beams, answers = jax.device_get(state.output), []
-    for row, score, steps in zip(beams.tokens[:, 0], beams.scores[:, 0], beams.steps, strict=True):
-        tokens = row[row >= 0].tolist()
-        reason = "invalid" if not tokens else "eos" if tokens[-1] in job.eos else "length"
-        answers.append(Answer(tokens, reason, int(steps) - 1, float(score) if tokens else None))
+    assert isinstance(job.params, BeamParams)
+    (beams, penalty), answers = jax.device_get((state.output, job.params.length_penalty)), []
+    for row, length in enumerate(beams.lengths[:, 0]):
+        scores = beams.logprobs[row, 0, :length].cumsum() / np.arange(1, length + 1) ** penalty
+        tokens, reason = beams.tokens[row, 0, :length], FinishReason(beams.finish_reason[row, 0])
+        calls = int(beams.steps[row]) - 1
+        answers.append(Answer(tokens.tolist(), reason.name.lower(), calls, scores.tolist()))
     yield answers
 
 

@@ -51,13 +51,16 @@ def _add_generate(generate: argparse.ArgumentParser) -> None:
     add("--raw", action="store_true", help="skip the chat template")
     add("--json", action="store_true", help="print one JSON object for each prompt")
 
-    about = "decode with the model's own generation settings, which flags override"
-    add("--model-defaults", action="store_true", help=about)
+    about = (
+        "the model's own generation settings hold unless flags override them. --no-model-defaults "
+        "ignores them, and --model-defaults fills in the rest as Transformers does"
+    )
+    add("--model-defaults", action=argparse.BooleanOptionalAction, help=about)
 
     add = generate.add_argument_group("speech").add_argument
     about = "transcribe this clip of up to 30 seconds with Whisper (may be repeated)"
     add("--audio", type=Path, action="append", default=[], metavar="FILE", help=about)
-    add("--language", metavar="CODE", help="the clips' language, such as en (default: detected)")
+    add("--language", metavar="CODE", help="such as de or german (default: detected)")
     add("--task", choices=["transcribe", "translate"], help="translate gives English")
 
     add = generate.add_argument_group("sampling").add_argument
@@ -128,6 +131,8 @@ def _settle(options: argparse.Namespace) -> argparse.Namespace:
         raise ValueError("--language and --task need --audio.")
     if options.model is None:
         options.model = DEFAULT_AUDIO_MODEL if options.audio else DEFAULT_MODEL
+    if options.audio and options.model_defaults is False:
+        raise ValueError("--audio needs Whisper's own settings. Leave out --no-model-defaults.")
     if options.audio:
         options.prompts, options.model_defaults = list(map(str, options.audio)), True
     if not 1 <= len(options.prompts) <= _MOST_PROMPTS:
@@ -146,7 +151,7 @@ def _settle(options: argparse.Namespace) -> argparse.Namespace:
     if options.num_beams and (options.num_beams > 1 or not options.model_defaults):
         refused = [name for name in _SAMPLING_FLAGS if name != "temperature" or options.temperature]
     else:
-        refused = [] if options.model_defaults else list(BEAM_FLAGS)
+        refused = list(BEAM_FLAGS) if options.model_defaults is False else []
     for name in (name for name in refused if name in given):
         relation = "cannot be used with" if options.num_beams else "needs"
         raise ValueError(f"--{name.replace('_', '-')} {relation} --num-beams.")

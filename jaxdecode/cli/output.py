@@ -10,12 +10,15 @@ from jaxdecode.text import TextStream
 
 @dataclasses.dataclass(frozen=True)
 class Answer:
-    """A prompt's new tokens so far. `finish_reason` is `"running"` until it has ended."""
+    """A prompt's new tokens so far. `finish_reason` is `"running"` until it has ended.
+
+    In a beam search, `scores` has the score up to each token, since a stop string may cut it short.
+    """
 
     tokens: list[int]
     finish_reason: str
     target_calls: int
-    score: float | None = None
+    scores: Sequence[float] = ()
 
 
 class Printer:
@@ -55,8 +58,10 @@ class Printer:
                 _print(text if is_running else text + "\n")
                 self._unprinted[row] = ""
             elif not is_running:
-                record = {"prompt": self._prompts[row], "text": text}
-                record |= {name: value for name, value in vars(answer).items() if value is not None}
+                record: dict[str, object] = {"prompt": self._prompts[row], "text": text}
+                record |= {name: value for name, value in vars(answer).items() if name != "scores"}
+                if answer.scores:
+                    record["score"] = answer.scores[len(answer.tokens) - 1]
                 print(json.dumps(record), flush=True)
             if is_running:
                 return

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import operator
 import sys
 from typing import Any
 
@@ -21,7 +22,12 @@ _EARLY_STOPPING = {"false": False, "true": True, "never": "never", None: None}
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """What to decode. `room` is the `max_new_tokens` to compile for, and `budget` the limit."""
+    """What to decode. `room` is the `max_new_tokens` to compile for.
+
+    Attributes:
+      budget: each prompt's limit, which is what it would get alone.
+      padding: how many places the padded prompts and the room take that no row will use.
+    """
 
     prompts: np.ndarray
     inputs: Any
@@ -29,12 +35,13 @@ class Job:
     num_beams: int | None
     processors: list[Any]
     eos: tuple[int, ...]
-    budget: int
+    budget: list[int]
     room: int
+    padding: int
 
 
 def read(options: argparse.Namespace, eos: tuple[int, ...]) -> GenerationConfig:
-    """The flags over the model's own settings, or over ours. It warns of those not honoured."""
+    """The flags over the model's own settings, over ours. It warns of those not honoured."""
     repository = Repository(options.model, options.revision)
     model, own = generation_config.read_settings(repository)
     is_whisper = model.get("model_type") == "whisper"
@@ -56,7 +63,12 @@ def read(options: argparse.Namespace, eos: tuple[int, ...]) -> GenerationConfig:
     if has_drafter(options):
         flags["num_beams"] = 1
     flags |= {"eos_token_id": list(eos), "num_return_sequences": 1}
-    config = generation_config.from_settings(model, own if options.model_defaults else _OURS, flags)
+    stated = {name: value for name, value in own.items() if value is not None}
+    if options.model_defaults is False:
+        stated = _OURS
+    elif options.model_defaults is None:
+        stated = _OURS | {"do_sample": stated.get("num_beams", 1) == 1} | stated
+    config = generation_config.from_settings(model, stated, flags)
     if config.num_beams == 1 and not options.num_beams:
         for name in (name for name in BEAM_FLAGS if name in flags):
             raise ValueError(f"--{name.replace('_', '-')} needs --num-beams.")
@@ -85,17 +97,15 @@ def plan(
                 f"Prompt {number} is too long: it has {len(tokens)} tokens, and there is "
                 f"room for {max_encoder_length or max_length}."
             )
-    longest = max(map(len, prompts))
-    most = max_length if max_encoder_length else max_length - longest + 1
-    own_limit = generation_config.max_new_tokens(config, longest)
-    budget = options.max_new_tokens or min(own_limit or DEFAULT_NEW_TOKENS, most)
-    if budget > most:
-        raise ValueError(
-            f"A prompt of {longest} tokens is too long for --max-new-tokens {budget}: "
-            f"there is room for {most} new tokens."
-        )
-    room = runtime.round_up(budget, most)
-    width = runtime.round_up(longest, max_encoder_length or max_length - room + 1)
+    lengths = [len(tokens) for tokens in prompts]
+    starts = [1] * len(prompts) if max_encoder_length else lengths
+    budget = [
+        _budget(config, options, length, most=max_length - start + 1)
+        for length, start in zip(lengths, starts, strict=True)
+    ]
+    room = runtime.round_up(max(budget), max_length)
+    width = runtime.round_up(max(lengths), max_encoder_length or max_length)
+    used = max(map(operator.add, starts, budget))
     # Among a model's own settings, one beam means no search, as in Transformers.
     searches = config.num_beams > 1 or (options.num_beams and not options.model_defaults)
     return Job(
@@ -103,11 +113,24 @@ def plan(
         inputs=inputs,
         params=generation_config.beam_params(config, budget) if searches else _sampling(config),
         num_beams=config.num_beams if searches else None,
-        processors=generation_config.processors(config, longest, budget),
+        processors=generation_config.processors(config, np.array(lengths), np.array(budget)),
         eos=tuple(config.settings["eos_token_id"]),
         budget=budget,
         room=room,
+        padding=(1 if max_encoder_length else width) + room - used,
     )
+
+
+def _budget(config: GenerationConfig, options: argparse.Namespace, length: int, most: int) -> int:
+    """For a prompt of this length, after which the model has room for at `most` new tokens."""
+    if options.max_new_tokens is None:
+        return min(generation_config.max_new_tokens(config, length) or DEFAULT_NEW_TOKENS, most)
+    if options.max_new_tokens > most:
+        raise ValueError(
+            f"A prompt of {length} tokens is too long for --max-new-tokens "
+            f"{options.max_new_tokens}: there is room for {most} new tokens."
+        )
+    return options.max_new_tokens
 
 
 def _sampling(config: GenerationConfig) -> SamplingParams:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxdecode import models
-from jaxdecode._core.textfiles import read_text
+from jaxdecode._core.textfiles import read_pieces
 from jaxdecode.cli import runtime
 from jaxdecode.models.io import eagle_files, medusa_files
 from jaxdecode.models.io.drafter_files import Format
@@ -18,15 +18,16 @@ from jaxdecode.models.io.writing import check_writable
 from jaxdecode.models.language_model import LanguageModel
 from jaxdecode.training import prompts, train_eagle, train_medusa
 
+_SPARE_TOKENS = 64
+
 
 def run(options: argparse.Namespace) -> None:
     """Trains a drafter, prints its held-out accuracy, and saves it."""
     is_medusa, out = options.command == "train-medusa", options.out.expanduser()
     file_format = medusa_files.FORMAT if is_medusa else eagle_files.FORMAT
     _check_out(out, file_format, size=0)
-    text = None if options.text is None else read_text(options.text.expanduser())
-    if text is not None and not text.strip():
-        raise ValueError(f"{options.text} holds no text to train on.")
+    if options.text is not None:  # Before any download.
+        options.text.expanduser().stat()
     runtime.keep_compiled_code()
     model = models.load_model(options.model, revision=options.revision)
     width = model.output_matrix.shape[1]
@@ -44,7 +45,7 @@ def run(options: argparse.Namespace) -> None:
         "draft_vocab",
         *(["heads", "layers", "nodes"] if is_medusa else []),
     ]
-    settings = {name: vars(options)[name] for name in names} | _data(model, text, options)
+    settings = {name: vars(options)[name] for name in names} | _data(model, options)
     train: Any = train_medusa if is_medusa else train_eagle
     trained = train(jax.random.key(options.seed), model, **settings, checkpoints=checkpoints)
     trained.save(out)
@@ -75,14 +76,22 @@ def _check_out(out: Path, file_format: Format, size: int) -> None:
         raise OSError(f"--out cannot be written: {error.strerror}: {out}") from error
 
 
-def _data(model: LanguageModel, text: str | None, options: argparse.Namespace) -> dict[str, Any]:
+def _data(model: LanguageModel, options: argparse.Namespace) -> dict[str, Any]:
     """The trainer's arguments for a text, or for the built-in questions."""
     tokenizer = models.load_tokenizer(options.model, revision=options.revision)
-    if text is None:
+    if options.text is None:
         encode = tokenizer.encode_chat if tokenizer.chat_template else tokenizer.encode
         return {"prompts": [*map(encode, prompts.questions(options.seed))], "eos": tokenizer.eos}
     if model.has_encoder:
         raise ValueError("A model with an encoder cannot train on plain text. Leave out --text.")
-    if len(tokens := tokenizer.encode(text)) < 2:
+    text, tokens = "", list[int]()
+    for piece in read_pieces(options.text.expanduser(), characters=8 * options.tokens):
+        text += piece
+        # A piece may end inside a word, so its last tokens are not yet the text's own.
+        if len(tokens := tokenizer.encode(text)) > options.tokens + _SPARE_TOKENS:
+            break
+    if not text.strip():
+        raise ValueError(f"{options.text} holds no text to train on.")
+    if len(tokens) < 2:
         raise ValueError(f"{options.text} is too short to train on.")
     return {"texts": [tokens]}

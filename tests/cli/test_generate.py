@@ -45,6 +45,11 @@ def test_beams_equal_the_library(run, folder):
     assert record["tokens"] == expected.tokens[0, 0, : expected.lengths[0, 0]].tolist()
     assert record["score"] == pytest.approx(float(expected.scores[0, 0]), abs=1e-4)
     assert record["target_calls"] == expected.steps[0] - 1
+    stop = folders.WORDS[record["tokens"][0]]
+    flags += ["--max-new-tokens=6", "--length-penalty=1", f"--stop={stop}"]
+    cut = json.loads(run("w1 w2", "--raw", "--json", *flags)[1])
+    logprobs = jd.score(model, [[7, 8]], [cut["tokens"]]).logprobs
+    assert cut["score"] == pytest.approx(float(logprobs.mean()), abs=1e-4)
 
 
 def test_speculation_gives_the_greedy_answer_in_fewer_passes(run, folder):

@@ -22,8 +22,42 @@ def test_the_models_settings_give_transformers_tokens_and_flags_override_them(ru
     assert "dola_layers" in err
     short = json.loads(run(*flags, "--model-defaults", "--top-k=1", "--max-new-tokens=2")[1])
     assert len(short["tokens"]) == 2 and "score" not in short
-    _, out, err = run(*flags, "--max-new-tokens=2")
+    _, out, err = run(*flags, "--no-model-defaults", "--max-new-tokens=2")
     assert "score" not in json.loads(out) and "dola_layers" not in err
+
+
+def test_what_the_file_states_holds_and_our_defaults_fill_in_the_rest(run, tmp_path):
+    def answer(settings, *flags):
+        return json.loads(run("w1", *with_settings(tmp_path, settings), *flags)[1])
+
+    short = {"max_new_tokens": 9, "eos_token_id": 2}
+    assert answer(short) == answer(short, "--no-model-defaults", "--max-new-tokens=9")
+    assert (
+        answer(short) != answer(short, "--model-defaults") == answer(short | {"do_sample": False})
+    )
+    assert set(answer(short | {"suppress_tokens": [*range(38)]})["tokens"]) == {38, 39}
+    assert "score" in answer(short | {"num_beams": 2}, "--length-penalty=2")
+    assert len(answer(short, "--max-new-tokens=3")["tokens"]) == 3
+
+
+@pytest.mark.parametrize("flags", [[], ["--prompt-lookup"], ["--num-beams=2"]])
+def test_a_long_prompt_takes_no_room_from_a_short_one(run, tmp_path, flags):
+    """The model has learned positions, and so gives NaN past the last."""
+    settings = {"min_length": 60, "forced_eos_token_id": 1, "do_sample": False}
+    flags = *with_settings(tmp_path, settings), *flags
+    tiny = references.load("tiny")["gpt2"]
+    folders.write(tmp_path, tokenizer_class="PreTrainedTokenizerFast")
+    references.write_model(tmp_path, tiny["configs"][0], references.make_tensors(tiny["shapes"]))
+    prompts = ["w1", "w2 " * (tiny["configs"][0]["n_positions"] - 8)]
+    together, alone = (
+        [
+            json.loads(line)["tokens"]
+            for each in batches
+            for line in run(*each, *flags)[1].splitlines()
+        ]
+        for batches in ([prompts], [[prompt] for prompt in prompts])
+    )
+    assert together == alone and len(together[0]) > 30 > len(together[1])
 
 
 def test_audio_needs_whisper(run):

@@ -42,6 +42,18 @@ def test_a_trained_eagle_gives_the_same_text_in_fewer_passes(run, tmp_path):
     assert "would replace" in run("train-medusa", "--out=eagle")[2]
 
 
+def test_only_as_much_of_a_text_is_read_as_is_trained_on(run, tmp_path, monkeypatch):
+    def train(key, model, texts, **_):
+        raise ValueError(f"{len(texts[0])} tokens")
+
+    monkeypatch.setattr("jaxdecode.cli.train.train_medusa", train)
+    with (tmp_path / "large").open("w") as file:
+        file.write("w0 w1 w2 " * 1000)
+        file.truncate(2**31)  # The rest takes no room on the disk.
+    err = run("train-medusa", "--out=heads", "--text=large", "--tokens=256")[2]
+    assert 256 < int(re.search(r"(\d+) tokens", err)[1]) < 1000
+
+
 @pytest.mark.heavy
 def test_each_head_learns_its_own_distance_in_a_text(run, tmp_path):
     (tmp_path / "téxt").write_text("w0 w1 w2\r\n\r\nw3 w4 " * 400, "utf-8-sig")
