@@ -1,6 +1,9 @@
 import contextlib
+import gc
 import os
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import hypothesis
@@ -20,6 +23,8 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_debug_key_reuse", True)
+# Tracing makes many short-lived objects, and the collector would walk all the others each time.
+gc.set_threshold(100_000, 20, 100)
 
 from jaxdecode.reductions import backends, noise  # noqa: E402
 from tests import guard, triton_on_cpu  # noqa: E402
@@ -58,6 +63,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "default_emitters: CI repeats it with --default-emitters")
+    # Tests and workers compile many of the same programs. No run gets any from an earlier one.
+    if not hasattr(config, "workerinput"):
+        os.environ["JAXDECODE_TEST_CACHE"] = folder = tempfile.mkdtemp()
+        config.add_cleanup(lambda: shutil.rmtree(folder))
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAXDECODE_TEST_CACHE"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def need(name):
@@ -150,3 +161,17 @@ def release_programs():
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
         jax.clear_caches()
+
+
+@pytest.fixture
+def compilations():
+    """The names of the programs that are lowered for XLA to compile, whatever the model."""
+    names = []
+
+    def listen(event, seconds, fun_name=None, **_):
+        if event == "/jax/core/compile/jaxpr_to_mlir_module_duration":
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)
