@@ -161,7 +161,7 @@ def _is_causal(model: Forward, inputs: Any, rows: int) -> Bool[Array, ""]:
     )
     length = min(_TRIAL_LENGTH, model.max_length or _TRIAL_LENGTH)
     traced = jax.make_jaxpr(model._logits)(jnp.zeros((rows, length), jnp.int32), inputs)
-    tokens = jnp.asarray(random_tokens(traced.out_avals[0].shape[2], rows, length))
+    tokens = random_tokens(traced.out_avals[0].shape[2], rows, length)
     half = max(length // 2, 1)
     whole, start = (model._logits(tokens[:, :end], inputs) for end in (length, half))
     return are_close(whole[:, :half], start, traced.jaxpr)

@@ -11,7 +11,6 @@ from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
@@ -109,13 +108,16 @@ class Stepwise:
 @once_per_shapes
 def _rewinds(model: Stepwise, inputs: Any, length: int) -> bool:
     """One row is short, and one is long enough for a cache that is a ring to wrap round."""
-    start = np.zeros((2, max(length - 1 - _DROPPED, 1)), np.int32)
-    vocab = jax.eval_shape(lambda model, x: model.prefill(start, 1, x), model, inputs)[0].shape[1]
-    start, dropped = random_tokens(vocab, *start.shape), random_tokens(vocab, 2, _DROPPED)
-    start[0, 1:] = -1
+    shape = 2, max(length - 1 - _DROPPED, 1)
+    prefill = jax.eval_shape(
+        lambda model, x: model.prefill(jnp.zeros(shape, jnp.int32), 1, x), model, inputs
+    )
+    vocab = prefill[0].shape[1]
 
     def trial(arrays: Any) -> tuple[Array, Array]:
         model, inputs = arrays
+        start = random_tokens(vocab, *shape).at[0, 1:].set(-1)
+        dropped = random_tokens(vocab, 2, _DROPPED)
         _, cache = model.prefill(start, _DROPPED + 1, inputs)
         rewound = model.drop(model.extend(dropped, cache)[1], jnp.full(2, _DROPPED, jnp.int32))
         return model.decode(start[:, 0], rewound)[0], model.decode(start[:, 0], cache)[0]

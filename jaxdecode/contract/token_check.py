@@ -74,13 +74,13 @@ def _treats_tokens_alone(
 ) -> bool:
     """Whether tokens keep their logits when they are moved, and their neighbours are changed."""
     shape = sizes.rows, max(sizes.primes.length, *(min(each.reach, 1024) for each in found))
-    tokens = random_tokens(sizes.vocab, *shape)
     positions = np.random.default_rng(1).integers(0, sizes.primes.length, shape, np.int32)
     is_kept = np.indices(shape).sum(0) % 2 == 0
 
     def trial(arrays: Any) -> tuple[Array, Array]:
         weights, context = arrays
-        before = logits(weights, jnp.asarray(tokens), jnp.asarray(positions), _OwnValue(), context)
+        tokens = random_tokens(sizes.vocab, *shape)
+        before = logits(weights, tokens, jnp.asarray(positions), _OwnValue(), context)
         # Equal neighbours also crowd an expert that has room for only so many tokens.
         moved, places = (jnp.where(is_kept, x, x[0, 0])[::-1, ::-1] for x in (tokens, positions))
         context = jax.tree.map(lambda x: x[::-1], context)

@@ -106,9 +106,11 @@ def tolerance(jaxpr: Any) -> float:
     return 0.1 if any(each.dtype.itemsize < 4 for each in floats) else 1e-3
 
 
-def random_tokens(vocab: int, *shape: int) -> Int32[np.ndarray, "..."]:
+def random_tokens(vocab: int, *shape: int) -> Int32[Array, "..."]:
     """Seeded tokens. Token 0 is left out where there are others, since it often means padding."""
-    return np.random.default_rng(0).integers(vocab > 2, min(vocab, _IDS), shape, np.int32)
+    drawn = np.random.default_rng(0).integers(vocab > 2, min(vocab, _IDS), shape, np.int32)
+    # A model may ask its tokens for their sharding. Zeros are on the mesh, as no constant is.
+    return jnp.zeros(shape, jnp.int32) + drawn
 
 
 def _is_float(array: Any) -> bool:

@@ -156,16 +156,22 @@ class Tutorial(nnx.Module):
             WIDTH, VOCAB, kernel_metadata={"out_sharding": (None, None)}, rngs=rngs
         )
 
-    @nnx.jit
     def __call__(self, tokens, positions=None):
         positions = jnp.arange(tokens.shape[1])[None] if positions is None else positions
         x = self.embed(tokens, out_sharding=jax.typeof(tokens).sharding) + self.places(positions)
-        return self.head(x + 3 * self.attend(3 * x, is_causal=True, decode=False))
+        logits = self.head(x + 3 * self.attend(3 * x, is_causal=True, decode=False))
+        return jax.reshard(logits, jax.typeof(tokens).sharding)
 
 
-def test_a_module_on_an_explicit_mesh_with_a_jit_of_its_own():
-    with jax.set_mesh(jax.make_mesh((2, 1), ("batch", "model"), devices=jax.devices()[:2])):
-        module = Tutorial(nnx.Rngs(0))
+class Jitted(Tutorial):
+    __call__ = nnx.jit(Tutorial.__call__)
+
+
+@pytest.mark.parametrize("kind", [Tutorial, Jitted])
+def test_a_module_on_an_explicit_mesh(kind):
+    devices = jax.devices()[:2]
+    with jax.set_mesh(jax.make_mesh((len(devices), 1), ("batch", "model"), devices=devices)):
+        module = kind(nnx.Rngs(0))
         fast = routed(lambda: jd.from_nnx(module, positions="positions"), "decoder")
         slow = routed(lambda: jd.from_nnx(module), "forward", "positions=")
         for model in (fast, slow):

@@ -137,6 +137,7 @@ def _probe(bound: Bound, length: int, hooks: Hooks) -> _Probe:
     def taps(bound: Bound, tokens: Array, inputs: Any) -> list[Array]:
         def read(given: Any) -> Any:
             bound, tokens, inputs = given
+            tokens += jnp.zeros(shape, jnp.int32)  # As in `random_tokens`, to be on the mesh.
             return bound.read(tokens, jnp.indices(shape, jnp.int32)[1], inputs, hooks)[0]
 
         return collect_taps(read, (bound, tokens, inputs))

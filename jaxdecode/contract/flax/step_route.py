@@ -50,7 +50,7 @@ def steps_agree(bound: Bound, length: int, vocab: int) -> bool:
         (parameters, state), inputs = reveal_constants(arrays[0].weights), arrays[1]
         weights = hide_constants((parameters, jax.tree.map(jnp.zeros_like, state)))
         model = stepwise(fresh := dataclasses.replace(bound, weights=weights))
-        tokens = jnp.asarray(random_tokens(vocab, 1, length))
+        tokens = random_tokens(vocab, 1, length)
         first, cache = model.prefill(tokens[:, :1], length, inputs)
         later, _ = model.extend(tokens[:, 1:], cache)
         return jnp.concatenate([first[:, None], later], 1), fresh.forward(tokens, inputs)

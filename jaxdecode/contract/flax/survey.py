@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxdecode.attention import Heads
@@ -133,12 +132,11 @@ def _knows_positions(call: AttentionCall, primes: Primes) -> bool:
 
 def _shifts_its_input(bound: Bound, sizes: Sizes) -> bool:
     """Whether, to be trained, it moves its tokens one place on, as Flax's own examples do."""
-    tokens = random_tokens(sizes.vocab, sizes.rows, 2)
-    other = tokens.copy()
-    other[:, -1] ^= 1
 
     def trial(arrays: Any) -> tuple[Array, Array]:
-        first, second = (arrays[0].forward(jnp.asarray(x), arrays[1]) for x in (tokens, other))
+        tokens = random_tokens(sizes.vocab, sizes.rows, 2)
+        other = tokens.at[:, -1].set(tokens[:, -1] ^ 1)
+        first, second = (arrays[0].forward(each, arrays[1]) for each in (tokens, other))
         return first, second
 
     return agree_in_trial(trial, (bound, with_rows(bound.example_inputs, sizes.rows)))
