@@ -1,9 +1,7 @@
 import contextlib
 import gc
 import os
-import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 import hypothesis
@@ -63,12 +61,6 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "default_emitters: CI repeats it with --default-emitters")
-    # Tests and workers compile many of the same programs. No run gets any from an earlier one.
-    if not hasattr(config, "workerinput"):
-        os.environ["JAXDECODE_TEST_CACHE"] = folder = tempfile.mkdtemp()
-        config.add_cleanup(lambda: shutil.rmtree(folder))
-    jax.config.update("jax_compilation_cache_dir", os.environ["JAXDECODE_TEST_CACHE"])
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def need(name):

@@ -89,5 +89,5 @@ def test_whisper_gives_transformers_transcripts():
     assert_equal(
         "beams", prompts, jd.beam_search(model, prompts, inputs=features, **beams).tokens[:, 0]
     )
-    with pytest.raises(ValueError, match=r"'german' is not known\. Give one of: af am"):
-        config.whisper_prompts(model, features, language="german")
+    with pytest.raises(ValueError, match=r"'elvish' is not known"):
+        config.whisper_prompts(model, features, language="elvish")

@@ -57,8 +57,7 @@ def eos_and_vocabulary(repository: Repository) -> tuple[tuple[int, ...], str | N
     model with no `tokenizer.json`.
     """
     spec = repository.settings("tokenizer.json")
-    config = _read_config(repository, spec)
-    with repository.expecting(_FILES):
+    with repository.expecting("vocabulary in tokenizer.json"):
         vocab = spec.get("model", {}).get("vocab") or {}
         if not isinstance(vocab, dict):  # A Unigram vocabulary lists pieces with their scores.
             pieces = [piece for piece, _ in vocab]
@@ -66,6 +65,8 @@ def eos_and_vocabulary(repository: Repository) -> tuple[tuple[int, ...], str | N
         else:
             pieces = sorted(vocab, key=vocab.__getitem__)
         ids = vocab | {token["content"]: token["id"] for token in spec.get("added_tokens", [])}
+    config = _read_config(repository, spec)
+    with repository.expecting(_FILES):
         ids |= {t["content"]: int(i) for i, t in config.get("added_tokens_decoder", {}).items()}
     digest = hashlib.sha256(json.dumps(pieces).encode()).hexdigest() if pieces else None
     return _eos(repository, config, _chat_templates(repository, config), ids.get), digest
