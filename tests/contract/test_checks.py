@@ -95,6 +95,7 @@ def test_tokens_that_are_treated_alone_are_not(extra):
 
 
 @pytest.mark.parametrize("config", [toys.TINY_LLAMA, toys.TINY_T5], ids=["llama", "t5"])
+@pytest.mark.heavy
 def test_the_bundled_architectures_pass_the_check_that_they_skip(config):
     from dataclasses import replace
 
@@ -156,6 +157,7 @@ def batched(module, tokens):
     return jax.vmap(module)(tokens)
 
 
+@pytest.mark.heavy
 def test_any_causal_function_runs_every_loop():
     model = jd.from_forward(batched, module := small(), max_length=LONGEST)
     assert model.route == "forward"

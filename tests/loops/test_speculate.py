@@ -71,6 +71,7 @@ def fits(backend, drafter, policies, settings, **options):
 @pytest.mark.parametrize("drafter", DRAFTERS)
 @pytest.mark.heavy
 def test_whole_sequences_have_the_targets_distribution(compiled, drafter, method):
+    jax.config.update("jax_disable_most_optimizations", False)  # These draws outlast compiling.
     settings = [{}, {"temperature": 1.4, "top_k": 2, "top_p": 0.8}]
     assert min(fits(compiled, DRAFTERS[drafter], range(3), settings, method=method)) > 1e-4
 

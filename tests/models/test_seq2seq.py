@@ -51,13 +51,20 @@ def test_inputs_of_the_wrong_kind_are_named(tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
+def test_bart_gives_transformers_greedy_summaries():
+    name, cases = references.BART, CASES[references.BART]
+    model, prompts = jd.models.load_model(name), [case["ids"] for case in cases]
+    greedy = jd.models.load_generation_config(name, num_beams=1).arguments(prompts)
+    assert rows(jd.generate(KEY, model, prompts, **greedy).tokens) == [c["greedy"] for c in cases]
+
+
+@pytest.mark.hub
 def test_bart_gives_transformers_summaries():
     name, cases = references.BART, CASES[references.BART]
     model, tokenizer = jd.models.load_model(name), jd.models.load_tokenizer(name)
     prompts = [tokenizer.encode(case["article"]) for case in cases]
     assert prompts == [case["ids"] for case in cases]
-    greedy = jd.models.load_generation_config(name, num_beams=1).arguments(prompts)
-    assert rows(jd.generate(KEY, model, prompts, **greedy).tokens) == [c["greedy"] for c in cases]
     own = jd.models.load_generation_config(name).arguments(prompts)
     best = rows(jd.beam_search(model, prompts, **own).tokens[:, 0])
     assert best == [case["beams"] for case in cases]
