@@ -54,8 +54,8 @@ class Start(NamedTuple):
         cls, rng: np.random.Generator, passages: Passages, target: Target, config: Config
     ) -> "Start":
         """From passages whose hidden states are the taps, if any, and then the last one."""
-        places = np.argwhere(passages.labels[..., 0] >= 0)
-        rows, places = places[:: len(places) // _MOST_SAMPLES + 1].T
+        labelled = np.argwhere(passages.labels[..., 0] >= 0)
+        rows, places = labelled[:: len(labelled) // _MOST_SAMPLES + 1].T
         columns, last = passages.prompt_length + places, target.output_matrix.shape[1]
         if passages.hidden.shape[2] < last:
             raise ValueError(

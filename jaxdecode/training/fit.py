@@ -152,4 +152,4 @@ def accuracies(
         right = right.reshape(-1, right.shape[-1], 1)
         hits += ((right >= 0) & (guesses.reshape(*right.shape[:2], -1) == right)).sum(0)
         counts += (right >= 0).sum(0)
-    return hits / np.maximum(counts, 1)
+    return np.asarray(hits / np.maximum(counts, 1))
