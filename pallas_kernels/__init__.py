@@ -1,1 +1,1 @@
-"""GPU kernels for jaxdecode's passes over the vocabulary. Not a public API."""
+"""GPU kernels for jaxdecode's reductions over the vocabulary. Not a public API."""

@@ -1,4 +1,4 @@
-"""Attention over a KV cache, at the cost of the slots that are filled."""
+"""Attention over a KV cache, at the cost of the entries that are filled."""
 
 from jaxdecode.attention.operands import Heads, Past, Segment, Weighting
 from jaxdecode.attention.routes import attend, attend_to_all

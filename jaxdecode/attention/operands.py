@@ -12,17 +12,17 @@ Heads: TypeAlias = Float[Array, "batch new heads size"]
 
 
 class Segment(NamedTuple):
-    """Cached keys and values at consecutive positions. Slots past a row's length may hold anything.
+    """Cached keys and values at consecutive positions. Past a row's length is any value.
 
     Attributes:
       keys: of every layer, so that a cache is two buffers however deep the model is.
       values: the same.
-      lengths: how many slots each row has filled.
-      starts: the position of each row's first slot.
+      lengths: how many entries each row has filled.
+      starts: the position of each row's first entry.
     """
 
-    keys: Float[Array, "rows layers groups slots size"]
-    values: Float[Array, "rows layers groups slots value_size"]
+    keys: Float[Array, "rows layers groups entries size"]
+    values: Float[Array, "rows layers groups entries value_size"]
     lengths: Int32[Array, " rows"]
     starts: Int32[Array, " rows"]
 

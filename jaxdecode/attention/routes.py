@@ -198,12 +198,12 @@ def _in_parts(
             return xla.over_segment(
                 queries, segment, layer, weighting, differentiable=differentiable
             )
-        first_slots = None
+        first_entries = None
         if weighting.window is not None:
-            first_slots = queries.positions - segment.starts[:, None] - weighting.window + 1
+            first_entries = queries.positions - segment.starts[:, None] - weighting.window + 1
         outputs, log_sums = kernel.attend(
             queries.vectors,
-            kernel.Cached(segment.keys, segment.values, segment.lengths, layer, first_slots),
+            kernel.Cached(segment.keys, segment.values, segment.lengths, layer, first_entries),
             new_tokens,
             scale=weighting.scale,
             softcap=weighting.softcap,

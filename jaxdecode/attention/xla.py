@@ -55,23 +55,23 @@ def over_segment(
     causal: bool = True,
     differentiable: bool = False,
 ) -> Partial:
-    """Attention over a segment's filled slots. It skips the blocks that no query sees.
+    """Attention over a segment's filled entries. It skips the blocks that no query sees.
 
     Reverse-mode differentiation needs loops of a fixed length, so `differentiable` skips none.
     """
     rows, groups, count, _ = queries.vectors.shape
-    slots = segment.keys.shape[3]
+    entries = segment.keys.shape[3]
     # A turn of a loop costs a CPU almost nothing, and makes an accelerator wait for the host.
     key_block, query_block = (128, 768) if jax.default_backend() == "cpu" else (1024, 2048)
-    key_block = min(key_block, slots)
-    blocks = -(-slots // key_block)
+    key_block = min(key_block, entries)
+    blocks = -(-entries // key_block)
 
     def over_keys(queries: Queries, first_query: Int32[Array, ""] | int) -> Partial:
         def read(block: Int32[Array, ""] | int, softmax: _Softmax) -> _Softmax:
-            # The last block may overlap the one before, and the slots read twice are masked.
-            start = jnp.minimum(block * key_block, slots - key_block).astype(jnp.int32)
-            slot = start + jnp.arange(key_block, dtype=jnp.int32)[None]
-            filled = (slot >= block * key_block) & (slot < segment.lengths[:, None])
+            # The last block may overlap the one before, and the entries read twice are masked.
+            start = jnp.minimum(block * key_block, entries - key_block).astype(jnp.int32)
+            entry = start + jnp.arange(key_block, dtype=jnp.int32)[None]
+            filled = (entry >= block * key_block) & (entry < segment.lengths[:, None])
             keys, values = (
                 lax.dynamic_slice(
                     cached,
@@ -80,9 +80,9 @@ def over_segment(
                 )[:, 0]
                 for cached in (segment.keys, segment.values)
             )
-            # A weight of 0 would not cancel a NaN left in an empty slot.
+            # A weight of 0 would not cancel a NaN left in an empty entry.
             values = jnp.where(filled[:, None, :, None], values, 0)
-            offsets = (segment.starts[:, None] + slot)[:, None] - queries.positions[..., None]
+            offsets = (segment.starts[:, None] + entry)[:, None] - queries.positions[..., None]
             visible = filled[:, None] & _in_window(offsets, weighting)
             scores = _scores(queries, first_query, keys, offsets, weighting)
             return softmax.add(scores, visible & (offsets <= 0) if causal else visible, values)

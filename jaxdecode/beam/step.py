@@ -1,7 +1,7 @@
 """One step of beam search.
 
-Stages 1 and 2, which are passes over the vocabulary, give each beam's best tokens. Stage 3 merges
-them. It is written for one request, and mapped over the batch.
+Stages 1 and 2, which are reductions over the vocabulary, give each beam's best tokens. Stage 3
+merges them. It is written for one request, and mapped over the batch.
 """
 
 from typing import NamedTuple

@@ -16,13 +16,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxdecode.reductions import xla
-from jaxdecode.reductions.interface import Kernels, Passes
+from jaxdecode.reductions.interface import Kernels, Reductions
 from jaxdecode.reductions.rows import Rows
 from jaxdecode.reductions.sharding import vary_like
 
 Implementation: TypeAlias = Literal["xla", "mosaic", "triton"]
-# Picks one of a back end's passes.
-Select: TypeAlias = Callable[[Passes], Callable[..., Any]]
+# Picks one of a back end's reductions.
+Select: TypeAlias = Callable[[Reductions], Callable[..., Any]]
 
 _KERNELS_NEED_JAX = (0, 11, 2)
 # The oldest GPUs that each kind of kernel runs on.
@@ -32,7 +32,7 @@ _OLDEST = {"mosaic": (9.0, "a Hopper GPU or later"), "triton": (7.5, "a Turing G
 def run(
     select: Select, implementation: Implementation | None, operands: tuple[Any, ...], **options: int
 ) -> Any:
-    """Runs a pass on the back end that is asked for, or else the fastest.
+    """Runs a reduction on the back end that is asked for, or else the fastest.
 
     The first of `operands` is the batch of rows.
     """
@@ -44,7 +44,7 @@ def run(
     split = operands[0].axis_name
     operands = vary_like(operands, operands, ignoring=split)
 
-    def on(backend: Passes, operands: Any = operands) -> Any:
+    def on(backend: Reductions, operands: Any = operands) -> Any:
         return vary_like(select(backend)(*operands, **options), operands, split)
 
     if (kind := implementation or _default()) == "xla":
@@ -101,12 +101,12 @@ def _obstacle(kind: str) -> str | None:
 
 @functools.cache
 def _trial_failure(kind: Implementation) -> str | None:
-    """What goes wrong with a small pass on this GPU, if anything does."""
+    """What goes wrong with a small reduction on this GPU, if anything does."""
 
     def best_token() -> int:
         scores = jnp.eye(1, 256, 77, dtype=jnp.bfloat16)
         batch = Rows(scores, None, {}, count=1, vocab=256, joint=False, from_probs=False)
-        best = jax.jit(lambda batch: run(lambda passes: passes.best, kind, (batch,), k=1))
+        best = jax.jit(lambda batch: run(lambda backend: backend.best, kind, (batch,), k=1))
         return int(jax.device_get(best(batch)[1])[0, 0])
 
     try:

@@ -1,4 +1,4 @@
-"""Biases, penalties and masks, which a pass can apply as it reads the logits."""
+"""Biases, penalties and masks, which a reduction can apply as it reads the logits."""
 
 from typing import NamedTuple
 

@@ -2,7 +2,7 @@
 
 A back end is a package: `jaxdecode.reductions.xla`, `pallas_kernels.mosaic` or
 `pallas_kernels.triton`. XLA's is the specification. Given the same keys, all draw the same tokens,
-unless float32 rounding decides. A back end never sees an empty batch, `vmap` or `grad`: `passes`
+unless float32 rounding decides. A back end never sees an empty batch, `vmap` or `grad`: `wrappers`
 deals with those.
 """
 
@@ -15,8 +15,8 @@ from jaxdecode.reductions.residuals import Residuals
 from jaxdecode.reductions.rows import Cut, Rows
 
 
-class Passes(Protocol):
-    """The six passes over the vocabulary."""
+class Reductions(Protocol):
+    """The six reductions over the vocabulary."""
 
     def draw(self, batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
         """A token from each row's filtered distribution, or -1 from an invalid row."""
@@ -57,7 +57,7 @@ class Passes(Protocol):
         """
 
 
-class Kernels(Passes, Protocol):
+class Kernels(Reductions, Protocol):
     """A GPU back end. It never sees a sharded vocabulary, and also says what it can run."""
 
     def size_obstacle(self, vocab: int, k: int) -> str | None:

@@ -1,4 +1,4 @@
-"""What the passes over the vocabulary take and return."""
+"""What the reductions over the vocabulary take and return."""
 
 import dataclasses
 from types import ModuleType

@@ -1,4 +1,4 @@
-"""Keeping the passes valid under `shard_map`."""
+"""Keeping the reductions valid under `shard_map`."""
 
 from typing import Any, TypeVar
 

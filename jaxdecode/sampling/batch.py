@@ -1,4 +1,4 @@
-"""From a caller's arrays to the flat batch that the passes take."""
+"""From a caller's arrays to the flat batch that the reductions take."""
 
 import math
 from typing import NamedTuple
@@ -91,7 +91,7 @@ def flatten_to_draw(
 
 
 def key_per_row(key: PRNGKeyArray, *shape: int) -> PRNGKeyArray:
-    """Checks a key, or keys, and gives each row its own, as the passes do."""
+    """Checks a key, or keys, and gives each row its own, as the reductions do."""
     keys = as_keys(key, shape)
     places = places_under(keys, shape)
     return keys if places is None else fold_places(keys, places)

@@ -1,8 +1,8 @@
 """Top-n-sigma, typical, epsilon, eta and XTC, which run in that order after the basic filters.
 
 Each acts on the tokens that those before it kept. Top-n-sigma, epsilon and eta only raise the
-lowest score that a row keeps, so the passes apply them. Typical sampling keeps a band of scores,
-which a draw applies as it reads them. XTC reweights tokens, so it makes a new array of scores.
+lowest score that a row keeps, so the reductions apply them. Typical sampling keeps a band of
+scores, which a draw applies as it reads them. XTC reweights tokens, so it makes new scores.
 """
 
 import dataclasses

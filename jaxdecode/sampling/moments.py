@@ -29,7 +29,7 @@ class Moments(NamedTuple):
             mean=jnp.where(used, scores, 0.0),
             squares=jnp.zeros_like(scores),
         )
-        # A CPU merges one element at a time, which is slower than three passes.
+        # A CPU merges one element at a time, which is slower than three reads.
         own = lax.platform_dependent(each, cpu=_in_three_passes, default=_in_one_pass)
         if not columns.is_split:
             return own

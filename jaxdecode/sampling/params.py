@@ -11,7 +11,7 @@ from jaxdecode._core.pytrees import checked_pytree, static
 
 Setting: TypeAlias = ArrayLike | Sequence[Any] | None
 
-# What the passes apply themselves, and the value at which each does nothing.
+# What the reductions apply themselves, and the value at which each does nothing.
 BASIC = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
 

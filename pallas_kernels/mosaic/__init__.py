@@ -1,4 +1,4 @@
-"""The passes in Pallas Mosaic GPU, for Hopper and later.
+"""The reductions in Pallas Mosaic GPU, for Hopper and later.
 
 Each is two launches. `summary` streams the scores once over the whole GPU. Then a few
 warpgroups per row select from that summary, and reread only the blocks that they must.

@@ -32,13 +32,13 @@ _COLUMN = plgpu.Layout.WGMMA.reduce(1)
 
 
 class Cached(NamedTuple):
-    """A layer of the cache. Under a window, each query sees only the slots from its first on."""
+    """A layer of the cache. Under a window, each query sees only the entries from its first on."""
 
-    keys: Float[Array, "rows layers groups slots size"]
-    values: Float[Array, "rows layers groups slots size"]
+    keys: Float[Array, "rows layers groups entries size"]
+    values: Float[Array, "rows layers groups entries size"]
     lengths: Int32[Array, " rows"]
     layer: Int32[Array, ""]
-    first_slots: Int32[Array, "rows queries"] | None
+    first_entries: Int32[Array, "rows queries"] | None
 
 
 class New(NamedTuple):
@@ -84,7 +84,7 @@ def attend(
     scale: float,
     softcap: float | None,
 ) -> tuple[Float[Array, "splits rows groups queries size"], Float32[Array, "splits ..."]]:
-    """Each split's attention, and the log of its softmax's sum. `slots` is a multiple of 64."""
+    """Each split's attention, and the log of its softmax's sum. `entries` is a multiple of 64."""
     rows, groups, count, size = queries.shape
     tiles, tile = -(-count // _TILE), min(_round_up(count, 8), _TILE)
     blocks = cached.keys.shape[3] // _TILE
@@ -99,9 +99,9 @@ def attend(
         packed += [_pad(new.keys, 2, stored), _pad(new.values, 2, stored)]
         visible = _pad(_pad(new.visible.astype(jnp.int32), 1, tiles * _TILE), 2, stored)
         visible = jnp.pad(visible, ((0, 0), (0, 0), (width - stored, 0)))
-    if cached.first_slots is not None:
-        first_blocks = jnp.maximum(cached.first_slots.min(1), 0) // _TILE
-        cached = cached._replace(first_slots=_pad(cached.first_slots, 1, tiles * _TILE))
+    if cached.first_entries is not None:
+        first_blocks = jnp.maximum(cached.first_entries.min(1), 0) // _TILE
+        cached = cached._replace(first_entries=_pad(cached.first_entries, 1, tiles * _TILE))
     cached = cached._replace(layer=cached.layer[None])
     leaves, tree = jax.tree.flatten(
         _Inputs(jnp.concatenate(packed, axis=2), cached, first_blocks, visible)
@@ -203,10 +203,10 @@ def _program(
         plgpu.layout_cast(jnp.full(_TILE, _UNSEEN, jnp.float32), _COLUMN),
         plgpu.layout_cast(jnp.zeros(_TILE, jnp.float32), _COLUMN),
     )
-    first_slots, sees_new = None, None
-    if cached.first_slots is not None:
-        first_slots = plgpu.load(
-            cached.first_slots.at[row, whole_tile],  # type: ignore[arg-type]
+    first_entries, sees_new = None, None
+    if cached.first_entries is not None:
+        first_entries = plgpu.load(
+            cached.first_entries.at[row, whole_tile],  # type: ignore[arg-type]
             layout=_COLUMN,
             optimized=False,
         )
@@ -224,15 +224,15 @@ def _program(
         values = scratch.values.at[stage]
 
         @pl.when(start + _TILE > length)
-        def _() -> None:  # A weight of 0 would not cancel a NaN left in an empty slot.
-            slot = start + plgpu.broadcasted_iota(jnp.int32, (_TILE, size), 0, layout=_MATRIX)
-            values[...] = jnp.where(slot < length, values[...], 0)
+        def _() -> None:  # A weight of 0 would not cancel a NaN left in an empty entry.
+            entry = start + plgpu.broadcasted_iota(jnp.int32, (_TILE, size), 0, layout=_MATRIX)
+            values[...] = jnp.where(entry < length, values[...], 0)
             plgpu.commit_smem()
 
-        slot = start + plgpu.broadcasted_iota(jnp.int32, (_TILE, _TILE), 1, layout=_MATRIX)
-        visible = slot < length
-        if first_slots is not None:
-            visible &= slot >= _across(first_slots, _TILE)
+        entry = start + plgpu.broadcasted_iota(jnp.int32, (_TILE, _TILE), 1, layout=_MATRIX)
+        visible = entry < length
+        if first_entries is not None:
+            visible &= entry >= _across(first_entries, _TILE)
         softmax = add(softmax, scratch.keys.at[stage], values, visible)
         # Every warp must be done with this stage before the next block overwrites it.
         plgpu.commit_smem()

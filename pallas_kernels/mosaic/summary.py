@@ -1,4 +1,4 @@
-"""Stage 1: one streaming pass gives each block of 128 scores its maximum and its sum of weights."""
+"""Stage 1: one read gives each block of 128 scores its maximum and its sum of weights."""
 
 import dataclasses
 from collections.abc import Callable
@@ -46,7 +46,7 @@ def max_warpgroups(batch: Rows) -> int:
 def summarise(batch: Rows) -> Summary:
     """The summary of every row, as `[rows, blocks]` arrays.
 
-    The filters are left out, so that XLA runs one summary for all the passes over the same scores.
+    The filters are left out, so that XLA runs one summary for all reductions of the same scores.
     """
     settings = {name: value for name, value in batch.settings.items() if name == "temperature"}
     return _summarise(dataclasses.replace(batch, settings=settings, joint=False))  # type: ignore[type-var]

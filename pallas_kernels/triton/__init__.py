@@ -1,4 +1,4 @@
-"""The passes in Triton, through jax-triton, for Turing, Ampere and Ada.
+"""The reductions in Triton, through jax-triton, for Turing, Ampere and Ada.
 
 They have the two launches of the Mosaic kernels. Triton cannot call JAX's functions, so `rule` and
 `noise` restate what those kernels are handed. It has no shared memory to address either, so a row's

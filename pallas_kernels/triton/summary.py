@@ -1,4 +1,4 @@
-"""Stage 1: one streaming pass gives each block of 128 scores its maximum and its sum of weights."""
+"""Stage 1: one read gives each block of 128 scores its maximum and its sum of weights."""
 
 import jax
 import jax.numpy as jnp

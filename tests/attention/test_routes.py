@@ -34,16 +34,16 @@ def wide(array):
 
 
 def make(
-    dtype, lengths, slots, new, *, prompts=None, tree=False, heads=4, groups=2, size=64, **how
+    dtype, lengths, entries, new, *, prompts=None, tree=False, heads=4, groups=2, size=64, **how
 ):
-    """The operands of `attend`, with NaN in every empty slot, and what it must give."""
+    """The operands of `attend`, with NaN in every empty entry, and what it must give."""
     rng, rows = np.random.default_rng(0), len(lengths)
 
     def normal(*shape):
         return rng.normal(size=shape).astype(dtype)
 
-    def segment(lengths, slots, starts):
-        parts = normal(2, len(lengths), LAYERS, groups, slots, size)
+    def segment(lengths, entries, starts):
+        parts = normal(2, len(lengths), LAYERS, groups, entries, size)
         for row, length in enumerate(lengths):
             parts[:, row, :, :, length:] = np.nan
         return Segment(parts[0], parts[1], np.int32(lengths), np.int32(starts))
@@ -51,7 +51,7 @@ def make(
     batch = rows if prompts is None else len(prompts)
     shared = prompts and segment(prompts, 192, [0] * batch)
     starts = np.repeat(prompts or [0] * batch, rows // batch)
-    own = segment(lengths, slots, starts) if slots else None
+    own = segment(lengths, entries, starts) if entries else None
     depths, mask = (
         np.tile(np.arange(new), (rows, 1)),
         np.tile(np.tri(new, dtype=bool), (rows, 1, 1)),
@@ -85,25 +85,31 @@ def make(
 
 RAGGED = [0, 1, 64, 131, 320]  # An empty cache, the edge of a block, and a full cache.
 CASES = {
-    "one token": {"lengths": RAGGED, "slots": 320, "new": 1},
-    "chain": {"lengths": RAGGED, "slots": 320, "new": 5, "softcap": 2.0},
-    "tree": {"lengths": [0, 70, 128], "slots": 128, "new": 40, "tree": True},
-    "window": {"lengths": RAGGED, "slots": 320, "new": 3, "window": 70},
-    "tree in a window": {"lengths": [9, 200], "slots": 256, "new": 12, "tree": True, "window": 3},
-    "beams": {"lengths": [5, 5, 5, 0, 0, 0], "slots": 64, "new": 1, "prompts": [192, 3]},
-    "beams in a window": {"lengths": [5, 5], "slots": 64, "new": 1, "prompts": [150], "window": 20},
-    "long": {"lengths": [1100], "slots": 1280, "new": 2, "heads": 3, "groups": 1, "size": 128},
-    "long chain": {"lengths": [100, 7], "slots": 128, "new": 150},
-    "wide heads": {"lengths": [70, 7], "slots": 128, "new": 16, "size": 256, "window": 50},
-    "wide heads in a tree": {"lengths": [70], "slots": 128, "new": 64, "size": 256, "tree": True},
-    "prompt": {"lengths": [0, 0], "slots": 0, "new": 37},
-    "long prompt": {"lengths": [0], "slots": 0, "new": 1101, "size": 16},
-    "prompt in a window": {"lengths": [0], "slots": 0, "new": 501, "size": 16, "window": 130},
+    "one token": {"lengths": RAGGED, "entries": 320, "new": 1},
+    "chain": {"lengths": RAGGED, "entries": 320, "new": 5, "softcap": 2.0},
+    "tree": {"lengths": [0, 70, 128], "entries": 128, "new": 40, "tree": True},
+    "window": {"lengths": RAGGED, "entries": 320, "new": 3, "window": 70},
+    "tree in a window": {"lengths": [9, 200], "entries": 256, "new": 12, "tree": True, "window": 3},
+    "beams": {"lengths": [5, 5, 5, 0, 0, 0], "entries": 64, "new": 1, "prompts": [192, 3]},
+    "beams in a window": {
+        "lengths": [5, 5],
+        "entries": 64,
+        "new": 1,
+        "prompts": [150],
+        "window": 20,
+    },
+    "long": {"lengths": [1100], "entries": 1280, "new": 2, "heads": 3, "groups": 1, "size": 128},
+    "long chain": {"lengths": [100, 7], "entries": 128, "new": 150},
+    "wide heads": {"lengths": [70, 7], "entries": 128, "new": 16, "size": 256, "window": 50},
+    "wide heads in a tree": {"lengths": [70], "entries": 128, "new": 64, "size": 256, "tree": True},
+    "prompt": {"lengths": [0, 0], "entries": 0, "new": 37},
+    "long prompt": {"lengths": [0], "entries": 0, "new": 1101, "size": 16},
+    "prompt in a window": {"lengths": [0], "entries": 0, "new": 501, "size": 16, "window": 130},
 }
 BIAS = np.random.default_rng(1).normal(size=(4, 19)).astype("f4")
 BIASED = {
-    "bias": {"lengths": RAGGED, "slots": 320, "new": 6, "tree": True, "bias": BIAS},
-    "prompt with a bias": {"lengths": [0], "slots": 0, "new": 389, "size": 8, "bias": BIAS},
+    "bias": {"lengths": RAGGED, "entries": 320, "new": 6, "tree": True, "bias": BIAS},
+    "prompt with a bias": {"lengths": [0], "entries": 0, "new": 389, "size": 8, "bias": BIAS},
 }
 
 
@@ -119,7 +125,7 @@ def test_xla(name):
 def test_the_kernel_and_cudnn(name, dtype):
     operands, expected = make(dtype, **CASES[name])
     if name != "prompt in a window":
-        route = "mosaic_gpu" if CASES[name]["slots"] else "cudnn"
+        route = "mosaic_gpu" if CASES[name]["entries"] else "cudnn"
         assert route in jax.jit(attend).lower(*operands).as_text()
     for implementation in (None, "xla"):
         found = wide(attend(*operands, implementation=implementation))
@@ -149,7 +155,9 @@ def test_the_kernel_lowers_for_cuda(name):
 @pytest.mark.skipif(not HAS_KERNELS, reason="the kernel needs JAX 0.11.2")
 @pytest.mark.parametrize(("size", "new"), [(64, 128), (128, 128), (256, 16), (256, 17), (256, 128)])
 def test_each_head_size_fits_in_shared_memory_at_its_limit_and_past_it(size, new):
-    operands, _ = make(jnp.bfloat16, [3], slots=64, new=new, size=size, heads=2, groups=1, window=9)
+    operands, _ = make(
+        jnp.bfloat16, [3], entries=64, new=new, size=size, heads=2, groups=1, window=9
+    )
     traced = attend.trace(*operands, implementation="mosaic")
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
@@ -157,7 +165,7 @@ def test_each_head_size_fits_in_shared_memory_at_its_limit_and_past_it(size, new
 def test_cudnn_never_gets_a_single_key(pretend_gpu):
     pretend_gpu(8.0)
     for new, route in [(1, None), (2, routes._prompt_in_cudnn)]:
-        query, _, value, past, _, weighting = make(jnp.bfloat16, [0], slots=0, new=new)[0]
+        query, _, value, past, _, weighting = make(jnp.bfloat16, [0], entries=0, new=new)[0]
         operands = {"query": query, "value": value, "past": past, "weighting": weighting}
         assert routes._gpu_route(operands, implementation=None) is route
 

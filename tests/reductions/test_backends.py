@@ -94,7 +94,7 @@ def test_each_back_end_provides_the_interface(backend):
         return [(each.name, each.kind) for each in found if each.name != "self"]
 
     if backend.name == "xla":
-        module, protocol = backends.xla, interface.Passes
+        module, protocol = backends.xla, interface.Reductions
     else:
         module = importlib.import_module(f"pallas_kernels.{backend.name}")
         protocol = interface.Kernels

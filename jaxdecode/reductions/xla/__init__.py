@@ -1,4 +1,4 @@
-"""The passes over the vocabulary in plain JAX: the specification, and the fallback from kernels."""
+"""The reductions in plain JAX: the specification, and the fallback from kernels."""
 
 from jaxdecode.reductions.xla.best import best
 from jaxdecode.reductions.xla.cut import cut

@@ -1,4 +1,4 @@
-"""Stage 1: one pass gives each block its maximum and the sum of its weights."""
+"""Stage 1: one read gives each block its maximum and the sum of its weights."""
 
 import dataclasses
 from collections.abc import Callable
@@ -165,7 +165,7 @@ def _summarise(
     if rule.temperature is not None:
         each = dataclasses.replace(rule, temperature=rule.temperature[..., None])
     weights = each.weight(blocks, top) if weigh else jnp.where(jnp.isnan(blocks), blocks, 0.0)
-    # Without the barrier, XLA turns each reduction of the summary into a pass over the row.
+    # Without the barrier, XLA turns each reduction of the summary into a read of the row.
     top, total = lax.optimization_barrier((top[..., 0], weights.sum(2)))
     if not columns.is_split:
         return top, total

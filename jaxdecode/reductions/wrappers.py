@@ -1,4 +1,4 @@
-"""The passes of `interface.Passes`, made safe under `vmap` and `grad`, and for empty batches.
+"""The reductions, made safe under `vmap` and `grad`, and for empty batches.
 
 Under `vmap` the new axis is folded into the batch. JAX's own rule would turn each `cond` into
 a select, so that every row would pay for the slow branches.
