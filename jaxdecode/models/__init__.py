@@ -1,21 +1,5 @@
 """Pretrained models in Flax NNX, and their tokenizers. These need the `models` extra."""
 
-import importlib
-
-import jax
-
-_REMEDY = 'install jaxdecode with its `models` extra, as in `pip install --upgrade ".[models]"`.'
-
-try:
-    # Flax uses JAX's internals and declares no newest JAX, so pip lets the two fall out of step.
-    importlib.import_module("flax.nnx")
-except (ImportError, AttributeError) as error:
-    if getattr(error, "name", None) != "flax":
-        raise ImportError(
-            f"Flax does not load with JAX {jax.__version__} ({error}). For a pair that works, "
-            f"{_REMEDY}"
-        ) from error
-
 try:
     from jaxdecode.models.architectures.medusa import MedusaHeads
     from jaxdecode.models.audio import audio_features
@@ -28,7 +12,9 @@ try:
     from jaxdecode.text.tokenizer import Tokenizer
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"jaxdecode's models need the package {error.name}: {_REMEDY}", name=error.name
+        f"jaxdecode's models need the package {error.name}: install jaxdecode with its `models` "
+        'extra, as in `pip install --upgrade ".[models]"`.',
+        name=error.name,
     ) from error
 
 __all__ = [

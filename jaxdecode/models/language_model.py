@@ -13,6 +13,7 @@ from jaxdecode.contract.decoder_model import DecoderModel
 from jaxdecode.contract.tracing import Attention
 from jaxdecode.models.architectures.layers import Dense, Hidden
 from jaxdecode.models.io.origin import Origin
+from jaxdecode.models.weight_names import by_name
 
 
 class Architecture(Protocol):
@@ -42,7 +43,7 @@ class LanguageModel(nnx.Module, DecoderModel):
     """A pretrained model, which meets every contract of the loops.
 
     Attributes:
-      weights: the architecture's tensors. A flat list costs Flax the least to walk at each call.
+      weights: an `nnx.Param` for each array, by name, such as `weights.blocks[0].mlp.down`.
       vocabulary: a digest of the tokenizer, to check a drafter against.
       origin: its config and its tokenizer's files.
     """
@@ -61,16 +62,19 @@ class LanguageModel(nnx.Module, DecoderModel):
             is_proven=True,  # By the tests, so that no user waits for it.
             mesh_axes=axes,
         )
-        tensors, layout = jax.tree.flatten(decoder)
-        self.weights = nnx.data([nnx.Param(tensor) for tensor in tensors])
+        named = by_name(architecture)
+        self.weights = nnx.data(jax.tree.map(nnx.Param, named))
         self.vocabulary = vocabulary
         self.origin = nnx.static(origin)
-        self._layout = nnx.static(layout)
+        self._layout: Any = nnx.static((jax.tree.structure(named), jax.tree.structure(decoder)))
 
     @property
     def decoder(self) -> Decoder:
         """See `DecoderModel`."""
-        return jax.tree.unflatten(self._layout, [each.get_raw_value() for each in self.weights])
+        named, decoder = self._layout
+        return decoder.unflatten(
+            [each.get_raw_value() for each in named.flatten_up_to(self.weights)]
+        )
 
     @property
     def max_length(self) -> int:

@@ -137,7 +137,8 @@ class _Devices(NamedTuple):
         if mesh is not None and not isinstance(mesh, Mesh):
             raise TypeError(f"mesh must come from jax.make_mesh, got {type(mesh).__name__}.")
         names = set() if mesh is None else set(mesh.axis_names)
-        # Further axes are fine beside both of ours. In place of one, they are a slip of a name.
+        # A mesh may have more axes than our two. But if it lacks one of ours and has an unknown
+        # one, the caller has probably named it differently, and would get no sharding.
         if names - {axes.data, axes.model} and not {axes.data, axes.model} <= names:
             raise ValueError(
                 f"mesh has the axes {sorted(names)}, and mesh_axes is {tuple(mesh_axes)}. "

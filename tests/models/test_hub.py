@@ -14,7 +14,7 @@ import jaxdecode as jd
 from jaxdecode.models.io.origin import COMPANIONS
 from tests import folders, references
 
-NAME, COMMIT = "some/model", "1" * 40
+NAME = "some/model"
 TOKENIZER_FILES = ["tokenizer.json", "config.json", "tokenizer_config.json"]
 TOKENIZER_FILES += ["special_tokens_map.json", "generation_config.json", "chat_template.jinja"]
 TOKENIZER_FILES += ["additional_chat_templates/tool_use.jinja", "added_tokens.json"]
@@ -42,7 +42,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.send_header("Content-Length", len(body))
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
         if status == 200 or code == "EntryNotFound":
-            self.send_header("X-Repo-Commit", COMMIT if revision == "main" else "2" * 40)
+            self.send_header("X-Repo-Commit", hub.commit if revision == "main" else "2" * 40)
         if code:
             self.send_header("X-Error-Code", code)
         self.end_headers()
@@ -67,6 +67,7 @@ def hub(tmp_path, monkeypatch):
     """Serves a model in shards, with Medusa heads. Each revision is a folder in `root`."""
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.root, server.failures, server.asked, server.cut_off = tmp_path, {}, set(), set()
+    server.commit = "1" * 40
     (main := tmp_path / "main").mkdir()
     (folders.write(main) / "model.safetensors").rename(main / "part.safetensors")
     (main / "model.safetensors.index.json").write_text('{"weight_map": {"a": "part.safetensors"}}')
@@ -166,13 +167,14 @@ def test_a_download_that_breaks_off_is_a_connection_error_and_can_be_repeated(hu
 def test_a_file_that_was_added_since_the_first_load_is_found(hub):
     assert jd.models.load_tokenizer(NAME).chat_template == folders.TEMPLATE
     (hub.root / "main/chat_template.jinja").write_text("w1")
+    hub.commit = "3" * 40
     assert jd.models.load_tokenizer(NAME).chat_template == "w1"
 
 
 def test_a_repository_with_only_pytorch_weights(hub):
     (hub.root / "main/model.safetensors.index.json").rename(hub.root / "main/pytorch_model.bin")
     for name in (NAME, hub.root / "main"):
-        with pytest.raises(FileNotFoundError, match=r"only PyTorch's pytorch_model\.bin\. Convert"):
+        with pytest.raises(FileNotFoundError, match=r"only PyTorch's pytorch_model\.bin, convert"):
             jd.models.load_model(name)
 
 

@@ -8,7 +8,8 @@ from jaxtyping import Array, Float, Int32
 from jaxdecode._core.arguments import jitted
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.attention import Heads, Weighting, attend_to_all
-from jaxdecode.contract.tracing import Attention, KeysAndValues
+from jaxdecode.contract.layer_caches import KeysAndValues
+from jaxdecode.contract.tracing import Attention
 from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, merge_heads, split_heads
 from jaxdecode.models.io.config import ACTIVATIONS, Config
 from jaxdecode.models.io.layout import Weights
@@ -40,7 +41,7 @@ class Projections:
     def keys_and_values(self, x: Hidden) -> KeysAndValues:
         """Laid out as one layer of a cache."""
         heads = self._heads(x, self.key, self.value)
-        return KeysAndValues(*(each.swapaxes(1, 2)[:, None] for each in heads))
+        return KeysAndValues.of_layer(*heads)
 
     def over(
         self, encoded: KeysAndValues, x: Hidden, lengths: Array, bias: Bias | None = None

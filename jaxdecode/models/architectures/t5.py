@@ -8,7 +8,8 @@ from jaxtyping import Array, Float, Int32
 
 from jaxdecode._core.arguments import jitted
 from jaxdecode._core.pytrees import pytree, static
-from jaxdecode.contract.tracing import Attention, KeysAndValues
+from jaxdecode.contract.layer_caches import KeysAndValues
+from jaxdecode.contract.tracing import Attention
 from jaxdecode.models.architectures.encoder_decoder import (
     EMBEDDINGS,
     Bias,

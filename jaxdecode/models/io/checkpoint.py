@@ -11,9 +11,6 @@ from jaxtyping import Float
 from jaxdecode.models.io.hub import Repository
 from jaxdecode.models.io.tensor_files import Stored, open_safetensors
 
-_PYTORCH_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-
-
 # What only some exports put before a tensor's name.
 _PREFIXES = re.compile(r"^(model\.|transformer\.|language_model\.)+")
 _EMBEDDINGS = ("wte.weight", "embed_tokens.weight", "shared.weight")
@@ -72,9 +69,10 @@ def weight_files(repository: Repository) -> list[Path]:
     index = repository.settings("model.safetensors.index.json")
     with repository.expecting("weight_map in model.safetensors.index.json"):
         shards = sorted(set(map(os.fspath, index.get("weight_map", {}).values())))
-    if not shards and any(map(repository.has, _PYTORCH_FILES)):
+    if not shards:
+        repository.require("config.json")  # A wrong name has an error of its own.
         raise FileNotFoundError(
-            f"{repository} has no model.safetensors, only PyTorch's pytorch_model.bin. Convert it "
-            "with Transformers' `save_pretrained`, or name a revision that has safetensors."
+            f"{repository} has no model.safetensors. If it has only PyTorch's pytorch_model.bin, "
+            "convert it with Transformers' `save_pretrained`, or name a revision with safetensors."
         )
-    return [repository.require(shard) for shard in shards or ["model.safetensors"]]
+    return [repository.require(shard) for shard in shards]

@@ -44,15 +44,15 @@ class Repository:
 
     def find(self, filename: str) -> Path | None:
         """The path of a file, downloaded if need be. `None` only if there is no such file."""
-        relative = self._relative(filename)
+        relative = f"{self.subfolder}/{filename}" if self.subfolder else filename
         if self._local_path().is_dir():
             return find_file(self._local_path() / (self.subfolder or ""), filename)
         name = os.fspath(self.name)
         try:
+            # The cache records which files the last commit that it saw lacks. Without that, a
+            # cached model could not load while the Hub is down.
             cached = huggingface_hub.try_to_load_from_cache(name, relative, revision=self.revision)
-            # The cache records absent files too, but one may have been added since. Asking is one
-            # request, where with the Hub down a download would retry at length.
-            if not isinstance(cached, str | None) and not self.has(filename):
+            if cached is huggingface_hub._CACHED_NO_EXIST:
                 return None
             return Path(huggingface_hub.hf_hub_download(name, relative, revision=self.revision))
         except errors.HFValidationError as error:
@@ -70,18 +70,6 @@ class Repository:
             raise ConnectionError(
                 f"The download of {filename} of {self} broke off ({error}). Try again."
             ) from error
-
-    def has(self, filename: str) -> bool:
-        """Whether a file can be seen now. It downloads nothing, and any failure gives `False`."""
-        relative = self._relative(filename)
-        if self._local_path().is_dir():
-            return self.find(filename) is not None
-        url = huggingface_hub.hf_hub_url(os.fspath(self.name), relative, revision=self.revision)
-        try:
-            huggingface_hub.get_hf_file_metadata(url)
-        except Exception:  # The Hub's HTTP library, and so its errors, differ between versions.
-            return False
-        return True
 
     def require(self, filename: str) -> Path:
         """As `find`, for a file that must exist."""
@@ -113,9 +101,6 @@ class Repository:
 
     def _local_path(self) -> Path:
         return Path(self.name).expanduser()
-
-    def _relative(self, filename: str) -> str:
-        return f"{self.subfolder}/{filename}" if self.subfolder else filename
 
     def _explain(self, cause: BaseException, filename: str) -> OSError:
         """An error that says why a file could not be had, and what to do."""

@@ -1,0 +1,41 @@
+"""An architecture's arrays under short names, such as `blocks[0].mlp.down`."""
+
+import collections
+import functools
+from typing import Any
+
+import jax
+
+from jaxdecode.models.architectures.layers import Dense, Fused, Norm
+
+
+def by_name(part: Any) -> Any:
+    """The same leaves in the same order, in named tuples.
+
+    A linear map or a norm called `x` becomes the arrays `x` and perhaps `x_bias`. That leaves three
+    nodes for each layer in place of twenty, and `jit` walks every node at each call.
+    """
+    if jax.tree_util.all_leaves([part]):
+        return part
+    if type(part) is tuple:
+        return tuple(map(by_name, part))
+    fields: dict[str, Any] = {}
+    for (key,), child in jax.tree.leaves_with_path(part, is_leaf=lambda node: node is not part):
+        if isinstance(child, Dense | Fused | Norm):
+            fields |= zip([key.name, f"{key.name}_bias"], jax.tree.leaves(child), strict=False)
+        elif child is not None:
+            fields[key.name] = by_name(child)
+    return _named(tuple(fields), tuple(fields.values()))
+
+
+def _named(names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return _tuple_type(names)(*values)
+
+
+@functools.cache
+def _tuple_type(names: tuple[str, ...]) -> Any:
+    def reduce(self: tuple[Any, ...]) -> Any:  # pickle could not import a type that is made here.
+        return _named, (names, tuple(self))
+
+    fields = collections.namedtuple("Weights", names)  # type: ignore[misc]
+    return type("Weights", (fields,), {"__slots__": (), "__reduce__": reduce})
