@@ -16,32 +16,29 @@ from jaxdecode.contract.protocols import Model, SpeculativeModel, TreeModel
 from jaxdecode.contract.stepwise import from_step
 from jaxdecode.drafters.draft_model import ModelDrafter
 from jaxdecode.drafters.eagle import EagleDrafter
-from jaxdecode.drafters.interface import Draft, Drafter, DraftRequest
+from jaxdecode.drafters.interface import Draft, Drafter, DrafterSpec, DraftRequest
 from jaxdecode.drafters.lookup import PromptLookup
 from jaxdecode.drafters.medusa import MedusaDrafter
-from jaxdecode.loops.beam_search import (
-    BeamSearchState,
+from jaxdecode.loops.beams import BeamSearchState
+from jaxdecode.loops.drafting import Proposal
+from jaxdecode.loops.generate import (
     beam_search,
     beam_search_init,
     beam_search_step,
-)
-from jaxdecode.loops.generate import (
-    GenerateInfo,
-    GenerateState,
     generate,
     generate_init,
     generate_step,
-)
-from jaxdecode.loops.output import Generation
-from jaxdecode.loops.score import Scored, score
-from jaxdecode.loops.speculative_generate import (
+    measure_step_costs,
     speculative_generate,
     speculative_init,
     speculative_propose,
     speculative_step,
 )
-from jaxdecode.loops.speculative_step import Proposal, Speculation, SpeculativeState
-from jaxdecode.loops.step_costs import measure_step_costs
+from jaxdecode.loops.options import Options
+from jaxdecode.loops.output import Generation
+from jaxdecode.loops.sampling import GenerateInfo, GenerateState
+from jaxdecode.loops.score import Scored, score
+from jaxdecode.loops.speculation import Speculation, SpeculativeState
 from jaxdecode.loops.stream import StreamInfo, stream
 from jaxdecode.processors.bans import (
     BannedWords,
@@ -85,6 +82,7 @@ __all__ = [
     "Draft",
     "DraftRequest",
     "Drafter",
+    "DrafterSpec",
     "DynamicTree",
     "EagleDrafter",
     "FinishReason",
@@ -102,6 +100,7 @@ __all__ = [
     "Model",
     "ModelDrafter",
     "NoRepeatNgram",
+    "Options",
     "PackedPaths",
     "Penalties",
     "Processor",

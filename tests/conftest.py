@@ -14,6 +14,7 @@ import pytest
 _DEFAULT_EMITTERS = {"--thorough", "--default-emitters"} & set(sys.argv)
 if not _DEFAULT_EMITTERS and "PYTEST_XDIST_WORKER" not in os.environ:
     _QUICK = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+    _QUICK += " --xla_cpu_parallel_codegen_split_count=1"  # Workers keep the cores busy anyway.
     os.environ["XLA_FLAGS"] = f"{_QUICK} {os.environ.get('XLA_FLAGS', '')}"
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -117,11 +118,11 @@ def pretend_costs(monkeypatch):
     """`drafts="auto"` takes each size of pass to cost this much more than the last."""
 
     def pretend(extra):
-        def measure(runner, drafter, state, run):
-            return 1 + extra * np.arange(len(state._options.policy.sizes), dtype=np.float32)
+        def measure(method, state, run):
+            return 1 + extra * np.arange(len(state._controller.sizes), dtype=np.float32)
 
-        monkeypatch.setattr("jaxdecode.loops.auto_drafts._measure", measure)
-        monkeypatch.setattr("jaxdecode.loops.auto_drafts._measured", {})
+        monkeypatch.setattr("jaxdecode.loops.costs._measure", measure)
+        monkeypatch.setattr("jaxdecode.loops.costs._measured", {})
 
     return pretend
 

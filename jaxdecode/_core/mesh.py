@@ -16,13 +16,11 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxdecode._core.axes import Axes, map_with_axes
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# The fields of results and states that are large, and so stay split by rows when a call returns.
-# All else is replicated, so that any process can index it and read it.
-_LARGE = {"cache", "_cache", "_drafter", "_history", "hidden", "kept", "kept_bitmask"}
-_LOGITS = {"logits", "_logits"}
 _ANNOTATED = (
     "jaxdecode runs a model with every mesh axis automatic, and its weights stay where they are. "
     "Leave out `out_sharding=` and `jax.reshard` in the function that you give it, or use "
@@ -154,19 +152,21 @@ def _run_on(mesh: AbstractMesh, function: Callable[..., Any], args: Any, keyword
         is_typed = isinstance(leaf, jax.Array) and mesh.explicit_axes
         return jax.reshard(leaf, NamedSharding(automatic, P())) if is_typed else leaf
 
-    def pin(path: Any, leaf: Any) -> Any:
-        spec, is_certain = _spec(on, path, jnp.shape(leaf))
-        return lax.with_sharding_constraint(leaf, spec) if is_certain else leaf
+    def pin(axes: Axes, leaf: Any) -> Any:
+        # A large array that states no model axis may still have heads, so the compiler decides.
+        if axes.is_large and axes.model is None and jnp.ndim(leaf) > 1:
+            return leaf
+        return lax.with_sharding_constraint(leaf, P(*_splits(on, axes, jnp.shape(leaf))))
 
-    def leave(path: Any, leaf: Any) -> Any:
-        names = _spec(on, path, jnp.shape(leaf))[0]
+    def leave(axes: Axes, leaf: Any) -> Any:
+        names = _splits(on, axes, jnp.shape(leaf))
         spec = P(*(name if name in mesh.explicit_axes else None for name in names))
         return jax.reshard(leaf, NamedSharding(mesh, spec))
 
     with jax.sharding.use_abstract_mesh(automatic), _axes(on.axes):
         args, keywords = jax.tree.map(enter, (args, keywords))
         try:
-            result = jax.tree.map_with_path(pin, function(*args, **keywords))
+            result = map_with_axes(pin, function(*args, **keywords))
         except ValueError as error:
             if mesh.explicit_axes and "AxisType.Auto" in str(error):
                 error.add_note(_ANNOTATED)
@@ -174,20 +174,14 @@ def _run_on(mesh: AbstractMesh, function: Callable[..., Any], args: Any, keyword
     if not mesh.explicit_axes:
         return result
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.tree.map_with_path(leave, result)
+        return map_with_axes(leave, result)
 
 
-def _spec(on: Placement, path: Any, shape: tuple[int, ...]) -> tuple[P, bool]:
-    """How a leaf of a result is split, and whether its layout is known well enough to insist.
-
-    A model's own cache may have its rows and heads anywhere. Explicit axes still need an answer.
-    """
-    names = [getattr(key, "name", None) for key in path]
-    if len(shape) < 2 or not (_LARGE | _LOGITS) & set(names):
-        return P(), True
-    rows = on.data(shape[0])
-    if names[-1] in _LOGITS:
-        return P(rows, *[None] * (len(shape) - 2), on.model(shape[-1])), True
-    if names[-1] in ("keys", "values") and len(shape) == 5:
-        return P(rows, None, on.model(shape[2])), True
-    return P(rows), False
+def _splits(on: Placement, axes: Axes, shape: tuple[int, ...]) -> list[str | None]:
+    """The mesh axis that splits each axis of an array that a call returns."""
+    if len(shape) < 2 or not axes.is_large or axes.rows is None:
+        return []
+    names = [on.data(size) if axis == axes.rows else None for axis, size in enumerate(shape)]
+    if axes.model is not None:
+        names[axes.model] = on.model(shape[axes.model])
+    return names

@@ -43,7 +43,7 @@ def checked_pytree(cls: Class) -> Class:
     return cls
 
 
-def replace(tree: Tree, **fields: Any) -> Tree:
+def replace(tree: Tree, /, **fields: Any) -> Tree:
     """`dataclasses.replace` for a `checked_pytree`, with no checks."""
     changed = object.__new__(type(tree))
     vars(changed).update(vars(tree) | fields)

@@ -4,23 +4,29 @@ import argparse
 import dataclasses
 import sys
 import time
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Literal, TypeAlias
 
 import jax
+import numpy as np
 
 from jaxdecode import models
+from jaxdecode._core.stopping import FinishReason
 from jaxdecode._core.textfiles import SMALL, read_json
-from jaxdecode.cli import methods, runtime, settings
+from jaxdecode.beam.params import BeamParams
+from jaxdecode.cli import runtime, settings
 from jaxdecode.cli.output import Answer, Printer
 from jaxdecode.drafters.draft_model import ModelDrafter
 from jaxdecode.drafters.interface import Drafter
 from jaxdecode.drafters.lookup import PromptLookup
-from jaxdecode.loops.speculative_generate import DRAFTS, Drafts
+from jaxdecode.loops.options import DRAFTS
+from jaxdecode.loops.stream import stream
 from jaxdecode.models.language_model import LanguageModel
 from jaxdecode.text import Grammar, GrammarMatcher
 from jaxdecode.trees.dynamic import DynamicTree
 from jaxdecode.trees.tree import Tree
 
+Drafts: TypeAlias = int | Literal["auto"] | None
 _CPU_NODES, _ACCELERATOR_NODES = 16, 32  # The widest pass of EAGLE.
 
 
@@ -62,12 +68,7 @@ def run(options: argparse.Namespace) -> None:
     runner = _with_padding(model, job.padding)
     if isinstance(drafter, ModelDrafter):
         drafter = ModelDrafter(_with_padding(drafter.model, job.padding))
-    if job.num_beams:
-        progress = methods.search(runner, job, matcher)
-    else:
-        progress = methods.sample(
-            runner, drafter, drafts if drafter else None, job, matcher, options
-        )
+    progress = _answers(runner, drafter, drafts if drafter else None, job, matcher, options)
     printer.update(next(progress))
     started, first = time.perf_counter(), _count(printer.answers)
     while not printer.done:
@@ -80,6 +81,42 @@ def run(options: argparse.Namespace) -> None:
         # Each first token comes from the prompt's pass.
         summary += f", {(_count(printer.answers) - len(prompts)) / passes:.2f} tokens/pass"
     print(summary, file=sys.stderr)
+
+
+def _answers(
+    model: Any,
+    drafter: Drafter | None,
+    drafts: Drafts,
+    job: settings.Job,
+    matcher: GrammarMatcher | None,
+    options: argparse.Namespace,
+) -> Iterator[list[Answer]]:
+    """The answers as they grow, the first time once all is compiled."""
+    infos = stream(
+        jax.random.key(options.seed),
+        model,
+        job.prompts,
+        job.params,
+        drafter=drafter,
+        drafts=drafts,
+        matcher=matcher,
+        # A stop string is found on the host, and the passes that are reported end with it.
+        steps=1 if options.stop and options.json else None,
+        **job.options,
+    )
+    answers = [Answer([], "running", 0)] * len(job.prompts)
+    for info in infos:
+        for row, old in enumerate(answers):
+            at = row if info.scores is None else (row, 0)  # A search's best hypothesis.
+            is_new, scores = info.tokens[at] >= 0, old.scores
+            if isinstance(job.params, BeamParams) and is_new.any():
+                sums = info.logprobs[at][is_new].cumsum()
+                penalty = jax.device_get(job.params.length_penalty)
+                scores = (sums / np.arange(1, len(sums) + 1) ** penalty).tolist()
+            tokens, reason = info.tokens[at][is_new].tolist(), FinishReason(info.finish_reason[at])
+            calls = int(info.target_calls[at])
+            answers[row] = Answer(old.tokens + tokens, reason.name.lower(), calls, scores)
+        yield answers
 
 
 def _grammar(options: argparse.Namespace) -> Grammar | None:

@@ -22,21 +22,16 @@ _EARLY_STOPPING = {"false": False, "true": True, "never": "never", None: None}
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """What to decode. `room` is the `max_new_tokens` to compile for.
+    """What to decode.
 
     Attributes:
-      budget: each prompt's limit, which is what it would get alone.
-      padding: how many places the padded prompts and the room take that no row will use.
+      options: for `stream`. Each prompt's budget is what it would get alone.
+      padding: how many places the padded prompts and `max_new_tokens` take that no row will use.
     """
 
     prompts: np.ndarray
-    inputs: Any
     params: SamplingParams | BeamParams
-    num_beams: int | None
-    processors: list[Any]
-    eos: tuple[int, ...]
-    budget: list[int]
-    room: int
+    options: dict[str, Any]
     padding: int
 
 
@@ -110,13 +105,15 @@ def plan(
     searches = config.num_beams > 1 or (options.num_beams and not options.model_defaults)
     return Job(
         prompts=np.array([tokens + [-1] * (width - len(tokens)) for tokens in prompts], np.int32),
-        inputs=inputs,
         params=generation_config.beam_params(config, budget) if searches else _sampling(config),
-        num_beams=config.num_beams if searches else None,
-        processors=generation_config.processors(config, np.array(lengths), np.array(budget)),
-        eos=tuple(config.settings["eos_token_id"]),
-        budget=budget,
-        room=room,
+        options={
+            "max_new_tokens": room,
+            "budget": budget,
+            "eos": config.settings["eos_token_id"],
+            "processors": generation_config.processors(config, np.array(lengths), np.array(budget)),
+            "inputs": inputs,
+            **({"num_beams": config.num_beams, "top_n": 1} if searches else {}),
+        },
         padding=(1 if max_encoder_length else width) + room - used,
     )
 

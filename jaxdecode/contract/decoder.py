@@ -16,9 +16,9 @@ from jaxdecode._core.indexing import get_in_rows
 from jaxdecode._core.mesh import MeshAxes, by_rows
 from jaxdecode._core.prompts import pad_on_the_right
 from jaxdecode._core.pytrees import pytree, reveal_constants, static
-from jaxdecode.attention import Past
 from jaxdecode.contract import token_check, tracing
-from jaxdecode.contract.kv_cache import Filled, KVCache
+from jaxdecode.contract.decoder_cache import DecoderCache, Layers
+from jaxdecode.contract.layer_caches import Places
 from jaxdecode.contract.meetings import Kind, Meeting
 from jaxdecode.contract.runner import Pass, Prefill, Runner, check_fits
 from jaxdecode.contract.trials import once_per_shapes
@@ -56,24 +56,23 @@ class Decoder(Runner):
     mesh_axes: MeshAxes = dataclasses.field(default_factory=MeshAxes)
 
     def prefill(self, request: Prefill) -> Pass:
-        """See `Runner`."""
         if self.taps and request.resume is not None:  # The cache has no earlier turn's taps.
             request = dataclasses.replace(request, resume=None, width=None)
         tokens, context = self._start(request, f"max_new_tokens={request.room}")
-        slots = tokens.shape[1] + (request.room if request.copies is None else 0)
+        room = tokens.shape[1] + (request.room if request.copies is None else 0)
         if request.resume is None or self.encode is not None:
             tokens = tokens if self.encode is not None else tokens[:, : request.width]
             counts = (tokens >= 0).sum(1, dtype=jnp.int32)
             result = self._read_afresh(tokens, context)
-            filled = Filled.of(result.layers, counts, slots)
+            cache = DecoderCache.of(result.layers, counts, context, self.mesh_axes, room)
         else:
             old, kept = request.resume
             offsets = jnp.arange(request.width or tokens.shape[1], dtype=jnp.int32)[None]
             tokens = jnp.take_along_axis(tokens, kept[:, None] + offsets, axis=1, fill_value=-1)
             counts = (tokens >= 0).sum(1, dtype=jnp.int32)
-            old = dataclasses.replace(old, own=old.own._replace(lengths=kept), context=context)
+            old = dataclasses.replace(old, lengths=kept, context=context)
             result = self._read(tokens, old)
-            filled = old.own.append(result.layers, counts)
+            cache = old.append(result.layers, counts)
 
         def at_last(array: Array) -> Array:
             return get_in_rows(array, jnp.maximum(counts - 1, 0)[:, None], 0)
@@ -82,60 +81,42 @@ class Decoder(Runner):
         hidden = self._hidden(result)
         if hidden is not None and not self.taps:
             hidden = at_last(hidden)[:, 0]
-        cache = KVCache(filled, None, None, context, self.mesh_axes)
         if request.copies is not None:
             cache = cache.branch(request.copies, request.room)
         each_row = functools.partial(jnp.repeat, repeats=request.copies or 1, axis=0)
         return Pass(each_row(logits), jax.tree.map(each_row, hidden), cache)
 
     def decoder_prompts(self, request: Prefill) -> Int32[Array, "batch length"]:
-        """See `Runner`."""
         return self._encode(request)[0]
 
     def decode(
         self,
         tokens: Int32[Array, " rows"],
-        cache: KVCache,
+        cache: DecoderCache,
         done: Bool[Array, " rows"] | None = None,
     ) -> Pass:
-        """See `Runner`."""
-        counts = jnp.ones_like(cache.own.lengths) if done is None else (~done).astype(jnp.int32)
+        counts = jnp.ones_like(cache.lengths) if done is None else (~done).astype(jnp.int32)
         logits, hidden, cache = self._extend(tokens[:, None], cache, counts)
         return Pass(logits[:, 0], None if hidden is None else hidden[:, 0], cache)
 
-    def extend(self, tokens: Int32[Array, "rows new"], cache: KVCache) -> Pass:
-        """See `Runner`."""
-        return self._extend(tokens, cache, jnp.full_like(cache.own.lengths, tokens.shape[1]))
+    def extend(self, tokens: Int32[Array, "rows new"], cache: DecoderCache) -> Pass:
+        return self._extend(tokens, cache, jnp.full_like(cache.lengths, tokens.shape[1]))
 
-    def drop(self, cache: KVCache, counts: Int32[Array, " rows"]) -> KVCache:
-        """See `Runner`."""
-        return dataclasses.replace(
-            cache, own=cache.own._replace(lengths=cache.own.lengths - counts)
-        )
+    def drop(self, cache: DecoderCache, counts: Int32[Array, " rows"]) -> DecoderCache:
+        return dataclasses.replace(cache, lengths=cache.lengths - counts)
 
-    def extend_tree(self, tokens: Array, depths: Array, mask: Array, cache: KVCache) -> Pass:
-        """See `Runner`."""
+    def extend_tree(self, tokens: Array, depths: Array, mask: Array, cache: DecoderCache) -> Pass:
         result = self._read(tokens, cache, depths, mask)
         cache = dataclasses.replace(cache, tree=result.layers)
         return Pass(self.logits(result.output), self._hidden(result), cache)
 
-    def keep_path(self, cache: KVCache, path: Int32[Array, "rows length"]) -> KVCache:
-        """See `Runner`."""
-        if cache.tree is None:
-            raise ValueError("keep_path must follow extend_tree, and get the cache that it gave.")
-        nodes = jnp.maximum(path, 0)[:, None, None, :, None]
-        kept = jax.tree.map(
-            lambda leaf: jnp.take_along_axis(leaf, nodes, 3, mode="clip"), cache.tree
-        )
-        own = cache.own.append(kept, (path >= 0).sum(1, dtype=jnp.int32))
-        return dataclasses.replace(cache, own=own, tree=None)
+    def keep_path(self, cache: DecoderCache, path: Int32[Array, "rows length"]) -> DecoderCache:
+        return cache.keep_path(path)
 
-    def reorder(self, cache: KVCache, parents: Int32[Array, "batch copies"]) -> KVCache:
-        """See `Runner`."""
+    def reorder(self, cache: DecoderCache, parents: Int32[Array, "batch copies"]) -> DecoderCache:
         return cache.reorder(parents)
 
     def with_taps(self, layers: tuple[int, ...] | None, then_last: bool = False) -> Runner:
-        """See `Runner`."""
         return dataclasses.replace(self, taps=_Taps(layers, then_last))
 
     def teacher_forced(
@@ -154,9 +135,9 @@ class Decoder(Runner):
         first = jnp.repeat(get_in_rows(result.output, last, 0), copies, axis=0)
         if tokens.shape[1] == 1:
             return first
-        filled = Filled.of(result.layers, counts, prompts.shape[1])
-        cache = KVCache(filled, None, None, context, self.mesh_axes).branch(copies, room=1)
-        return jnp.concatenate([first, self._read(tokens[:, :-1], cache).output], axis=1)
+        cache = DecoderCache.of(result.layers, counts, context, self.mesh_axes, prompts.shape[1])
+        later = self._read(tokens[:, :-1], cache.branch(copies, room=1)).output
+        return jnp.concatenate([first, later], axis=1)
 
     def _start(self, request: Prefill, more: str) -> tuple[Int32[Array, "batch length"], Any]:
         """The decoder's prompts and the context, if the request fits. `more` names its room."""
@@ -190,35 +171,33 @@ class Decoder(Runner):
         return self.encode(reveal_constants(self.weights), prompts, inputs)
 
     def _read_afresh(self, tokens: Int32[Array, "batch length"], context: Any) -> tracing.Result:
-        past = Past(jnp.indices(tokens.shape, jnp.int32)[1], mask=None, own=None, shared=None)
-        return self._run(tokens, context, lambda _: past, [], most_tokens=tokens.shape[1])
+        places = Places(jnp.indices(tokens.shape, jnp.int32)[1])
+        return self._run(tokens, context, {}, places, most_tokens=tokens.shape[1])
 
     def _extend(
-        self, tokens: Int32[Array, "rows new"], cache: KVCache, counts: Int32[Array, " rows"]
+        self, tokens: Int32[Array, "rows new"], cache: DecoderCache, counts: Int32[Array, " rows"]
     ) -> Pass:
         result = self._read(tokens, cache)
         # The write must wait for the last layer's read, or XLA would copy the cache to allow both.
         output, layers = lax.optimization_barrier((result.output, result.layers))
-        cache = dataclasses.replace(cache, own=cache.own.append(layers, counts))
-        return Pass(self.logits(output), self._hidden(result), cache)
+        return Pass(self.logits(output), self._hidden(result), cache.append(layers, counts))
 
     def _read(
         self,
         tokens: Int32[Array, "rows new"],
-        cache: KVCache,
+        cache: DecoderCache,
         depths: Int32[Array, "rows new"] | None = None,
         mask: Bool[Array, "rows new new"] | None = None,
     ) -> tracing.Result:
         """Runs the architecture after what the cache holds, and leaves the cache as it is."""
-        offsets = jnp.indices(tokens.shape, jnp.int32)[1] if depths is None else depths
-        positions = (cache.starts + cache.own.lengths)[:, None] + offsets
+        depths = jnp.indices(tokens.shape, jnp.int32)[1] if depths is None else depths
         result = self._run(
             # A prompt's rows go side by side, so that they share its context.
             tokens.reshape(cache.batch, -1),
             cache.context,
-            lambda shape: cache.past(shape, positions, mask),
-            list(cache.own.layers),
-            most_tokens=cache.slots + tokens.shape[1],
+            cache.layers,
+            cache.places(depths, mask),
+            most_tokens=cache.most_tokens + tokens.shape[1],
         )
         by_row = jax.tree.map(lambda x: x.reshape(*tokens.shape, -1), result._replace(layers={}))
         return by_row._replace(layers=result.layers)
@@ -227,8 +206,8 @@ class Decoder(Runner):
         self,
         tokens: Int32[Array, "batch new"],
         context: Any,
-        past_of: Callable[[str | None], Past],
-        shapes: list[str],
+        layers: Layers,
+        places: Places,
         most_tokens: int,
     ) -> tracing.Result:
         def apply(arguments: Any) -> Array:
@@ -237,9 +216,9 @@ class Decoder(Runner):
             return by_rows(output) if self.head else output
 
         # Padding may lie past the end of a table of positions, and a NaN from there would spread.
-        positions = jnp.where(tokens < 0, 0, past_of(None).positions.reshape(tokens.shape))
+        positions = jnp.where(tokens < 0, 0, places.positions.reshape(tokens.shape))
         arguments = self, by_rows(jnp.maximum(tokens, 0)), by_rows(positions), context
-        return tracing.run(apply, arguments, past_of, shapes)
+        return tracing.run(apply, arguments, layers, places)
 
     def _apply(
         self, tokens: Array, positions: Array, attention: tracing.Attention, context: Any
@@ -268,16 +247,20 @@ class Decoder(Runner):
         return logits
 
     def _hidden(self, result: tracing.Result) -> Float[Array, "rows new width"] | None:
-        """The taps, or the last hidden state, which with no head is what was last multiplied."""
+        """The taps, or the last hidden state.
+
+        An `apply` with no `head` returns logits, so there it is the input of the last matrix
+        product. Only drafters read it, and so a wrong guess could change no token.
+        """
         last = result.last_operand if self.head is None else result.output
         if not self.taps or last is None:
             return last
         depth, layers = len(result.taps), self.taps.layers
         if layers is None:
             layers = (min(2, depth), depth // 2, max(depth - 3, 0)) if depth else (0,)
-        if max(layers, default=0) > depth:
+        if unknown := [layer for layer in layers if not -depth - 1 <= layer <= depth]:
             raise ValueError(
-                f"The drafter reads the input of layer {max(layers)}, and the model marks only "
+                f"The drafter reads the input of layer {unknown[0]}, and the model marks only "
                 f"{depth} layers with attention.tap. Use a drafter that was trained for this model."
             )
         states = [[*result.taps, last][layer].astype(last.dtype) for layer in layers]

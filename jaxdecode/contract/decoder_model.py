@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, Float, Int32
 
 from jaxdecode._core.arguments import check_count
 from jaxdecode._core.mesh import MeshAxes, program
 from jaxdecode._core.pytrees import hide_constants, pytree
 from jaxdecode.contract.decoder import Decoder, TokensMeet
-from jaxdecode.contract.kv_cache import KVCache
+from jaxdecode.contract.protocols import Cache
 from jaxdecode.contract.runner import Pass, Prefill
 
 
 class DecoderModel:
-    """Meets all the public contracts with a `Decoder`, which the loops use directly.
+    """Meets all the public contracts, for a caller's own loop. Ours use its `Decoder` directly.
 
     Attributes:
       route: `"decoder"`: it reads a prompt, a chain or a tree in one pass.
@@ -34,54 +34,28 @@ class DecoderModel:
 
     def prefill(
         self, prompts: Int32[Array, "batch length"], max_new_tokens: int, inputs: Any = None
-    ) -> tuple[Float[Array, "batch vocab"], KVCache]:
-        """See `jd.Model`."""
-        result = _call(
-            self.decoder, "prefill", Prefill(prompts, room=max_new_tokens, inputs=inputs)
-        )
-        return result.logits, result.cache
+    ) -> tuple[Float[Array, "batch vocab"], Cache]:
+        return _call(self.decoder, "prefill", Prefill(prompts, max_new_tokens, inputs))[::2]
 
-    def decode(
-        self, tokens: Int32[Array, " batch"], cache: KVCache
-    ) -> tuple[Float[Array, "batch vocab"], KVCache]:
-        """See `jd.Model`."""
-        result = _call(self.decoder, "decode", tokens, cache)
-        return result.logits, result.cache
+    def decode(self, tokens: Int32[Array, " batch"], cache: Cache) -> tuple[Array, Cache]:
+        return _call(self.decoder, "decode", tokens, cache)[::2]
 
-    def extend(
-        self, tokens: Int32[Array, "batch new"], cache: KVCache
-    ) -> tuple[Float[Array, "batch new vocab"], KVCache]:
-        """See `jd.SpeculativeModel`."""
-        result = _call(self.decoder, "extend", tokens, cache)
-        return result.logits, result.cache
+    def extend(self, tokens: Int32[Array, "batch new"], cache: Cache) -> tuple[Array, Cache]:
+        return _call(self.decoder, "extend", tokens, cache)[::2]
 
-    def drop(self, cache: KVCache, counts: Int32[Array, " batch"]) -> KVCache:
-        """See `jd.SpeculativeModel`."""
-        return _call(self.decoder, "drop", cache, counts).cache
+    def drop(self, cache: Cache, counts: Int32[Array, " batch"]) -> Cache:
+        return _call(self.decoder, "drop", cache, counts)
 
-    def extend_tree(
-        self,
-        tokens: Int32[Array, "batch nodes"],
-        depths: Int32[Array, "batch nodes"],
-        mask: Bool[Array, "batch nodes nodes"],
-        cache: KVCache,
-    ) -> tuple[
-        Float[Array, "batch nodes vocab"], Float[Array, "batch nodes width"] | None, KVCache
-    ]:
-        """See `jd.TreeModel`."""
-        result = _call(self.decoder, "extend_tree", tokens, depths, mask, cache)
-        return result.logits, result.hidden, result.cache
+    def extend_tree(self, tokens: Array, depths: Array, mask: Array, cache: Cache) -> Pass:
+        return _call(self.decoder, "extend_tree", tokens, depths, mask, cache)
 
-    def keep_path(self, cache: KVCache, path: Int32[Array, "batch length"]) -> KVCache:
-        """See `jd.TreeModel`."""
-        return _call(self.decoder, "keep_path", cache, path).cache
+    def keep_path(self, cache: Cache, path: Int32[Array, "batch length"]) -> Cache:
+        return _call(self.decoder, "keep_path", cache, path)
 
 
 @program("method")
 def _call(decoder: Decoder, method: str, *arguments: Any) -> Any:
-    """A `Pass`, whose names say how each part is split over a mesh."""
-    result = getattr(decoder, method)(*arguments)
-    return result if isinstance(result, Pass) else Pass(None, None, result)  # type: ignore[arg-type]
+    return getattr(decoder, method)(*arguments)
 
 
 @pytree

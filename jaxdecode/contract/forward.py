@@ -51,7 +51,6 @@ class Forward:
     def prefill(
         self, prompts: Int32[Array, "batch length"], max_new_tokens: int, inputs: Any = None
     ) -> tuple[Float[Array, "batch vocab"], _Text]:
-        """See `jd.Model`."""
         check_fits(prompts.shape[1], max_new_tokens, self.max_length, f"{max_new_tokens=}")
         lengths = (prompts >= 0).sum(1, dtype=jnp.int32)
         logits = self._logits(jnp.maximum(prompts, 0), inputs)
@@ -61,14 +60,12 @@ class Forward:
     def decode(
         self, tokens: Int32[Array, " batch"], cache: _Text
     ) -> tuple[Float[Array, "batch vocab"], _Text]:
-        """See `jd.Model`."""
         logits, cache = self.extend(tokens[:, None], cache)
         return logits[:, 0], cache
 
     def extend(
         self, tokens: Int32[Array, "batch new"], cache: _Text
     ) -> tuple[Float[Array, "batch new vocab"], _Text]:
-        """See `jd.SpeculativeModel`."""
         places = cache.lengths[:, None] + jnp.indices(tokens.shape, jnp.int32)[1]
         text, lengths = set_in_rows(cache.tokens, places, tokens), cache.lengths + tokens.shape[1]
         is_read = jnp.indices(text.shape, jnp.int32)[1] < lengths[:, None]
@@ -76,7 +73,6 @@ class Forward:
         return get_in_rows(logits, places, 0), _Text(text, lengths, cache.inputs)
 
     def drop(self, cache: _Text, counts: Int32[Array, " batch"]) -> _Text:
-        """See `jd.SpeculativeModel`."""
         return cache._replace(lengths=cache.lengths - counts)
 
     def _logits(

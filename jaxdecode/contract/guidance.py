@@ -27,7 +27,6 @@ class Guided(Runner):
     vocabulary: str | None = static(default=None)
 
     def prefill(self, request: Prefill) -> Pass:
-        """See `Runner`."""
         resume = request.resume
         halves = (
             dataclasses.replace(request, resume=resume and resume._replace(cache=resume.cache[0])),
@@ -36,31 +35,24 @@ class Guided(Runner):
         return _join([self.runner.prefill(half) for half in halves])
 
     def decoder_prompts(self, request: Prefill) -> Int32[Array, "batch length"]:
-        """See `Runner`."""
         return self.runner.decoder_prompts(request)
 
     def decode(self, tokens: Array, cache: Cache, done: Bool[Array, " rows"] | None = None) -> Pass:
-        """See `Runner`."""
         return _join([self.runner.decode(tokens, half, done) for half in cache])
 
     def extend(self, tokens: Array, cache: Cache) -> Pass:
-        """See `Runner`."""
         return _join([self.runner.extend(tokens, half) for half in cache])
 
     def drop(self, cache: Cache, counts: Array) -> Cache:
-        """See `Runner`."""
         return tuple(self.runner.drop(half, counts) for half in cache)
 
     def extend_tree(self, tokens: Array, depths: Array, mask: Array, cache: Cache) -> Pass:
-        """See `Runner`."""
         return _join([self.runner.extend_tree(tokens, depths, mask, half) for half in cache])
 
     def keep_path(self, cache: Cache, path: Array) -> Cache:
-        """See `Runner`."""
         return tuple(self.runner.keep_path(half, path) for half in cache)
 
     def reorder(self, cache: Cache, parents: Array) -> Cache:
-        """See `Runner`."""
         return tuple(self.runner.reorder(half, parents) for half in cache)
 
 

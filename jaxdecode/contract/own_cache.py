@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -10,36 +11,33 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxdecode._core.arguments import check_scores
-from jaxdecode._core.pytrees import hide_functions, pytree, reveal_constants, static
-from jaxdecode.contract.batch_axes import Separately, batch_axes
+from jaxdecode._core.axes import UNCLEAR, WithRows, find_rows, take_rows
+from jaxdecode._core.pytrees import pytree, reveal_constants, static
 from jaxdecode.contract.protocols import Cache
 from jaxdecode.contract.runner import Pass, Prefill, Runner
 from jaxdecode.contract.stepwise import Stepwise
 
 
 @pytree
-class _Copies:
-    """A cache with a row for each beam, and each leaf's batch axis."""
+class _Apart:
+    """A cache for each row, stacked. The model runs under `vmap`, on batches of one."""
 
-    cache: Cache
-    axes: tuple[int | None, ...] = static()
-
-    def take(self, rows: Int32[Array, "batch copies"]) -> "_Copies":
-        leaves, tree = jax.tree.flatten(self.cache)
-        taken = [
-            leaf if axis is None else jnp.take(leaf, rows.ravel(), axis, mode="clip")
-            for leaf, axis in zip(leaves, self.axes, strict=True)
-        ]
-        return _Copies(jax.tree.unflatten(tree, taken), self.axes)
+    tree: Cache
 
 
 @pytree
 class OwnCache(Runner):
-    """A `Model` as a `Runner`. It checks what the model returns, and copies its cache for beams."""
+    """A `Model` as a `Runner`. It checks what the model returns, and finds its cache's rows.
+
+    Attributes:
+      needs_hidden: a `TreeModel` gives hidden states only for trees, so with this it reads chains
+        as trees. Those of the prompt stay unknown, and are zeros.
+    """
 
     hidden_model: Any  # See `hide_functions`.
     max_length: int | None = static(default=None)
     vocabulary: str | None = static(default=None)
+    needs_hidden: bool = static(default=False)
 
     @property
     def model(self) -> Any:
@@ -47,125 +45,121 @@ class OwnCache(Runner):
         return reveal_constants(self.hidden_model)
 
     def prefill(self, request: Prefill) -> Pass:
-        """See `Runner`."""
-        logits, cache = self._read(request)
-        _check_logits("prefill", logits, request.prompts.shape[:1])
-        if request.copies is None:
+        given, room = (request.prompts, request.inputs), request.room
+        rows = self._find_rows(given, room) if request.copies or request.in_slots else {}
+        cache: Cache
+        if request.in_slots and set(rows.values()) - {0}:
+            # Requests in slots are at different steps, so they cannot share even an index.
+            each_alone = jax.tree.map(lambda leaf: leaf[:, None], given)
+            logits, tree = jax.vmap(lambda given: self._read(given, room))(each_alone)
+            logits, cache = logits[:, 0], _Apart(tree)
+        else:
+            logits, cache = self._read(given, room)
+            cache = WithRows(cache, tuple(rows.values())) if request.copies else cache
+            for name in (name for name, axis in rows.items() if axis == UNCLEAR):
+                raise ValueError(
+                    f"Beams and samples cannot copy cache{name}. "
+                    "Give it one axis of the batch's size, or none."
+                )
+        if request.copies:
+            copied = jnp.repeat(jnp.arange(len(logits), dtype=jnp.int32), request.copies)
+            logits, cache = logits[copied], take_rows(cache, copied, len(logits))
+            cache = cache.tree if isinstance(cache, WithRows) and not request.reorders else cache
+        if not self.needs_hidden:
             return Pass(logits, None, cache)
-        axes = self._batch_axes(request)
-        for name in (name for name, axis in axes.items() if axis == -1):
-            raise ValueError(
-                f"Beams and samples cannot copy {name}. "
-                "Give it one axis of the batch's size, or none."
-            )
-        rows = jnp.indices((len(logits), request.copies), jnp.int32)[0]
-        copies = _Copies(cache, tuple(axes.values())).take(rows)
-        return Pass(logits[rows.ravel()], None, copies if request.reorders else copies.cache)
+        hidden = jax.eval_shape(self.decode, jnp.zeros(len(logits), jnp.int32), cache).hidden
+        shape = len(logits), request.prompts.shape[1]
+        return Pass(logits, hidden and jnp.zeros((*shape, hidden.shape[1]), hidden.dtype), cache)
 
     def decoder_prompts(self, request: Prefill) -> Int32[Array, "batch length"]:
-        """See `Runner`."""
         return request.prompts
 
     def decode(
         self, tokens: Int32[Array, " rows"], cache: Cache, done: Bool[Array, " rows"] | None = None
     ) -> Pass:
-        """See `Runner`."""
-        if isinstance(cache, _Copies):
-            result = self.decode(tokens, cache.cache)
-            return result._replace(cache=_Copies(result.cache, cache.axes))
-        logits, new_cache = self.model.decode(jnp.maximum(tokens, 0), cache)
-        _check_logits("decode", logits, tokens.shape)
+        if self.needs_hidden:
+            logits, hidden, cache = self.extend(tokens[:, None], cache)
+            return Pass(logits[:, 0], None if hidden is None else hidden[:, 0], cache)
+        result = self._pass("decode", cache, tokens)
         chex.assert_trees_all_equal_shapes_and_dtypes(
             jax.tree.map(jnp.asarray, cache),
-            jax.tree.map(jnp.asarray, new_cache),
+            jax.tree.map(jnp.asarray, result.cache),
             custom_message="model.decode must return a cache of the shapes and dtypes that it got.",
             include_default_message=True,
             exception_type=ValueError,
         )
-        return Pass(logits, None, new_cache)
+        return result
 
     def extend(self, tokens: Int32[Array, "rows new"], cache: Cache) -> Pass:
-        """See `Runner`."""
-        logits, cache = self.model.extend(jnp.maximum(tokens, 0), cache)
-        _check_logits("extend", logits, tokens.shape)
-        return Pass(logits, None, cache)
+        if not self.needs_hidden:
+            return self._pass("extend", cache, tokens)
+        places = jnp.indices(tokens.shape, jnp.int32)[1]
+        result = self.extend_tree(tokens, places, places[:, None] <= places[..., None], cache)
+        return result._replace(cache=self.keep_path(result.cache, places))
 
     def drop(self, cache: Cache, counts: Int32[Array, " rows"]) -> Cache:
-        """See `Runner`."""
-        return self.model.drop(cache, counts)
+        return _on_own(lambda *given: (None, self.model.drop(*given)), cache, counts)[1]
 
     def extend_tree(self, tokens: Array, depths: Array, mask: Array, cache: Cache) -> Pass:
-        """See `Runner`."""
-        logits, hidden, cache = self.model.extend_tree(jnp.maximum(tokens, 0), depths, mask, cache)
-        _check_logits("extend_tree", logits, tokens.shape)
-        return Pass(logits, hidden, cache)
+        return self._pass("extend_tree", cache, tokens, depths, mask)
 
     def keep_path(self, cache: Cache, path: Int32[Array, "rows length"]) -> Cache:
-        """See `Runner`."""
-        return self.model.keep_path(cache, path)
+        return _on_own(lambda *given: (None, self.model.keep_path(*given)), cache, path)[1]
 
-    def reorder(self, cache: _Copies, parents: Int32[Array, "batch copies"]) -> _Copies:
-        """See `Runner`."""
-        return cache.take(jnp.indices(parents.shape, jnp.int32)[0] * parents.shape[1] + parents)
+    def reorder(self, cache: Cache, parents: Int32[Array, "batch copies"]) -> Cache:
+        rows = jnp.indices(parents.shape, jnp.int32)[0] * parents.shape[1] + parents
+        return take_rows(cache, rows.ravel(), rows.size)
 
     def with_taps(self, layers: tuple[int, ...] | None, then_last: bool = False) -> Runner:
-        """See `Runner`."""
-        return _ThroughTrees(**vars(self))
+        return dataclasses.replace(self, needs_hidden=True)
 
     def check_drop(self, request: Prefill) -> None:
-        """See `Runner`."""
         if isinstance(self.model, Stepwise):
             self.model.check_rewind(request.inputs, request.prompts.shape[1] + request.room)
 
-    def with_rows_apart(self, request: Prefill) -> Runner:
-        """See `Runner`."""
-        if all(axis == 0 for axis in self._batch_axes(request).values()):
-            return self
-        return dataclasses.replace(self, hidden_model=hide_functions(Separately(self.model)))
-
-    def _read(self, request: Prefill) -> tuple[Float[Array, "batch vocab"], Cache]:
-        if request.inputs is None:
-            return self.model.prefill(request.prompts, request.room)
+    def _read(self, given: tuple[Array, Any], room: int) -> tuple[Array, Cache]:
+        prompts, inputs = given
+        more = {} if inputs is None else {"inputs": inputs}
         try:
-            inspect.signature(self.model.prefill).bind_partial(inputs=None)
+            inspect.signature(self.model.prefill).bind_partial(**more)
         except TypeError:
             raise TypeError(
                 "inputs= was given, so model.prefill needs an argument named `inputs`."
             ) from None
-        return self.model.prefill(request.prompts, request.room, inputs=request.inputs)
+        logits, cache = self.model.prefill(prompts, room, **more)
+        _check_logits("prefill", logits, prompts.shape[:1])
+        return logits, cache
 
-    def _batch_axes(self, request: Prefill) -> dict[str, int | None]:
-        request = dataclasses.replace(request, resume=None)
-        return batch_axes(lambda request: self._read(request)[1], request)
+    def _pass(self, method: str, cache: Cache, tokens: Array, *more: Array) -> Pass:
+        def read(cache: Cache, tokens: Array, *more: Array) -> tuple[Any, Cache]:
+            logits, *hidden, cache = getattr(self.model, method)(tokens, *more, cache)
+            _check_logits(method, logits, tokens.shape)
+            return (logits, hidden[0] if hidden else None), cache
+
+        (logits, hidden), cache = _on_own(read, cache, jnp.maximum(tokens, 0), *more)
+        return Pass(logits, hidden, cache)
+
+    def _find_rows(self, given: tuple[Array, Any], room: int) -> dict[str, int | None]:
+        jax.eval_shape(lambda: self._read(given, room))  # Any other error comes as it is.
+        try:
+            return find_rows(lambda given: self._read(given, room)[1], given)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"model.prefill reads {len(given[0])} prompts but fails on twice as many, so the "
+                "batch axis of its cache cannot be found. If the model carries features for each "
+                "prompt, pass them to the loop as inputs= instead."
+            ) from error
 
 
-@pytree
-class _ThroughTrees(OwnCache):
-    """A `TreeModel` gives hidden states only for trees, so this reads a chain as a tree.
-
-    Those of the prompt stay unknown, and are zeros.
-    """
-
-    def prefill(self, request: Prefill) -> Pass:
-        result = super().prefill(request)
-        hidden = jax.eval_shape(
-            self.extend, jnp.zeros((len(result.logits), 1), jnp.int32), result.cache
-        ).hidden
-        if hidden is None:
-            return result
-        shape = (len(hidden), request.prompts.shape[1], hidden.shape[2])
-        return result._replace(hidden=jnp.zeros(shape, hidden.dtype))
-
-    def decode(
-        self, tokens: Int32[Array, " rows"], cache: Cache, done: Bool[Array, " rows"] | None = None
-    ) -> Pass:
-        logits, hidden, cache = self.extend(tokens[:, None], cache)
-        return Pass(logits[:, 0], None if hidden is None else hidden[:, 0], cache)
-
-    def extend(self, tokens: Int32[Array, "rows new"], cache: Cache) -> Pass:
-        places = jnp.indices(tokens.shape, jnp.int32)[1]
-        result = self.extend_tree(tokens, places, places[:, None] <= places[..., None], cache)
-        return result._replace(cache=self.keep_path(result.cache, places))
+def _on_own(function: Callable[..., Any], cache: Cache, *arrays: Array) -> tuple[Any, Cache]:
+    """`function(cache, *arrays) -> (results, cache)`, on the cache as the model made it."""
+    if isinstance(cache, WithRows):
+        results, tree = function(cache.tree, *arrays)
+        return results, WithRows(tree, cache.rows)
+    if isinstance(cache, _Apart):
+        results, tree = jax.vmap(function)(cache.tree, *(array[:, None] for array in arrays))
+        return jax.tree.map(lambda array: array[:, 0], results), _Apart(tree)
+    return function(cache, *arrays)
 
 
 def _check_logits(method: str, logits: Float[Array, "..."], batch: tuple[int, ...]) -> None:

@@ -1,11 +1,15 @@
 """The one interface that the loops, the drafters and training use."""
 
 import abc
+import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
+from jaxdecode._core.axes import LARGE, LOGITS, Axes
+from jaxdecode._core.prompts import pad_on_the_right
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.contract.protocols import Cache
 from jaxdecode.trees.tree import Tree
@@ -30,6 +34,7 @@ class Prefill:
       inputs: a pytree of arrays with a row for each prompt, such as audio features.
       copies: each prompt goes on as so many rows, side by side: its beams or its samples.
       reorders: whether those rows are beams, which `reorder` will move.
+      in_slots: whether requests will be taken out of the batch and put back, as slots do.
       width: no prompt has more tokens to read than this.
       resume: what need not be read again.
     """
@@ -39,8 +44,22 @@ class Prefill:
     inputs: Any = None
     copies: int | None = static(default=None)
     reorders: bool = static(default=False)
+    in_slots: bool = static(default=False)
     width: int | None = static(default=None)
     resume: Resume | None = None
+
+    def aligned(self) -> "Prefill":
+        """The same, with each prompt's padding behind it, as runners take it."""
+        return dataclasses.replace(self, prompts=pad_on_the_right(self.prompts))
+
+    def for_each_row(self, tree: Any) -> Any:
+        """Repeats, for a prompt's copies, each array that has a row for each prompt."""
+
+        def repeated(leaf: Array) -> Array:
+            is_per_prompt = jnp.shape(leaf)[:1] == (len(self.prompts),)
+            return jnp.repeat(leaf, self.copies, axis=0) if self.copies and is_per_prompt else leaf
+
+        return jax.tree.map(repeated, tree)
 
 
 class Pass(NamedTuple):
@@ -49,6 +68,9 @@ class Pass(NamedTuple):
     logits: Float[Array, "rows *new vocab"]
     hidden: Float[Array, "rows *new width"] | None
     cache: Cache
+
+    def _stated_axes(self) -> dict[str, Axes]:
+        return {"logits": LOGITS, "hidden": LARGE, "cache": LARGE}
 
 
 class Runner(abc.ABC):
@@ -117,10 +139,6 @@ class Runner(abc.ABC):
     def check_drop(self, request: Prefill) -> None:
         """Refuses a model whose `drop` is seen to leave a trace, which a target's must not."""
         return None
-
-    def with_rows_apart(self, request: Prefill) -> "Runner":
-        """The same, with a cache whose every leaf leads with the batch, as slots need."""
-        return self
 
 
 def read_tree(runner: Runner, tokens: Int32[Array, "rows nodes"], tree: Tree, cache: Cache) -> Pass:

@@ -19,19 +19,10 @@ from jaxtyping import Array, ArrayLike, Float, Int32
 
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.attention import Heads, Past, Weighting, attend
+from jaxdecode.contract.decoder_cache import Layers
+from jaxdecode.contract.layer_caches import KeysAndValues, LayerCache, Places
 
 Jaxpr: TypeAlias = Any
-
-
-class KeysAndValues(NamedTuple):
-    """Those of some layers of one shape, laid out as in the cache."""
-
-    keys: Float[Array, "rows layers groups slots size"]
-    values: Float[Array, "rows layers groups slots value_size"]
-
-
-# Layers are stacked with the others of their shape, under a name for that shape.
-Layers: TypeAlias = dict[str, KeysAndValues]
 
 
 @pytree
@@ -165,17 +156,11 @@ def check_marks(jaxpr: Jaxpr) -> None:
         _refuse()
 
 
-def run(
-    apply: Callable[[Any], Array],
-    arguments: Any,
-    past_of: Callable[[str | None], Past],
-    shapes: list[str],
-) -> Result:
-    """`apply(arguments)`, where the layers of each of the cached `shapes` see `past_of(shape)`."""
+def run(apply: Callable[[Any], Array], arguments: Any, layers: Layers, places: Places) -> Result:
+    """`apply(arguments)`, where each layer reads its part of the cache. Prompts have no cache."""
     closed, output_type = jax.make_jaxpr(apply, return_shape=True)(arguments)
-    jaxpr, pasts = closed.jaxpr, {shape: past_of(shape) for shape in shapes}
-    position = _Position(pasts, past_of(None), {shape: jnp.int32(0) for shape in shapes})
-    wanted = (*jaxpr.outvars, *_last_operand(jaxpr, past_of(None).positions.size))
+    jaxpr, position = closed.jaxpr, _Position(layers, places, dict.fromkeys(layers, jnp.int32(0)))
+    wanted = (*jaxpr.outvars, *_last_operand(jaxpr, places.positions.size))
     values, collected = _evaluate(
         jaxpr, wanted, position, [*closed.consts, *jax.tree.leaves(arguments)]
     )
@@ -204,15 +189,15 @@ def _last_operand(jaxpr: Jaxpr, tokens: int) -> list[Any]:
 
 
 class _Position(NamedTuple):
-    """What the layers of each shape see, and the index of the next of them."""
+    """The cache, where the new tokens stand, and the index of the next layer of each kind."""
 
-    pasts: dict[str, Past]
-    uncached: Past
-    layers: dict[str, Int32[Array, ""]]
+    layers: Layers
+    places: Places
+    indices: dict[str, Int32[Array, ""]]
 
-    def after(self, layers: Layers) -> "_Position":
-        counts = {shape: each.keys.shape[1] for shape, each in layers.items()}
-        return self._replace(layers={s: i + counts.get(s, 0) for s, i in self.layers.items()})
+    def after(self, new: Layers) -> "_Position":
+        counts = {name: jax.tree.leaves(each)[0].shape[1] for name, each in new.items()}
+        return self._replace(indices={n: i + counts.get(n, 0) for n, i in self.indices.items()})
 
 
 def _evaluate(
@@ -223,7 +208,7 @@ def _evaluate(
 ) -> tuple[list[Any], _Collected]:
     """`jax.core.eval_jaxpr`, but for the equations that hold a mark."""
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], operands, strict=True))
-    collected: dict[str, list[KeysAndValues]] = {}
+    collected: dict[str, list[LayerCache]] = {}
     taps: list[Array] = []
 
     def read(atom: Any) -> Any:
@@ -251,23 +236,22 @@ def _evaluate(
 
 def _attend(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any], _Collected]:
     query, key, value, weighting = jax.tree.unflatten(eqn.params["tree"], given)
-    shape = f"{key.shape[2]} heads of {key.shape[3]} and {value.shape[3]} in {key.dtype}"
-    past, layer = position.pasts.get(shape, position.uncached), position.layers.get(shape, 0)
-    if key.shape[0] * key.shape[1] != past.positions.size:
+    name = f"{key.shape[2]} heads of {key.shape[3]} and {value.shape[3]} in {key.dtype}"
+    cache, (positions, *_) = position.layers.get(name), position.places
+    if key.shape[0] * key.shape[1] != positions.size:
         raise ValueError(
             "attention needs a query for each of the tokens that `apply` was given, in the axes "
-            f"[batch, new]. Got shape {query.shape} for {past.positions.size} tokens."
+            f"[batch, new]. Got shape {query.shape} for {positions.size} tokens."
         )
-
-    def as_layer(heads: Heads) -> Array:
-        return heads.reshape(*past.positions.shape, *heads.shape[2:]).swapaxes(1, 2)[:, None]
-
-    output = attend(query, key, value, past, jnp.int32(layer), weighting)
-    new = KeysAndValues(as_layer(key), as_layer(value))
+    past = Past(positions, mask=None, own=None, shared=None)
+    if isinstance(cache, KeysAndValues):
+        past = cache.past(position.places)
+    output = attend(query, key, value, past, jnp.int32(position.indices.get(name, 0)), weighting)
+    new = KeysAndValues.of_layer(*(x.reshape(*positions.shape, *x.shape[2:]) for x in (key, value)))
     if past.own is None:
         # With the barrier, XLA packs a long prompt's scratch memory on a GPU into half as much.
         new = lax.optimization_barrier(new)
-    return [output], _Collected({shape: new}, taps=[])
+    return [output], _Collected({name: new}, taps=[])
 
 
 def _tap(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any], _Collected]:
@@ -296,13 +280,13 @@ def _scan(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any], _
     constants = given[: len(given) - scanned - carried]
 
     def step(carry: Any, slices: list[Any]) -> Any:
-        at = position._replace(layers=carry[0])
+        at = position._replace(indices=carry[0])
         results, found = _call(body, at, [*constants, *carry[1], *slices])
-        return (at.after(found.layers).layers, results[:carried]), (results[carried:], found)
+        return (at.after(found.layers).indices, results[:carried]), (results[carried:], found)
 
     (_, carries), (stacked, found) = lax.scan(
         step,
-        (position.layers, given[len(constants) : len(constants) + carried]),
+        (position.indices, given[len(constants) : len(constants) + carried]),
         given[len(constants) + carried :],
         length=params["length"],
         reverse=params["reverse"],

@@ -13,7 +13,7 @@ from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.contract.door import as_runner
 from jaxdecode.contract.protocols import Cache, SpeculativeModel
 from jaxdecode.contract.runner import Prefill, Runner, read_tree
-from jaxdecode.drafters.interface import Draft, DraftRequest
+from jaxdecode.drafters.interface import Draft, DrafterSpec, DraftRequest
 from jaxdecode.reductions import vary_like
 from jaxdecode.sampling.draw import sample
 from jaxdecode.speculative.candidates import sample_distinct
@@ -56,11 +56,23 @@ class ModelDrafter:
                 "A DynamicTree is for EAGLE and Medusa."
             )
 
-    def init(
-        self, prompts: Int32[Array, "batch length"], max_new_tokens: int, inputs: Any = None
-    ) -> _DraftState:
+    @property
+    def spec(self) -> DrafterSpec:
         """See `Drafter`."""
-        return start_drafting(self, Prefill(prompts, room=max_new_tokens, inputs=inputs))
+        return DrafterSpec(model=self.model, use_inputs=self.use_inputs)
+
+    def init(
+        self,
+        prompts: Int32[Array, "batch length"],
+        max_new_tokens: int,
+        inputs: Any = None,
+        **read: Cache,
+    ) -> _DraftState:
+        """See `Drafter`. Outside a loop, it reads the prompts itself."""
+        prefill = Prefill(prompts, room=max_new_tokens, inputs=inputs)
+        cache = read["cache"] if read else read_prompts(self.spec, prefill)
+        tokens = jnp.full((len(prompts), max_new_tokens), -1, jnp.int32)
+        return _DraftState(cache, tokens, count=jnp.zeros(len(tokens), jnp.int32))
 
     def propose(self, state: _DraftState, request: DraftRequest) -> tuple[Draft, _DraftState]:
         """See `Drafter`."""
@@ -123,23 +135,14 @@ class ModelDrafter:
         return lax.while_loop(lambda carry: is_behind(carry[1]).any(), read, carry)
 
 
-def draft_prefill(drafter: ModelDrafter, request: Prefill) -> Prefill:
-    """What the draft model reads, given what the target reads. It keeps nothing between turns."""
-    inputs = request.inputs if drafter.use_inputs else None
+def read_prompts(spec: DrafterSpec, request: Prefill) -> Cache:
+    """The cache of a drafter's model, from what the target reads. It keeps no earlier turn."""
+    runner, inputs = as_runner(spec.model), request.inputs if spec.use_inputs else None
     width = request.width if request.resume is None else None
-    return dataclasses.replace(request, inputs=inputs, width=width, resume=None)
-
-
-def start_drafting(drafter: ModelDrafter, request: Prefill) -> _DraftState:
-    """`drafter.init`, at the cost of the target's request."""
-    runner, request = as_runner(drafter.model), draft_prefill(drafter, request)
+    request = dataclasses.replace(request, inputs=inputs, width=width, resume=None)
     vocab = jax.eval_shape(runner.prefill, request).logits.shape[-1]
-    cache = runner.prefill(
-        dataclasses.replace(request, prompts=_known(request.prompts, vocab))
-    ).cache
-    rows = len(request.prompts) * (request.copies or 1)
-    tokens = jnp.full((rows, request.room), -1, jnp.int32)
-    return _DraftState(cache, tokens, count=jnp.zeros(len(tokens), jnp.int32))
+    known = dataclasses.replace(request, prompts=_known(request.prompts, vocab))
+    return runner.prefill(known).cache
 
 
 def _grow(runner: Runner, cache: Cache, request: DraftRequest, tree: Tree) -> tuple[Draft, Cache]:

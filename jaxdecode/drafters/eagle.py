@@ -2,21 +2,17 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxdecode._core.indexing import get_in_rows
 from jaxdecode._core.pytrees import pytree
-from jaxdecode.attention import Heads, Past, Segment, Weighting, attend
-from jaxdecode.contract.kv_cache import Filled
-from jaxdecode.contract.tracing import KeysAndValues
+from jaxdecode.attention import Heads, Weighting, attend
+from jaxdecode.contract.layer_caches import KeysAndValues, Places
 from jaxdecode.drafters.growing import Frontier, Guesses, best_guesses, frontier_width, grow
-from jaxdecode.drafters.interface import AnyTree, Draft, DraftRequest
+from jaxdecode.drafters.interface import AnyTree, Draft, DrafterSpec, DraftRequest
 from jaxdecode.trees.tree import check_tree
-
-_LAYER = "eagle"
 
 
 class _State(NamedTuple):
@@ -24,10 +20,12 @@ class _State(NamedTuple):
 
     Attributes:
       cache: the keys and values of the pairs whose two tokens the target has read.
+      lengths: how many pairs each row has there.
       feature: that of the last token read. With the newest token it is the root of the next tree.
     """
 
-    cache: Filled
+    cache: KeysAndValues
+    lengths: Int32[Array, " batch"]
     feature: Float[Array, "batch width"]
 
 
@@ -58,34 +56,34 @@ class EagleDrafter:
     def __post_init__(self) -> None:
         check_tree(self.tree)
 
+    @property
+    def spec(self) -> DrafterSpec:
+        """See `Drafter`."""
+        return DrafterSpec(taps=self.layer.taps or "eagle")
+
     def init(
         self,
         prompts: Int32[Array, "batch length"],
         max_new_tokens: int,
         hidden: Float[Array, "batch read taps*width"] | None = None,
     ) -> _State:
-        """See `Drafter`. `hidden` is the target's, at each token of the prompts."""
+        """See `Drafter`."""
         if hidden is None:
-            raise TypeError(
-                "EAGLE needs the model's hidden states. With from_decoder, pass head=, and call "
-                "attention.tap on each layer's input."
-            )
+            raise TypeError("EAGLE needs hidden=. A drafter that wraps it must have its `spec`.")
         tokens, features = prompts[:, : hidden.shape[1]], self.layer.features(hidden)
         pairs = jnp.maximum((tokens >= 0).sum(1, dtype=jnp.int32) - 1, 0)
         positions = jnp.indices(tokens.shape, jnp.int32)[1]
-        layers = _cached(self.layer, jnp.roll(tokens, -1, axis=1), features, positions)
-        cache = Filled.of(layers, pairs, slots=prompts.shape[1] + max_new_tokens)
-        return _State(cache, get_in_rows(features, pairs, 0))
+        cache = self._read(jnp.roll(tokens, -1, axis=1), features, positions)
+        room = prompts.shape[1] + max_new_tokens
+        return _State(cache.with_room(room), pairs, get_in_rows(features, pairs, 0))
 
     def propose(self, state: _State, request: DraftRequest) -> tuple[Draft, _State]:
         """See `Drafter`."""
         assert request.tree is not None
-        (cache, feature), layer = state, self.layer
+        (cache, lengths, feature), layer = state, self.layer
         batch, width = len(feature), frontier_width(request.tree)
         nodes = jnp.arange(max(request.tree.depth, 1) * width, dtype=jnp.int32)
-        positions = cache.lengths[:, None] + nodes[None] // width
-        keys, values = cache.layers[_LAYER]
-        segment = Segment(keys, values, cache.lengths, starts=jnp.zeros_like(cache.lengths))
+        positions = lengths[:, None] + nodes[None] // width
         window = None if layer.window is None else jnp.int32(layer.window)
         weighting = Weighting(layer.scale, window=window)
 
@@ -106,13 +104,13 @@ class EagleDrafter:
             # Attention wants a query for each key. Those of the other levels are blank.
             queries = put(jnp.zeros((batch, len(nodes), *query.shape[2:]), query.dtype), query)
             mask = put(jnp.zeros((batch, len(nodes), len(nodes)), bool), ancestors)
-            past = Past(positions, mask, own=segment, shared=None)
+            past = cache.past(Places(positions, mask, lengths))
             seen = attend(queries, keys, values, past, jnp.int32(0), weighting)
             features = layer.outputs(features, take(seen))
             guesses = best_guesses(layer.logits(features), layer.token_ids, request)
             return _Drafted(keys, values, features, ancestors), guesses
 
-        blank = jnp.zeros((batch, len(nodes), keys.shape[2], keys.shape[4]), keys.dtype)
+        blank = jnp.zeros((batch, len(nodes), *cache.keys.shape[2::2]), cache.keys.dtype)
         start = _Drafted(
             keys=blank,
             values=blank,
@@ -121,24 +119,20 @@ class EagleDrafter:
         )
         return grow(request, expand, start), state
 
+    def observe(
+        self,
+        state: _State,
+        tokens: Int32[Array, "batch read"],
+        hidden: Float[Array, "batch read taps*width"],
+    ) -> _State:
+        """See `Drafter`. With one layer, a pair's keys and values need no attention."""
+        counts = (tokens >= 0).sum(1, dtype=jnp.int32)
+        features = jnp.concatenate([state.feature[:, None], self.layer.features(hidden)], axis=1)
+        positions = state.lengths[:, None] + jnp.indices(tokens.shape, jnp.int32)[1]
+        new = self._read(tokens, features[:, :-1], positions)
+        cache = state.cache.append(new, state.lengths, counts)
+        return _State(cache, state.lengths + counts, get_in_rows(features, counts, 0))
 
-def observe(
-    drafter: EagleDrafter,
-    state: _State,
-    tokens: Int32[Array, "batch read"],
-    hidden: Float[Array, "batch read taps*width"],
-) -> _State:
-    """Adds the tokens that the target has just read and kept, padded with -1.
-
-    With one layer, keys and values depend on their own pair alone, so this needs no attention.
-    """
-    counts = (tokens >= 0).sum(1, dtype=jnp.int32)
-    features = jnp.concatenate([state.feature[:, None], drafter.layer.features(hidden)], axis=1)
-    positions = state.cache.lengths[:, None] + jnp.indices(tokens.shape, jnp.int32)[1]
-    layers = _cached(drafter.layer, tokens, features[:, :-1], positions)
-    return _State(state.cache.append(layers, counts), get_in_rows(features, counts, 0))
-
-
-def _cached(layer: Any, tokens: Array, features: Array, positions: Array) -> dict[str, Any]:
-    parts = KeysAndValues(*layer.keys_and_values(layer.inputs(tokens, features), positions))
-    return {_LAYER: jax.tree.map(lambda heads: heads.swapaxes(1, 2)[:, None], parts)}
+    def _read(self, tokens: Array, features: Array, positions: Array) -> KeysAndValues:
+        inputs = self.layer.inputs(tokens, features)
+        return KeysAndValues.of_layer(*self.layer.keys_and_values(inputs, positions))

@@ -19,7 +19,8 @@ from jaxdecode.trees.dynamic import DynamicTree
 from jaxdecode.trees.tree import Tree
 
 _MOST_CHILDREN = 10
-# A drafter is surer than it is right, so even a greedy target does not sharpen its probabilities.
+# A drafter's probabilities already overstate how often it is right. So paths are scored at a
+# temperature of at least 1, even if the target decodes greedily.
 _LOWEST_TEMPERATURE = 1.0
 
 

@@ -1,10 +1,13 @@
 """What a drafter is asked, and what it answers."""
 
-from typing import Any, Protocol, TypeAlias
+import dataclasses
+from typing import Any, Literal, Protocol, TypeAlias
 
-from jaxtyping import Array, Float, Int32, PRNGKeyArray
+from jaxtyping import Array, Float, Float32, Int32, PRNGKeyArray
 
+from jaxdecode._core.arguments import check_count
 from jaxdecode._core.pytrees import pytree, static
+from jaxdecode.contract.protocols import SpeculativeModel
 from jaxdecode.reductions import Implementation
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.trees.dynamic import DynamicTree
@@ -28,9 +31,9 @@ class DraftRequest:
       implementation: the back end that was asked for.
       tree: for a drafter with a `tree`, each row's own, cut down to `max_drafts` levels. `counts`
         is then a depth. A `DynamicTree` is shared.
-      hidden: with a tree, the target's last hidden state before each row's newest token. A model
-        with its own cache gives it only after a tree, so in a row's first step and after a plain
-        step it is then all zeros.
+      hidden: the target's hidden state before each row's newest token: the `taps` that the
+        drafter asks for, or with a tree and no taps the last one. It is all zeros where a model
+        with its own cache gave none, as in a row's first step.
       is_steady: whether nearly every step asks for the whole tree. A branch round the work of
         drafting then costs a GPU more than it saves.
     """
@@ -59,18 +62,56 @@ class Draft:
       parents: for a `DynamicTree`, the column that each node follows, and -1 for the root and for
         padding. Nodes come best first, each after its parent, since a narrow pass reads only the
         first.
+      chances: with `gives_chances`, the chance that a row's first draft is accepted, that its
+        first two are, and so on. For a tree, the same for each depth.
     """
 
     tokens: Int32[Array, "batch max_drafts"]
     logits: Float[Array, "batch max_drafts vocab"] | None = None
     parents: Int32[Array, "batch max_drafts"] | None = None
+    chances: Float32[Array, "batch max_drafts"] | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DrafterSpec:
+    """What a drafter needs of the loop, as its attribute `spec`.
+
+    Attributes:
+      taps: the target's layers whose inputs it reads, joined along the last axis. -1 is the last
+        hidden state, and `"eagle"` is EAGLE-3's choice: layers 2, `L // 2` and `L - 3`. `init` then
+        gets them for the prompts as `hidden=`, `[batch, read, width]`, where any column of the
+        prompts past `read` is padding. A model with its own cache gives zeros there.
+      lengths: the lengths of chain that `"auto"` chooses among. Each is compiled.
+      gives_chances: whether drafting costs next to nothing, samples nothing, and gives
+        `Draft.chances`. `"auto"` then drafts first, and weighs each draft's own chance.
+      model: a language model that it runs. The loop checks its tokenizer and its length, reads the
+        prompts with it as it does with the target, and passes `init` the `cache=`.
+      use_inputs: whether that model reads the loop's `inputs=` too.
+    """
+
+    taps: tuple[int, ...] | Literal["eagle"] | None = None
+    lengths: tuple[int, ...] = (1, 3, 7)
+    gives_chances: bool = False
+    model: SpeculativeModel | None = None
+    use_inputs: bool = True
+
+    def __post_init__(self) -> None:
+        if self.taps not in (None, "eagle") and not (isinstance(self.taps, tuple) and self.taps):
+            raise TypeError(f"taps must be a tuple of layers, 'eagle' or None, got {self.taps!r}.")
+        lengths = [check_count("lengths", length, 1) for length in self.lengths]
+        if not lengths or lengths != sorted(set(lengths)):
+            raise ValueError(f"lengths must rise, as (1, 3, 7) does. Got {self.lengths}.")
 
 
 class Drafter(Protocol):
-    """A pytree that guesses the next tokens. It learns what was accepted from the next request.
+    """A pytree that guesses the next tokens. Each request holds the output so far.
 
-    One that has a `Tree` or a `DynamicTree` as its attribute `tree` drafts trees, and needs a
-    `TreeModel` as target.
+    It may also have:
+      tree: a `Tree` or a `DynamicTree`. It then drafts trees, and needs a `TreeModel` as target.
+      spec: a `DrafterSpec`.
+      observe: `(state, tokens, hidden) -> state`, which is told what the target has read and kept:
+        the token that was newest and the accepted drafts, `[batch, read]` padded with -1, and the
+        hidden state at each, if the requests have one. One call may cover several plain steps.
     """
 
     def init(self, prompts: Int32[Array, "batch length"], max_new_tokens: int) -> Any:
@@ -85,7 +126,13 @@ class Drafter(Protocol):
         ...
 
 
-def tree_of(drafter: Drafter) -> AnyTree | None:
+def tree_of(drafter: Drafter | None) -> AnyTree | None:
     """The tree that a drafter fills, or `None` if it drafts chains."""
     tree = getattr(drafter, "tree", None)
     return tree if isinstance(tree, AnyTree) else None
+
+
+def spec_of(drafter: Drafter) -> DrafterSpec:
+    """The drafter's, or the default."""
+    spec = getattr(drafter, "spec", None)
+    return spec if isinstance(spec, DrafterSpec) else DrafterSpec()

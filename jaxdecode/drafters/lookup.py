@@ -1,6 +1,6 @@
 """Drafts from text that came up before."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jaxtyping import Array, Float32, Int32
 
 from jaxdecode._core.arguments import as_float32, as_int32, check_count, is_on_host, jitted
 from jaxdecode._core.pytrees import checked_pytree, static
-from jaxdecode.drafters.interface import Draft, DraftRequest
+from jaxdecode.drafters.interface import Draft, DrafterSpec, DraftRequest
 
 _VOTERS = 32  # How many of the latest matches are counted.
 # A match of n tokens weighs `n ** _POWER`, against `_DOUBT` for a token that no match foresees. So
@@ -46,6 +46,8 @@ class PromptLookup:
     max_ngram: int = static()
     corpus: Int32[Array, " size"] | None
     min_chance: Float32[Array, ""] | None
+    # Copied text is often right for long, so a pass over 16 tokens can pay.
+    spec: ClassVar[DrafterSpec] = DrafterSpec(lengths=(1, 3, 7, 15), gives_chances=True)
 
     def __init__(
         self, min_ngram: int = 1, max_ngram: int = 8, corpus: Any = None, min_chance: Any = None
@@ -71,28 +73,22 @@ class PromptLookup:
         self, state: Int32[Array, "batch length"], request: DraftRequest
     ) -> tuple[Draft, Int32[Array, "batch length"]]:
         """See `Drafter`."""
-        return Draft(look_up(self, state, request)[0]), state
+        texts = jnp.concatenate([state, request.tokens], axis=1)
+        if self.corpus is not None:
+            corpus = jnp.pad(self.corpus, (0, 1), constant_values=-1)
+            texts = jnp.concatenate([jnp.tile(corpus, (len(texts), 1)), texts], axis=1)
 
+        def in_row(text: Int32[Array, " size"], end: Int32[Array, ""]) -> Draft:
+            length, continuations = _longest_matches(text, end, self.max_ngram, request.max_drafts)
+            tokens, chances = _most_frequent(continuations, length)
+            is_used = (tokens >= 0) & (length >= self.min_ngram) & (tokens < request.vocab_size)
+            if self.min_chance is not None:
+                is_used &= chances >= self.min_chance
+            is_used = jnp.cumsum(~is_used) == 0
+            return Draft(jnp.where(is_used, tokens, -1), chances=jnp.where(is_used, chances, 0))
 
-def look_up(
-    drafter: PromptLookup, prompts: Int32[Array, "batch length"], request: DraftRequest
-) -> tuple[Int32[Array, "batch max_drafts"], Float32[Array, "batch max_drafts"]]:
-    """The drafts, and the chance that each is right along with all those before it."""
-    texts = jnp.concatenate([prompts, request.tokens], axis=1)
-    if drafter.corpus is not None:
-        corpus = jnp.pad(drafter.corpus, (0, 1), constant_values=-1)
-        texts = jnp.concatenate([jnp.tile(corpus, (len(texts), 1)), texts], axis=1)
-
-    def in_row(text: Int32[Array, " size"], end: Int32[Array, ""]) -> tuple[Array, Array]:
-        length, continuations = _longest_matches(text, end, drafter.max_ngram, request.max_drafts)
-        tokens, chances = _most_frequent(continuations, length)
-        is_used = (tokens >= 0) & (length >= drafter.min_ngram) & (tokens < request.vocab_size)
-        if drafter.min_chance is not None:
-            is_used &= chances >= drafter.min_chance
-        is_used = jnp.cumsum(~is_used) == 0
-        return jnp.where(is_used, tokens, -1), jnp.where(is_used, chances, 0)
-
-    return jax.vmap(in_row)(texts, texts.shape[1] - request.tokens.shape[1] + request.lengths)
+        ends = texts.shape[1] - request.tokens.shape[1] + request.lengths
+        return jax.vmap(in_row)(texts, ends), state
 
 
 def _longest_matches(

@@ -1,70 +1,47 @@
-"""Sampling a whole generation, at once or a step at a time."""
+"""The loops that run a method to its end, and their forms for a loop of the caller's own."""
 
-import dataclasses
-from typing import Any
+from typing import Any, TypeAlias, Unpack
 
-import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32, PRNGKeyArray
+import numpy as np
+from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
-from jaxdecode._core.arguments import check_scores
-from jaxdecode._core.keys import check_keys_differ
+from jaxdecode._core.arguments import as_int32, check_count
+from jaxdecode._core.keys import any_key
 from jaxdecode._core.mesh import program
 from jaxdecode._core.prompts import Prompts
-from jaxdecode._core.pytrees import pytree
-from jaxdecode._core.stopping import is_eos
-from jaxdecode.contract.door import as_runner, own_eos
-from jaxdecode.contract.guidance import guided, separate
-from jaxdecode.contract.protocols import Cache, Model
-from jaxdecode.contract.runner import Prefill, Runner
-from jaxdecode.loops import output as outputs
-from jaxdecode.loops.details import Details
+from jaxdecode._core.pytrees import reveal_constants
+from jaxdecode.beam.finalize import Beams
+from jaxdecode.beam.params import BeamParams
+from jaxdecode.beam.step import BeamInfo
+from jaxdecode.contract.door import as_runner
+from jaxdecode.contract.protocols import Model, SpeculativeModel, TreeModel
+from jaxdecode.contract.runner import Prefill
+from jaxdecode.drafters.interface import Drafter
+from jaxdecode.loops.beams import BeamSearch, BeamSearchState
+from jaxdecode.loops.costs import time_steps
+from jaxdecode.loops.drafting import Proposal, as_argument, as_target
+from jaxdecode.loops.method import Method, take_steps, unshared
+from jaxdecode.loops.options import Options, Request
 from jaxdecode.loops.output import Generation
-from jaxdecode.loops.repeat import until_done
-from jaxdecode.loops.request import Request, aligned
-from jaxdecode.processors.history import History, history_init
-from jaxdecode.processors.pipeline import Pipeline, as_bitmask, run_pipeline, stop_tokens
-from jaxdecode.processors.processor import Processors, reads_counts
-from jaxdecode.reductions import Implementation
-from jaxdecode.sampling.draw import sample_with_logprobs
+from jaxdecode.loops.sampling import GenerateInfo, GenerateState, Sampling
+from jaxdecode.loops.speculation import Speculation, Speculative, SpeculativeState
+from jaxdecode.processors.pipeline import as_bitmask
 from jaxdecode.sampling.params import SamplingParams
+from jaxdecode.speculative.policies import ThroughputPolicy, is_auto
+
+Target: TypeAlias = SpeculativeModel | TreeModel
 
 
-@pytree
-class GenerateState:
-    """A generation under way.
-
-    Attributes:
-      output: what has been generated so far.
-      cache: the model's cache, which lacks each row's newest token.
-    """
-
-    output: Generation
-    cache: Cache
-    _request: Request
-    _history: History | None
-
-    @property
-    def done(self) -> Bool[Array, " batch"]:
-        """Whether each row has stopped."""
-        return self.output.done
-
-    def _stop(self, rows: Bool[Array, " batch"]) -> "GenerateState":
-        return dataclasses.replace(self, output=outputs.stop(self.output, rows))
+def choose_method(model: Any, drafter: Drafter | None = None, has_beams: bool = False) -> Method:
+    """The one place where a driver's arguments become a method."""
+    if drafter is not None:
+        return _speculative(model, drafter)
+    return (BeamSearch if has_beams else Sampling)(as_runner(model))
 
 
-@pytree
-class GenerateInfo:
-    """What one step added. A speculative step has a further axis, of tokens and their values.
-
-    Attributes:
-      tokens: each row's new token, or -1 if it had stopped.
-      logprobs: its log-probability, or 0.
-      done: whether the row has now stopped.
-    """
-
-    tokens: Int32[Array, "batch *new"]
-    logprobs: Float32[Array, "batch *new"]
-    done: Bool[Array, " batch"]
+def drafting_half(drafter: Drafter) -> Method:
+    """Speculation with no target, which is enough to `propose`."""
+    return Speculative(None, as_argument(drafter))  # type: ignore[arg-type]
 
 
 def generate(
@@ -74,17 +51,7 @@ def generate(
     params: SamplingParams | None = None,
     *,
     max_new_tokens: int,
-    eos: Any = None,
-    budget: Any = None,
-    processors: Processors = (),
-    filtered_logprobs: bool = False,
-    vocab_size: int | None = None,
-    implementation: Implementation | None = None,
-    inputs: Any = None,
-    num_samples: int | None = None,
-    top_n: int = 0,
-    max_kept: int | None = None,
-    kept_bitmask: bool = False,
+    **options: Unpack[Options],
 ) -> Generation:
     """Samples a continuation of each prompt, in one jitted loop that ends once all rows have.
 
@@ -94,21 +61,7 @@ def generate(
       prompts: a list of token lists, or an array `[batch, length]` padded with -1 on either side.
       params: the temperature and filters, shared or per row.
       max_new_tokens: the width of the result. Static.
-      eos: an id or a list of ids that end every row, or `[batch, n]` padded with -1. By default a
-        model from `load_model` stops at its own. `[]` runs on.
-      budget: a lower limit than `max_new_tokens`, shared or per row, that does not recompile.
-      processors: logit processors, shared or per row. See `process`.
-      filtered_logprobs: reports log-probabilities after the processors, the temperature and the
-        filters, and not the model's raw ones. Static.
-      vocab_size: the model's logits from this column on are padding. Static.
-      implementation: forces a back end. Static.
-      inputs: what the model reads besides tokens, such as audio or image features: a pytree of
-        arrays with a row for each prompt.
-      num_samples: draws so many continuations of each prompt, which is read and cached only once.
-        The result's arrays are then `[batch, num_samples, ...]`. Static.
-      top_n: also reports so many of the most likely tokens at each place. Static.
-      max_kept: also lists the tokens that each was drawn from, up to so many, for `score`. Static.
-      kept_bitmask: also packs all of those tokens, at a bit for each of the vocabulary. Static.
+      **options: `eos=`, `processors=`, `num_samples=` and the rest. See `Options`.
 
     Example:
       >>> def count(weights, token, position, cache):
@@ -118,19 +71,68 @@ def generate(
       Array([[ 1,  2,  3,  4],
              [ 4,  5, -1, -1]], dtype=int32)
     """
-    request = Request.of(
-        key,
-        params,
-        eos=own_eos(model, eos),
-        budget=budget,
-        processors=processors,
-        max_new_tokens=max_new_tokens,
-        filtered_logprobs=filtered_logprobs,
-        vocab_size=vocab_size,
-        implementation=implementation,
-        details=Details.of(top_n, max_kept, kept_bitmask),
-    )
-    return _generate(as_runner(model), request.prefill(prompts, inputs, num_samples), request)
+    request = Request.of(key, model, params, max_new_tokens, options)
+    return _whole(choose_method(model), request, prompts)
+
+
+def beam_search(
+    model: Model,
+    prompts: Prompts,
+    params: BeamParams | None = None,
+    *,
+    num_beams: int,
+    max_new_tokens: int,
+    **options: Unpack[Options],
+) -> Beams:
+    """Searches for each prompt's best continuations, in one jitted loop.
+
+    The model reads each prompt once, however many beams there are.
+
+    Args:
+      model: as in `generate`, and so are all the arguments that are not listed here.
+      params: EOS ids, the length penalty and the rest, shared or per request.
+      num_beams: the width. Static.
+
+    Example:
+      >>> bigrams = jnp.log(jnp.array([[0.0, 0.6, 0.4], [0.5, 0.25, 0.25], [1.0, 0.0, 0.0]]))
+      >>> model = jd.from_step(lambda table, token, position, cache: (table[token], cache), bigrams)
+      >>> jd.beam_search(model, [[0]], jd.BeamParams(eos=0), num_beams=2, max_new_tokens=2).tokens
+      Array([[[2, 0],
+              [1, 0]]], dtype=int32)
+    """
+    beams = check_count("num_beams", num_beams, 1)
+    request = Request.of(None, model, params, max_new_tokens, options, num_beams=beams)
+    return _whole(choose_method(model, has_beams=True), request, prompts)
+
+
+def speculative_generate(
+    key: PRNGKeyArray,
+    model: Target,
+    drafter: Drafter,
+    prompts: Prompts,
+    params: SamplingParams | None = None,
+    *,
+    max_new_tokens: int,
+    **options: Unpack[Options],
+) -> Speculation:
+    """As `generate`, with the same distribution, but several tokens from each pass of the model.
+
+    Args:
+      model: the target. See `SpeculativeModel`, or for a drafter of trees `TreeModel`.
+      drafter: a `ModelDrafter`, `PromptLookup`, `EagleDrafter` or `MedusaDrafter`, or your own.
+      **options: see `Options`. For speed, pass `drafts="auto"`.
+
+    Example:
+      >>> def count(weights, token, position, cache):
+      ...     return 100 * jax.nn.one_hot((token + 1) % 3, 3), cache
+      >>> key, model = jax.random.key(0), jd.from_step(count)
+      >>> drafter = jd.PromptLookup()
+      >>> output = jd.speculative_generate(key, model, drafter, [[0, 1, 2]], max_new_tokens=6)
+      >>> print(output.tokens, output.target_calls)
+      [[0 1 2 0 1 2]] [1]
+    """
+    request = Request.of(key, model, params, max_new_tokens, options, drafter)
+    return _whole(_speculative(model, drafter), request, prompts)
 
 
 def generate_init(
@@ -140,14 +142,8 @@ def generate_init(
     params: SamplingParams | None = None,
     *,
     max_new_tokens: int,
-    eos: Any = None,
-    budget: Any = None,
-    processors: Processors = (),
-    filtered_logprobs: bool = False,
-    vocab_size: int | None = None,
-    implementation: Implementation | None = None,
     bitmask: ArrayLike | None = None,
-    inputs: Any = None,
+    **options: Unpack[Options],
 ) -> tuple[GenerateState, GenerateInfo]:
     """Starts what `generate` would run: reads the prompts and draws each row's first token.
 
@@ -162,18 +158,8 @@ def generate_init(
       [1]
       [2]
     """
-    request = Request.of(
-        key,
-        params,
-        eos=own_eos(model, eos),
-        budget=budget,
-        processors=processors,
-        max_new_tokens=max_new_tokens,
-        filtered_logprobs=filtered_logprobs,
-        vocab_size=vocab_size,
-        implementation=implementation,
-    )
-    return start(as_runner(model), request.prefill(prompts, inputs), request, as_bitmask(bitmask))
+    request = Request.of(key, model, params, max_new_tokens, options)
+    return _init(choose_method(model), request, prompts, bitmask)
 
 
 def generate_step(
@@ -184,100 +170,132 @@ def generate_step(
     Wrap it as `jax.jit(jd.generate_step, donate_argnames="state")` to update the cache in place.
     To show tokens as they come, `stream` is faster.
     """
-    return step(as_runner(model), state, as_bitmask(bitmask))
+    return choose_method(model).step(_checked(state, GenerateState), as_bitmask(bitmask))
+
+
+def beam_search_init(
+    model: Model,
+    prompts: Prompts,
+    params: BeamParams | None = None,
+    *,
+    num_beams: int,
+    max_new_tokens: int,
+    bitmask: ArrayLike | None = None,
+    **options: Unpack[Options],
+) -> tuple[BeamSearchState, BeamInfo]:
+    """Starts what `beam_search` would run, up to the first tokens, which `bitmask` limits."""
+    beams = check_count("num_beams", num_beams, 1)
+    request = Request.of(None, model, params, max_new_tokens, options, num_beams=beams)
+    return _init(choose_method(model, has_beams=True), request, prompts, bitmask)
+
+
+def beam_search_step(
+    model: Model, state: BeamSearchState, *, bitmask: ArrayLike | None = None
+) -> tuple[BeamSearchState, BeamInfo]:
+    """Runs the model once and extends the beams, within `bitmask[batch, beams, words]` if given."""
+    method = choose_method(model, has_beams=True)
+    return method.step(_checked(state, BeamSearchState), as_bitmask(bitmask))
+
+
+def speculative_init(
+    key: PRNGKeyArray,
+    model: Target,
+    drafter: Drafter,
+    prompts: Prompts,
+    params: SamplingParams | None = None,
+    *,
+    max_new_tokens: int,
+    bitmask: ArrayLike | None = None,
+    **options: Unpack[Options],
+) -> tuple[SpeculativeState, GenerateInfo]:
+    """Starts what `speculative_generate` would run, up to each row's first token.
+
+    The info is as from `speculative_step`, with one column. `bitmask` limits that token.
+    """
+    request = Request.of(key, model, params, max_new_tokens, options, drafter)
+    return _init(_speculative(model, drafter), request, prompts, bitmask)
+
+
+def speculative_propose(drafter: Drafter, state: SpeculativeState) -> Proposal:
+    """The first half of `speculative_step`, for a caller that must see the drafts to mask them."""
+    return drafting_half(drafter).propose(_checked(state, SpeculativeState))
+
+
+def speculative_step(
+    model: Target,
+    drafter: Drafter,
+    state: SpeculativeState,
+    *,
+    proposal: Proposal | None = None,
+    bitmask: ArrayLike | None = None,
+) -> tuple[SpeculativeState, GenerateInfo]:
+    """Chooses a length, drafts, and runs the model once.
+
+    Args:
+      state: from `speculative_init` or the step before.
+      proposal: from `speculative_propose` on this state, in place of drafting again.
+      bitmask: `[batch, positions, words]`: what may follow each of the proposal's tokens.
+
+    Returns:
+      The state, and an info whose `tokens` and `logprobs` are `[batch, max_drafts + 1]`, padded
+      with -1 and 0.
+    """
+    method = _speculative(model, drafter)
+    return method.step(_checked(state, SpeculativeState), as_bitmask(bitmask), proposal)
+
+
+def measure_step_costs(
+    model: Target,
+    drafter: Drafter,
+    prompts: Prompts,
+    params: SamplingParams | None = None,
+    *,
+    max_drafts: int = 4,
+    inputs: Any = None,
+) -> Float[np.ndarray, " max_drafts+1"]:
+    """The seconds that a step takes with 0, 1, ... drafts, for a `ThroughputPolicy`.
+
+    It compiles and times real steps, so it cannot run under `jit`. Give it prompts of the number
+    and length that you will run. `drafts="auto"` does this for itself.
+    """
+    policy = ThroughputPolicy(np.ones(check_count("max_drafts", max_drafts, 1) + 1))
+    options = Options(drafts=policy, inputs=inputs)
+    request = Request.of(any_key(), model, params, 4 * max_drafts + 5, options, drafter)
+    state, _ = _init(method := _speculative(model, drafter), request, prompts, bitmask=None)
+    # A tree may be less deep than `max_drafts`.
+    lengths = np.minimum(np.arange(max_drafts + 1), state._controller.max_drafts).tolist()
+    return np.median(time_steps(method, state, lengths), axis=0)
+
+
+def _speculative(model: Any, drafter: Any) -> Method:
+    drafter = as_argument(drafter)
+    return Speculative(as_target(model, reveal_constants(drafter)), drafter)
+
+
+def _checked(state: Any, kind: type) -> Any:
+    if type(state) is not kind:
+        raise TypeError(f"state must be a {kind.__name__}, got {type(state).__name__}.")
+    return state
+
+
+def _init(method: Method, request: Request, prompts: Prompts, bitmask: Any) -> tuple[Any, Any]:
+    state, info = method.init(request, request.prefill(prompts), as_bitmask(bitmask))
+    return method.with_costs(state), info
+
+
+def _whole(method: Method, request: Request, prompts: Prompts) -> Any:
+    if not is_auto(request.drafts):
+        return _generate(method, request, request.prefill(prompts))
+    # The loop is a program of its own, so that the one that is timed is the one that runs.
+    state = method.with_costs(_start(method, request, request.prefill(prompts)))
+    return take_steps(method, state, as_int32("steps", request.max_new_tokens)).output
 
 
 @program()
-def start(
-    runner: Runner, prefill: Prefill, request: Request, bitmask: Any = None
-) -> tuple[GenerateState, GenerateInfo]:
-    """`generate_init`, on checked arguments."""
-    return start_with_hidden(runner, prefill, request, bitmask)[:2]
-
-
-def start_with_hidden(
-    runner: Runner, prefill: Prefill, request: Request, bitmask: Any
-) -> tuple[GenerateState, GenerateInfo, Float[Array, "batch *length width"] | None]:
-    """`start`, and the hidden states of its pass, for a drafter."""
-    prefill, history, copies = aligned(prefill), None, prefill.copies or 1
-    logits, hidden, cache = guided(runner, request.processors).prefill(prefill)
-    check_keys_differ(request.key, logits, axis_name=None)
-    if prefill.copies is not None:
-        request = request.for_samples(len(prefill.prompts), copies)
-    own = separate(logits, request.processors)[0]
-    request = request.per_row(len(logits), check_scores("logits", own, request.vocab_size))
-    if request.processors:
-        # Only a draw of one token at a time can use the counts.
-        counts = reads_counts(request.processors) and prefill.room == request.max_new_tokens
-        seen = jnp.repeat(runner.decoder_prompts(prefill), copies, axis=0)
-        history = history_init(
-            seen, request.max_new_tokens, vocab_size=own.shape[1] if counts else None
-        )
-    prompts = jnp.repeat(prefill.prompts, copies, axis=0)
-    assert request.vocab_size is not None
-    details = request.details.blank((len(prompts), request.max_new_tokens), request.vocab_size)
-    output = outputs.start(prompts, request.budget, request.max_new_tokens, details)
-    return *_draw(GenerateState(output, cache, request, history), logits, bitmask), hidden
+def _generate(method: Method, request: Request, prefill: Prefill) -> Any:
+    return method.run(method.init(request, prefill)[0]).output
 
 
 @program()
-def step(
-    runner: Runner, state: GenerateState, bitmask: Any = None
-) -> tuple[GenerateState, GenerateInfo]:
-    """`generate_step`, on checked arguments."""
-    return step_with_hidden(runner, state, bitmask)[:2]
-
-
-def step_with_hidden(
-    runner: Runner, state: GenerateState, bitmask: Any
-) -> tuple[GenerateState, GenerateInfo, Float[Array, "batch width"] | None]:
-    """`step`, and the hidden states of its pass, for a drafter."""
-    runner, newest = guided(runner, state._request.processors), outputs.newest(state.output)
-    logits, hidden, cache = runner.decode(newest, state.cache, done=state.done)
-    return *_draw(dataclasses.replace(state, cache=cache), logits, bitmask), hidden
-
-
-@program()
-def _generate(runner: Runner, prefill: Prefill, request: Request) -> Generation:
-    state, _ = start(runner, prefill, request)
-    output = until_done(lambda state: step(runner, state)[0], state).output
-    return outputs.by_sample(output, prefill.copies)
-
-
-def _draw(
-    state: GenerateState, logits: Float[Array, "batch vocab"], bitmask: Any
-) -> tuple[GenerateState, GenerateInfo]:
-    output, request, history = state.output, state._request, state._history
-    logits, processors = separate(logits, request.processors)
-    drawn = sample_with_logprobs(
-        request.keys_at(output.lengths),
-        logits,
-        request.params,
-        processors=processors,
-        history=history,
-        bitmask=bitmask,
-        **request.vocab_options._asdict(),
-    )
-    tokens = jnp.where(output.done, -1, drawn.token)
-    logprobs = drawn.logprob if request.filtered_logprobs else drawn.raw_logprob
-    logprobs = jnp.where(output.done, 0.0, logprobs)
-    stop_ids = stop_tokens(processors, history)
-    stops = jnp.zeros_like(output.done) if stop_ids is None else is_eos(tokens, stop_ids)
-    processed = logits
-    if (
-        any(request.details)
-        and not (pipeline := Pipeline.of(processors, history, bitmask)).is_empty
-    ):
-        processed = run_pipeline(logits, pipeline, request.vocab_size, axis_name=None)
-    output = outputs.append(
-        output,
-        tokens[:, None],
-        logprobs[:, None],
-        request.details_of(logits[:, None], processed[:, None]),
-        eos=request.eos,
-        budget=request.budget,
-        ends=tokens < 0,
-        stops=stops,
-    )
-    state = GenerateState(output, state.cache, request, history and history.append(tokens))
-    return state, GenerateInfo(tokens, logprobs, output.done)
+def _start(method: Method, request: Request, prefill: Prefill) -> Any:
+    return unshared(method.init(request, prefill)[0])

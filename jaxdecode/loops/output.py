@@ -1,17 +1,35 @@
 """What a sampling loop has produced so far."""
 
 import dataclasses
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float32, Int32
+import numpy as np
+from jaxtyping import Array, Bool, Float, Float32, Int32
 
-from jaxdecode._core.indexing import set_in_rows
+from jaxdecode._core.arguments import check_count
+from jaxdecode._core.axes import LARGE, Axes
+from jaxdecode._core.indexing import get_in_rows, set_in_rows
+from jaxdecode._core.mesh import program
 from jaxdecode._core.pytrees import pytree
 from jaxdecode._core.stopping import FinishReason, first_reason, is_eos
+from jaxdecode.loops.options import Request
+from jaxdecode.sampling.kept import kept_sets
+from jaxdecode.sampling.ranking import logprobs
 
-Output = TypeVar("Output", bound="Generation")
+Tree = TypeVar("Tree")
+
+# The fields that have a value for each token, and what they hold past a row's end.
+PADDING: dict[str, Any] = {
+    "tokens": np.int32(-1),
+    "logprobs": np.float32(0),
+    "top_tokens": np.int32(-1),
+    "top_values": np.float32(-np.inf),
+    "kept": np.int32(-1),
+    "overflow": np.False_,
+    "kept_bitmask": np.int32(0),
+}
 
 
 @pytree
@@ -45,40 +63,61 @@ class Generation:
     overflow: Bool[Array, "batch max_new_tokens"] | None = None
     kept_bitmask: Int32[Array, "batch max_new_tokens words"] | None = None
 
+    def _stated_axes(self) -> dict[str, Axes]:
+        return {"kept": LARGE, "kept_bitmask": LARGE}
+
     @property
     def done(self) -> Bool[Array, " batch"]:
         """Whether each row has stopped."""
         return self.finish_reason.astype(bool)  # `RUNNING` is 0.
 
 
-def start(
-    prompts: Int32[Array, "batch length"],
-    budget: Int32[Array, " batch"],
-    max_new_tokens: int,
-    details: dict[str, Array],
-) -> Generation:
-    """A generation with no tokens yet. `details` are its further fields."""
-    shape = (len(prompts), max_new_tokens)
+def start(prompts: Int32[Array, "batch length"], request: Request) -> Generation:
+    """A generation with no tokens yet, and with the fields that the request asks for."""
+    assert request.vocab_size is not None
+    more: dict[str, tuple[int, ...]] = {"tokens": (), "logprobs": ()}
+    if check_count("top_n", request.top_n, 0, request.vocab_size):
+        more |= {"top_tokens": (request.top_n,), "top_values": (request.top_n,)}
+    if request.max_kept is not None:
+        more |= {"kept": (request.max_kept,), "overflow": ()}
+    if request.kept_bitmask:
+        more["kept_bitmask"] = (-(-request.vocab_size // 32),)
+    shape, zeros = (len(prompts), request.max_new_tokens), jnp.zeros_like(request.budget)
     reason = first_reason(
-        (FinishReason.INVALID, (prompts < 0).all(1) | (budget < 0)),
-        (FinishReason.LENGTH, budget == 0),
+        (FinishReason.INVALID, (prompts < 0).all(1) | (request.budget < 0)),
+        (FinishReason.LENGTH, request.budget == 0),
     )
-    zeros = jnp.zeros_like(budget)
-    return Generation(
-        jnp.full(shape, -1, jnp.int32),
-        jnp.zeros(shape, jnp.float32),
-        zeros,
-        reason,
-        zeros,
-        **details,
-    )
+    blank = {name: jnp.full(shape + last, PADDING[name]) for name, last in more.items()}
+    return Generation(lengths=zeros, finish_reason=reason, target_calls=zeros, **blank)
 
 
-def by_sample(output: Output, copies: int | None) -> Output:
+def details(
+    request: Request,
+    raw: Float[Array, "batch new vocab"],
+    processed: Float[Array, "batch new vocab"],
+) -> dict[str, Array]:
+    """Those further fields for a pass, from its logits before and after the processors."""
+    fields: dict[str, Any] = {}
+    params, options = request.params, request.vocab_options
+    if request.top_n:
+        logits, settings = (processed, params) if request.filtered_logprobs else (raw, None)
+        no_token = jnp.full(raw.shape[:2], -1, jnp.int32)
+        best = logprobs(logits, no_token, settings, top_n=request.top_n, **options._asdict())
+        fields |= {"top_tokens": best.top_tokens, "top_values": best.top_values}
+    if request.max_kept is not None or request.kept_bitmask:
+        sets = kept_sets(processed, params, request.max_kept, request.kept_bitmask, *options)
+        fields |= {name: each for name, each in sets._asdict().items() if each is not None}
+    return fields
+
+
+def by_sample(tree: Tree, samples: int | None) -> Tree:
     """Gives each prompt's samples, which lie side by side, an axis of their own."""
-    if copies is None:
-        return output
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, copies, *leaf.shape[1:]), output)
+    return tree if samples is None else _by_sample(tree, samples)
+
+
+@program("samples")
+def _by_sample(tree: Tree, samples: int) -> Tree:
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, samples, *leaf.shape[1:]), tree)
 
 
 def stop(output: Generation, rows: Bool[Array, " batch"]) -> Generation:
@@ -92,27 +131,25 @@ def newest(output: Generation) -> Int32[Array, " batch"]:
     return jnp.take_along_axis(output.tokens, output.lengths[:, None] - 1, axis=1)[:, 0]
 
 
-def since(
-    output: Generation, old_lengths: Int32[Array, " batch"], width: int
-) -> tuple[Int32[Array, "batch width"], Float32[Array, "batch width"]]:
-    """The tokens past each row's old length and their log-probabilities, padded with -1 and 0."""
+def since(output: Generation, old_lengths: Int32[Array, " batch"], width: int) -> dict[str, Array]:
+    """Each field that has a value for each token, from each row's old length on."""
     places = old_lengths[:, None] + jnp.arange(width, dtype=jnp.int32)[None]
-    tokens = jnp.take_along_axis(output.tokens, places, axis=1, fill_value=-1)
-    return tokens, jnp.take_along_axis(output.logprobs, places, axis=1, fill_value=0)
+    return {
+        name: get_in_rows(field, places, padding.item())
+        for name, padding in PADDING.items()
+        if (field := getattr(output, name)) is not None
+    }
 
 
 def append(
     output: Generation,
     tokens: Int32[Array, "batch new"],
-    logprobs: Float32[Array, "batch new"],
-    details: dict[str, Array],
-    *,
-    eos: Int32[Array, "batch ids"],
-    budget: Int32[Array, " batch"],
+    values: dict[str, Array],
+    request: Request,
     ends: Bool[Array, " batch"],
     stops: Bool[Array, " batch"],
 ) -> Generation:
-    """Adds what one pass of the model gave each running row, padded with -1.
+    """Adds what one pass of the model gave each running row: tokens, padded with -1, and values.
 
     A row that `ends` with no EOS, stop sequence or spent budget has met invalid logits.
     """
@@ -121,12 +158,12 @@ def append(
     places = jnp.where(used, output.lengths[:, None] + offsets, output.tokens.shape[1])
     lengths = output.lengths + used.sum(1, dtype=jnp.int32)
     reason = first_reason(
-        (FinishReason.EOS, is_eos(tokens, eos).any(1)),
+        (FinishReason.EOS, is_eos(tokens, request.eos).any(1)),
         (FinishReason.STOP, stops),
-        (FinishReason.LENGTH, lengths >= budget),
+        (FinishReason.LENGTH, lengths >= request.budget),
         (FinishReason.INVALID, ends),
     )
-    added = {"tokens": tokens, "logprobs": logprobs, **details}
+    added = {"tokens": tokens, **values}
     return Generation(
         **{name: set_in_rows(getattr(output, name), places, new) for name, new in added.items()},
         lengths=lengths,

@@ -17,7 +17,7 @@ from jaxdecode.contract.door import as_runner
 from jaxdecode.contract.guidance import interleave, requests_under, separate
 from jaxdecode.contract.protocols import Model
 from jaxdecode.contract.runner import Prefill, Runner
-from jaxdecode.loops.request import aligned, as_prefill
+from jaxdecode.loops.options import as_prefill
 from jaxdecode.processors.history import History, history_init
 from jaxdecode.processors.pipeline import check_batch, process
 from jaxdecode.processors.processor import Processors, changing, in_order
@@ -105,7 +105,7 @@ def _score(
     processors: tuple[Any, ...],
     can_extend: bool,
 ) -> Scored:
-    prefill, shape = aligned(prefill), targets.tokens.shape
+    prefill, shape = prefill.aligned(), targets.tokens.shape
     tokens = targets.tokens.reshape(-1, shape[-1])
     text = pad_on_the_right(tokens)
     # The padding was moved behind the tokens, so each one's output goes back to its own place.

@@ -8,10 +8,9 @@ import dataclasses
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any, Protocol, Unpack
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32, PRNGKeyArray
 
@@ -19,22 +18,17 @@ from jaxdecode._core.arguments import check_count, to_device
 from jaxdecode._core.memory import compile_if_it_fits
 from jaxdecode._core.mesh import program, spans_processes
 from jaxdecode._core.prompts import Prompts
-from jaxdecode.contract.door import as_runner, own_eos
+from jaxdecode._core.pytrees import replace
+from jaxdecode.beam.params import BeamParams
 from jaxdecode.contract.protocols import Model
-from jaxdecode.contract.runner import Prefill, Runner
-from jaxdecode.drafters.interface import Drafter, tree_of
-from jaxdecode.loops import auto_drafts, generate, speculative_generate
-from jaxdecode.loops import output as outputs
-from jaxdecode.loops.output import Generation
-from jaxdecode.loops.repeat import until_done
-from jaxdecode.loops.request import Request
-from jaxdecode.loops.speculative_run import run_steps
-from jaxdecode.loops.target_pass import Options
+from jaxdecode.contract.runner import Prefill
+from jaxdecode.drafters.interface import Drafter
+from jaxdecode.loops.generate import choose_method
+from jaxdecode.loops.method import Method, unshared
+from jaxdecode.loops.options import Options, Request
+from jaxdecode.loops.output import PADDING
 from jaxdecode.processors.pipeline import as_bitmask
-from jaxdecode.processors.processor import Processors
-from jaxdecode.reductions import Implementation
 from jaxdecode.sampling.params import SamplingParams
-from jaxdecode.speculative.chain import Method
 
 _SECONDS_PER_CALL = 0.03  # Two frames of a screen, so the text still seems to flow.
 _MOST_STEPS, _STEPS_ACROSS_PROCESSES = 32, 4
@@ -44,17 +38,27 @@ _MOST_STEPS, _STEPS_ACROSS_PROCESSES = 32, 4
 class StreamInfo:
     """What has been added since the last info, in NumPy arrays.
 
+    With `num_samples`, or for a search's hypotheses, each array has a further axis after the batch.
+
     Attributes:
       tokens: each row's new tokens, padded with -1.
       logprobs: their log-probabilities, and 0 at padding.
       finish_reason: each row's `FinishReason`.
       target_calls: the model's passes so far, as in `Generation`.
+      scores: in a search, each hypothesis's score once its request has ended, and until then -inf.
+      top_tokens: for the new tokens, as in `Generation`, and so are the fields after it.
     """
 
     tokens: Int32[np.ndarray, "batch new"]
     logprobs: Float32[np.ndarray, "batch new"]
     finish_reason: Int32[np.ndarray, " batch"]
     target_calls: Int32[np.ndarray, " batch"]
+    scores: Float32[np.ndarray, "batch beams"] | None = None
+    top_tokens: Int32[np.ndarray, "batch new top_n"] | None = None
+    top_values: Float32[np.ndarray, "batch new top_n"] | None = None
+    kept: Int32[np.ndarray, "batch new max_kept"] | None = None
+    overflow: Bool[np.ndarray, "batch new"] | None = None
+    kept_bitmask: Int32[np.ndarray, "batch new words"] | None = None
 
     @property
     def done(self) -> Bool[np.ndarray, " batch"]:
@@ -71,25 +75,17 @@ class Matcher(Protocol):
 
 
 def stream(
-    key: PRNGKeyArray,
+    key: PRNGKeyArray | None,
     model: Model,
     prompts: Prompts,
-    params: SamplingParams | None = None,
+    params: SamplingParams | BeamParams | None = None,
     *,
     max_new_tokens: int,
-    eos: Any = None,
-    budget: Any = None,
-    processors: Processors = (),
-    filtered_logprobs: bool = False,
-    vocab_size: int | None = None,
-    implementation: Implementation | None = None,
-    inputs: Any = None,
     drafter: Drafter | None = None,
-    drafts: speculative_generate.Drafts = None,
-    method: Method = "block",
-    threshold: Any = None,
+    num_beams: int | None = None,
     matcher: Matcher | None = None,
     steps: int | None = None,
+    **options: Unpack[Options],
 ) -> Iterator[StreamInfo]:
     """Yields the tokens of `generate`, or with a drafter of `speculative_generate`, as they come.
 
@@ -97,6 +93,7 @@ def stream(
 
     Args:
       key: as in those loops, and so are all the arguments that are not listed here.
+      num_beams: searches, with no key. A request's hypotheses all come when it ends.
       matcher: a `jd.text.GrammarMatcher` for these rows. The host then masks every step.
       steps: how many steps each info covers. By default it is as many as take about 30 ms.
 
@@ -111,28 +108,11 @@ def stream(
       [[2 3]] [False]
       [[4]] [ True]
     """
-    request = Request.of(
-        key,
-        params,
-        eos=own_eos(model, eos),
-        budget=budget,
-        processors=processors,
-        max_new_tokens=max_new_tokens,
-        filtered_logprobs=filtered_logprobs,
-        vocab_size=vocab_size,
-        implementation=implementation,
-    )
+    request = Request.of(key, model, params, max_new_tokens, options, drafter, num_beams)
     if steps is not None and check_count("steps", steps, 1) > 1 and matcher is not None:
         raise ValueError("A matcher masks one step at a time. Leave out steps=.")
-    if drafter is not None:
-        runner, drafter = speculative_generate.as_models(model, drafter)
-        options = speculative_generate.as_options(drafter, drafts, method, threshold)
-    elif drafts is None and threshold is None and method == "block":
-        runner, options = as_runner(model), None
-    else:
-        raise ValueError("drafts, method and threshold are for speculation. Pass drafter= too.")
-    run = _Run(runner, drafter, matcher, steps)
-    return _one_ahead(run, run.start(request.prefill(prompts, inputs), request, options))
+    run = _Run(choose_method(model, drafter, has_beams=num_beams is not None), matcher, steps)
+    return _one_ahead(run, run.start(request, request.prefill(prompts)))
 
 
 def _one_ahead(run: "_Run", info: StreamInfo) -> Iterator[StreamInfo]:
@@ -148,142 +128,82 @@ def _one_ahead(run: "_Run", info: StreamInfo) -> Iterator[StreamInfo]:
 class _Run:
     """A generation's state on the device, and the compiled programs that advance it."""
 
-    def __init__(
-        self, runner: Runner, drafter: Drafter | None, matcher: Matcher | None, steps: int | None
-    ) -> None:
-        self._runner, self._drafter, self._matcher = runner, drafter, matcher
+    def __init__(self, method: Method, matcher: Matcher | None, steps: int | None) -> None:
+        self._method, self._matcher = method, matcher
         self._is_adaptive, self._steps = steps is None and matcher is None, steps or 1
-        self._most_steps = max(self._steps, _MOST_STEPS)
+        self._most_steps = _MOST_STEPS if self._is_adaptive else self._steps
 
-    def start(self, prefill: Prefill, request: Request, options: Options | None) -> StreamInfo:
+    def start(self, request: Request, prefill: Prefill) -> StreamInfo:
         """Reads the prompts and compiles the rest, here, where the caller's JAX settings hold."""
-        first = {"prefill": prefill, "request": request, "options": options}
-        first["bitmask"] = as_bitmask(self._matcher and self._matcher.bitmask())  # type: ignore[assignment]
-        start = compile_if_it_fits(_start, self._runner, self._drafter, **first)
-        self._state, packed = start(self._runner, self._drafter, **first)
-        if self._is_adaptive and spans_processes(packed):  # Their clocks would disagree.
+        method, matcher = self._method, self._matcher
+        first = method, request, prefill, as_bitmask(matcher and matcher.bitmask())
+        self._state, *results = compile_if_it_fits(_start, *first)(*first)
+        if self._is_adaptive and spans_processes(results):  # Their clocks would disagree.
             self._is_adaptive, self._steps = False, _STEPS_ACROSS_PROCESSES
-        if self._matcher and self._drafter:
-            self._state = auto_drafts.with_costs(self._runner, self._drafter, self._state)
-            self._propose = compile_if_it_fits(_propose, self._drafter, self._state)
-        info = self._received(packed)
-        self._state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self._state)
+        if matcher:
+            self._state = method.with_costs(self._state)
+            self._propose = compile_if_it_fits(_propose, method, self._state)
+        info = self._received(*results)
+        self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self._state)
         self._advance = compile_if_it_fits(
-            _advance,
-            self._runner,
-            self._drafter,
-            self._state,
-            **self._next,
-            most_steps=self._most_steps,
+            _advance, method, self._state, **self._next, most_steps=self._most_steps
         )
-        if self._drafter and not self._matcher:
-            self._state = auto_drafts.with_costs(
-                self._runner, self._drafter, self._state, run=self._take_steps
-            )
+        # The program that is timed is the one that will run.
+        self._state = method.with_costs(self._state, lambda _, *given: self._call(*given)[0])
         return info
-
-    def _take_steps(self, runner: Runner, drafter: Drafter, state: Any, steps: Array) -> Any:
-        return self._call(state, steps=steps)[0]
-
-    def _call(self, state: Any, **changes: Any) -> tuple[Any, Int32[Array, "batch columns"]]:
-        if len(state.done.devices()) > 1:
-            # The compiler may hand a state back in another layout than the program takes it in.
-            state = jax.device_put(state, self._state_shardings)
-        return self._advance(self._runner, self._drafter, state, **self._next | changes)
 
     def advance(self) -> StreamInfo:
         """Takes the next steps, and waits for them."""
         started = time.perf_counter()
-        self._state, packed = self._call(self._state)
-        packed.block_until_ready()
+        self._state, news, info = self._call(self._state, self._next["steps"])
+        news["tokens"].block_until_ready()
         if self._is_adaptive:
             fitting = self._steps * _SECONDS_PER_CALL / (time.perf_counter() - started)
             self._steps = int(np.clip(fitting, 1, self._most_steps))
-        return self._received(packed)
+        return self._received(news, info)
 
-    def _received(self, packed: Int32[Array, "batch columns"]) -> StreamInfo:
-        """Unpacks a call's result, and prepares the arguments of the next call."""
-        table = jax.device_get(packed)
-        tokens, bits = np.split(table[:, 2:], 2, axis=1)
-        new = (tokens >= 0).sum(1).max()
-        info = StreamInfo(
-            tokens=tokens[:, :new],
-            logprobs=bits.view(np.float32)[:, :new],
-            finish_reason=table[:, 0],
-            target_calls=table[:, 1],
-        )
-        proposal, bitmask = None, None
+    def _call(self, state: Any, steps: Int32[Array, ""]) -> tuple[Any, Any, Any]:
+        if len(state._request.eos.devices()) > 1:
+            # The compiler may hand a state back in another layout than the program takes it in.
+            state = jax.device_put(state, self._shardings)
+        return self._advance(self._method, state, **self._next | {"steps": steps})
+
+    def _received(self, news: dict[str, Any], info: Any) -> StreamInfo:
+        """Fetches a call's results, and prepares the arguments of the next call."""
+        (news, info), proposal, bitmask = jax.device_get((news, info)), None, None
         if self._matcher:
-            self._matcher.advance(dataclasses.replace(info, tokens=tokens))
-            proposal = self._propose(self._drafter, self._state) if self._drafter else None
-            bitmask = as_bitmask(self._matcher.bitmask(jax.device_get(_drafts_of(proposal))))
+            self._matcher.advance(info)
+            proposal = self._propose(self._method, self._state)
+            # The host has no use for the drafter's logits and state.
+            drafts = proposal and replace(proposal, _logits=None, _drafter=None)
+            bitmask = as_bitmask(self._matcher.bitmask(jax.device_get(drafts)))
         steps = to_device(np.int32(self._steps))
         self._next = {"steps": steps, "proposal": proposal, "bitmask": bitmask}
-        return info
-
-
-def _drafts_of(proposal: Any) -> Any:
-    """A proposal without the drafter's logits and state, which the host has no use for."""
-    return proposal and dataclasses.replace(proposal, _logits=None, _drafter=None)
-
-
-@program()
-def _start(
-    runner: Runner,
-    drafter: Drafter | None,
-    prefill: Prefill,
-    request: Request,
-    options: Options | None,
-    bitmask: Any,
-) -> tuple[Any, Int32[Array, "batch columns"]]:
-    state: Any
-    if drafter is None or options is None:
-        state, _ = generate.start(runner, prefill, request, bitmask)
-    else:
-        tree = tree_of(drafter)
-        state, _ = speculative_generate.start(
-            runner, drafter, prefill, request, options, tree, bitmask
+        new = (
+            *[slice(None)] * news["finish_reason"].ndim,
+            slice((news["tokens"] >= 0).sum(-1).max()),
         )
-    # Copies, since the state is donated, and `jit` can hand back the caller's own arrays.
-    state = jax.tree.map(jnp.copy, state)
-    return state, _pack(state.output, jnp.zeros_like(state.output.lengths), width=1)
+        return StreamInfo(**{name: x[new] if name in PADDING else x for name, x in news.items()})
 
 
 @program()
-def _propose(drafter: Drafter, state: Any) -> Any:
-    return jax.tree.map(jnp.copy, speculative_generate.next_drafts(drafter, state))
+def _start(method: Method, request: Request, prefill: Prefill, bitmask: Any) -> tuple[Any, ...]:
+    state, info = method.init(request, prefill, bitmask)
+    return unshared(state), state._news(None, steps=1), None if bitmask is None else unshared(info)
+
+
+@program()
+def _propose(method: Method, state: Any) -> Any:
+    return unshared(method.propose(state))
 
 
 @program("most_steps", donate="state")
 def _advance(
-    runner: Runner,
-    drafter: Drafter | None,
-    state: Any,
-    *,
-    steps: Int32[Array, ""],
-    proposal: Any,
-    bitmask: Any,
-    most_steps: int,
-) -> tuple[Any, Int32[Array, "batch columns"]]:
-    def step(state: Any) -> Any:
-        if drafter is None:
-            return generate.step(runner, state, bitmask)[0]
-        return speculative_generate.step(runner, drafter, state, proposal, bitmask)[0]
-
-    if bitmask is not None:
-        after = step(state)
-    elif drafter is None:
-        after = until_done(step, state, steps)
+    method: Method, state: Any, *, steps: Array, proposal: Any, bitmask: Any, most_steps: int
+) -> tuple[Any, ...]:
+    """The state, the fields of a `StreamInfo`, and for a matcher the info of the one step."""
+    if bitmask is None:
+        after, info = method.run(state, steps), None
     else:
-        after = run_steps(runner, drafter, state, steps)
-    per_step = 1 if drafter is None else state.output.drafted.shape[1] + 1
-    return after, _pack(after.output, state.output.lengths, width=most_steps * per_step)
-
-
-def _pack(
-    output: Generation, old_lengths: Int32[Array, " batch"], width: int
-) -> Int32[Array, "batch columns"]:
-    """All that the host needs as one array, since each transfer has a cost of its own."""
-    tokens, logprobs = outputs.since(output, old_lengths, width)
-    counters = jnp.stack([output.finish_reason, output.target_calls], axis=1)
-    return jnp.concatenate([counters, tokens, logprobs.view(jnp.int32)], axis=1)
+        after, info = method.step(state, bitmask, proposal)
+    return after, after._news(state, most_steps), info

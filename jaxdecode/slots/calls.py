@@ -1,33 +1,30 @@
 """Request slots: a batch whose rows come and go, for continuous batching."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int32, PRNGKeyArray
 
 from jaxdecode._core.arguments import as_int32, check_count, is_on_host, pad_to
 from jaxdecode._core.keys import any_key, as_keys
-from jaxdecode._core.prompts import as_inputs, as_prompts
+from jaxdecode._core.prompts import as_prompts
 from jaxdecode._core.pytrees import replace
 from jaxdecode.beam.params import BeamParams
 from jaxdecode.contract.protocols import Model
-from jaxdecode.drafters.interface import Drafter, tree_of
-from jaxdecode.loops import auto_drafts
-from jaxdecode.loops.speculative_generate import Drafts, as_drafter, as_options
-from jaxdecode.loops.speculative_step import Proposal
+from jaxdecode.drafters.interface import Drafter
+from jaxdecode.loops.drafting import Proposal
+from jaxdecode.loops.generate import choose_method, drafting_half
+from jaxdecode.loops.method import Method, unshared
+from jaxdecode.loops.options import Options, Request
 from jaxdecode.processors.pipeline import as_bitmask
 from jaxdecode.processors.processor import Processors
-from jaxdecode.reductions import Implementation
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.slots import programs
-from jaxdecode.slots.loop import Loop
 from jaxdecode.slots.programs import Slots
 from jaxdecode.slots.settings import Settings
 from jaxdecode.slots.versions import UNKNOWN, version_of
-from jaxdecode.speculative.chain import Method
 from jaxdecode.trees.tree import Tree
 
 _NARROWEST = 32  # Prompts are read at this width times a power of two.
@@ -40,25 +37,17 @@ def slots_init(
     num_slots: int,
     max_prompt_length: int,
     max_new_tokens: int,
-    eos: Any = None,
-    processors: Processors = (),
-    num_beams: int | None = None,
     drafter: Drafter | None = None,
-    drafts: Drafts = None,
-    method: Method = "block",
-    threshold: Any = None,
-    filtered_logprobs: bool = False,
-    vocab_size: int | None = None,
-    implementation: Implementation | None = None,
-    inputs: Any = None,
+    num_beams: int | None = None,
+    **options: Unpack[Options],
 ) -> Slots:
     """Free slots for `generate`, or with `num_beams` or `drafter` for one of the other loops.
 
-    `params`, `eos` and `processors` are what a request gets unless it brings its own. They also
+    `params`, `eos`, `budget` and `processors` hold for a request unless it brings its own. They
     fix what is compiled: a request can set the four basic filters and any that are set here, give
     processors of these kinds, and give lists no longer than these. `inputs` are one request's, and
-    fix the shapes of those that each must bring. The other arguments are as in the loops, and hold
-    for all requests.
+    fix the shapes of those that each must bring. The other `Options` hold for all requests. With
+    `num_samples`, a slot holds all the samples of its request.
 
     Example:
       >>> model = jd.from_step(lambda _, token, place, cache: (100 * jnp.eye(9)[token + 1], cache))
@@ -71,33 +60,14 @@ def slots_init(
       >>> output.tokens
       Array([ 6,  7, -1], dtype=int32)
     """
-    if drafter is not None and num_beams is not None:
-        raise ValueError("Slots cannot both speculate and search. Pass drafter or num_beams.")
-    options = None
-    if drafter is not None:
-        # Every step runs the same pass, so that no request's rounding depends on the others.
-        options = as_options(drafter, drafts, method, threshold, always_verify=True)
-    loop = Loop(
-        speculation=options,
-        num_beams=None if num_beams is None else check_count("num_beams", num_beams, 1),
-        max_prompt_length=check_count("max_prompt_length", max_prompt_length, 1),
-        max_new_tokens=check_count("max_new_tokens", max_new_tokens, 1),
-        filtered_logprobs=filtered_logprobs,
-        vocab_size=vocab_size,
-        implementation=implementation,
+    request = Request.of(None, model, params, max_new_tokens, options, drafter, num_beams)
+    method = choose_method(model, drafter, has_beams=num_beams is not None)
+    count = check_count("num_slots", num_slots, 1)
+    length = check_count("max_prompt_length", max_prompt_length, 1)
+    slots = programs.init(
+        method, replace(request, **Settings.defaults(request)._asdict()), count, length
     )
-    runner, drafter = loop.check(model, drafter)
-    tree, inputs = None if drafter is None else tree_of(drafter), as_inputs(inputs, 1)
-    defaults = Settings.defaults(
-        model, params, eos, processors, tree, inputs, has_beams=num_beams is not None
-    )
-    slots = programs.init(runner, drafter, defaults, loop, check_count("num_slots", num_slots, 1))
-    if options is not None and options.policy is None:
-        runner, drafter = loop.with_rows_apart(runner, drafter, defaults.inputs)
-        state = auto_drafts.with_costs(runner, drafter, slots._table.state)
-        slots = replace(slots, _table=replace(slots._table, state=state))
-    # `jit` can hand back the caller's own arrays, or one array twice, and both would be donated.
-    return jax.tree.map(jnp.copy, slots)
+    return unshared(replace(slots, _state=method.with_costs(slots._state)))
 
 
 def slots_admit(
@@ -145,9 +115,8 @@ def slots_admit(
     Returns:
       The slots, and the loop's info, which for one slot has no batch axis.
     """
-    loop = _check(slots)._loop
-    runner, drafter = loop.check(model, drafter)
-    if key is None and loop.num_beams is None:
+    method, defaults = _method(model, slots, drafter), slots._defaults
+    if key is None and defaults.num_beams is None:
         raise TypeError("key must come from jax.random.key or jax.random.PRNGKey, got None.")
     is_one = np.ndim(slot) == 0
     chosen = _as_slot(slot, slots) if is_one else _as_distinct("slot", slot, slots, low=0)
@@ -155,26 +124,26 @@ def slots_admit(
         raise ValueError(
             f"prompt must be one list of tokens, with at least one. Got shape {np.shape(prompt)}."
         )
-    prompts = _as_rounded_prompts([prompt] if is_one else prompt, loop.max_prompt_length)
+    prompts = _as_rounded_prompts([prompt] if is_one else prompt, slots._prompts.shape[1])
     if len(prompts) != chosen.size:
         raise ValueError(
             f"prompt must hold one prompt for each of {chosen.size} slots, got {len(prompts)}."
         )
-    version, conversations = version_of(runner), _as_conversations(resume, chosen)
+    version, conversations = version_of(method.runner), _as_conversations(resume, chosen)
     reuses_cache = conversations is not None and _check_resume(
         slots, chosen, prompts, conversations, version.number
     )
-    settings = slots._defaults.for_requests(
-        chosen.size, params, eos=eos, budget=budget, processors=processors, tree=tree, inputs=inputs
+    own = Settings(params, eos, budget, processors, tree, inputs)
+    settings = Settings(*(getattr(defaults, name) for name in Settings._fields)).for_requests(
+        chosen.size, own, has_beams=defaults.num_beams is not None
     )
+    keys = as_keys(any_key() if key is None else key, chosen.shape)
     after, info = programs.admit(
-        runner,
-        drafter,
+        method,
         programs.without_defaults(slots),
         chosen,
-        keys=as_keys(any_key() if key is None else key, chosen.shape),
+        request=replace(defaults, key=keys, **settings._asdict()),
         prompts=prompts,
-        settings=settings,
         bitmask=as_bitmask(bitmask),
         resume=conversations,
         reuses_cache=reuses_cache,
@@ -210,19 +179,17 @@ def slots_step(
     Returns:
       The slots, and the loop's info, with a row for each entry of the padded `order`.
     """
-    runner, drafter = _check(slots)._loop.check(model, drafter)
+    method = _method(model, slots, drafter)
     if check_count("steps", steps, 1) > 1 and not (proposal is None and bitmask is None):
         raise ValueError("A bitmask or a proposal is for one step. Leave out steps=.")
     after, info = programs.step(
-        runner,
-        drafter,
+        method,
         programs.without_defaults(slots),
         order=_as_order(order, slots),
         proposal=proposal,
         bitmask=as_bitmask(bitmask),
-        example_inputs=slots._defaults.inputs,
         steps=steps,
-        version=version_of(runner).on_device,
+        version=version_of(method.runner).on_device,
     )
     return replace(after, _defaults=slots._defaults), info
 
@@ -234,9 +201,9 @@ def slots_propose(
 
     It does not consume `slots`. A request that is admitted or stepped meanwhile gets no drafts.
     """
-    if _check(slots)._loop.speculation is None:
+    if _check(slots)._defaults.drafts is None:
         raise ValueError("slots_propose is for slots that speculate. Give slots_init a drafter=.")
-    return programs.propose(as_drafter(drafter), slots, _as_order(order, slots))
+    return programs.propose(drafting_half(drafter), slots, _as_order(order, slots))
 
 
 def slots_release(slots: Slots, slot: ArrayLike) -> tuple[Slots, Any]:
@@ -247,6 +214,13 @@ def slots_release(slots: Slots, slot: ArrayLike) -> tuple[Slots, Any]:
       For a slot that holds no request it has no tokens, and its finish reason is `INVALID`.
     """
     return programs.release(slots, _as_slot(slot, _check(slots)))
+
+
+def _method(model: Model, slots: Slots, drafter: Drafter | None) -> Method:
+    defaults = _check(slots)._defaults
+    if (drafter is None) != (defaults.drafts is None):
+        raise ValueError("Pass drafter= to every call on slots that speculate, and to no other.")
+    return choose_method(model, drafter, has_beams=defaults.num_beams is not None)
 
 
 def _check(slots: Slots) -> Slots:
@@ -305,10 +279,12 @@ def _check_resume(
     version: int,
 ) -> bool:
     """Refuses what cannot resume, while the slots are still whole. Says if their caches serve."""
-    found, most = (
-        programs.resumed(slots, chosen, prompts, conversations),
-        slots._loop.max_prompt_length,
-    )
+    if slots._defaults.num_samples is not None:
+        raise ValueError(
+            "resume= cannot tell which of a slot's samples the conversation goes on from. "
+            "Admit the prompt and that sample as a new prompt."
+        )
+    found, most = programs.resumed(slots, chosen, prompts, conversations), slots._prompts.shape[1]
     if isinstance(found.lengths, jax.core.Tracer):
         return False
     found = jax.device_get(found)

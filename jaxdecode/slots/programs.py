@@ -6,22 +6,22 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int32, PRNGKeyArray
+from jaxtyping import Array, Bool, Int32
 
 from jaxdecode._core.arguments import pad_to
+from jaxdecode._core.axes import put_rows, take_rows
 from jaxdecode._core.keys import any_key
 from jaxdecode._core.mesh import program
 from jaxdecode._core.prompts import pad_on_the_right
-from jaxdecode._core.pytrees import pytree
+from jaxdecode._core.pytrees import pytree, replace
 from jaxdecode._core.stopping import FinishReason
-from jaxdecode.contract.runner import Runner
-from jaxdecode.drafters.interface import Drafter
-from jaxdecode.loops.speculative_step import Proposal, next_drafts
+from jaxdecode.contract.runner import Prefill, Resume
+from jaxdecode.loops.drafting import Proposal
+from jaxdecode.loops.method import Method, State, unshared
+from jaxdecode.loops.options import Request
+from jaxdecode.loops.output import PADDING
 from jaxdecode.reductions import vary_like
 from jaxdecode.sampling.batch import key_per_row
-from jaxdecode.slots.loop import Loop
-from jaxdecode.slots.settings import Settings
-from jaxdecode.slots.table import Table
 from jaxdecode.slots.versions import UNKNOWN
 
 ONLY_ONE = -1  # Stands for `resume=True`: the one conversation that a slot could be asked for.
@@ -41,35 +41,35 @@ class Slots:
     conversations: Int32[Array, " slots"]
     _is_reused: Bool[Array, " slots"]  # Whether it has lost a conversation that could go on.
     _versions: Int32[Array, " slots"]  # Of the weights that wrote each cache. See `version_of`.
-    _table: Table
+    _state: State
     _prompts: Int32[Array, "slots max_prompt_length"]
-    _defaults: Settings
-    _loop: Loop
+    _defaults: Request
 
     @property
     def finished(self) -> Bool[Array, " slots"]:
         """Whether each slot holds a request that has ended, and waits to be released."""
-        return self.occupied & self._table.state.done
+        return self.occupied & self._is_idle
+
+    @property
+    def _is_idle(self) -> Bool[Array, " slots"]:
+        done = self._state.done
+        return done if done.ndim == 1 else done.all(1)
+
+    def _take(self, chosen: Int32[Array, " some"]) -> Any:
+        return take_rows(self._state, chosen, len(self.occupied))
+
+    def _put(self, chosen: Int32[Array, " some"], state: State, with_shared: bool) -> State:
+        return put_rows(self._state, chosen, len(self.occupied), state, with_shared)
 
 
-@program("count")
-def init(
-    runner: Runner, drafter: Drafter | None, defaults: Settings, loop: Loop, count: int
-) -> Slots:
-    """`slots_init`, on checked arguments."""
-    runner, drafter = loop.with_rows_apart(runner, drafter, defaults.inputs)
-
-    def ended(batch: int) -> Any:
-        settings = jax.tree.map(lambda leaf: jnp.repeat(leaf, batch, axis=0), defaults)
-        empty = jnp.full((batch, loop.max_prompt_length), -1, jnp.int32)
-        prefill = dataclasses.replace(loop.prefill(empty, settings.inputs), width=1)
-        keys = vary_like(key_per_row(any_key(), batch), (runner, defaults))
-        return loop.start(runner, drafter, keys, prefill, settings, bitmask=None)[0]
-
-    table = Table.of(ended(1), jax.eval_shape(lambda: ended(2)), count)
-    prompts = jnp.full((count, loop.max_prompt_length), -1, jnp.int32)
+@program("count", "max_prompt_length")
+def init(method: Method, defaults: Request, count: int, max_prompt_length: int) -> Slots:
+    """`slots_init`, on checked arguments. Each slot gets the state of an empty prompt."""
+    prompts = jnp.full((count, max_prompt_length), -1, jnp.int32)
+    request = replace(defaults, key=vary_like(key_per_row(any_key(), 1), (method, defaults)))
     no, zeros = jnp.zeros(count, bool), jnp.zeros(count, jnp.int32)
-    return Slots(no, zeros, no, zeros + UNKNOWN, table, prompts, defaults, loop)
+    state = take_rows(method.init(request, _prefill(request, prompts[:1], 1))[0], zeros, count=1)
+    return Slots(no, zeros, no, zeros + UNKNOWN, state, prompts, defaults)
 
 
 def without_defaults(slots: Slots) -> Slots:
@@ -79,26 +79,22 @@ def without_defaults(slots: Slots) -> Slots:
 
 @program("reuses_cache", donate="slots")
 def admit(
-    runner: Runner,
-    drafter: Drafter | None,
+    method: Method,
     slots: Slots,
     chosen: Int32[Array, "..."],
     *,
-    keys: PRNGKeyArray,
+    request: Request,
     prompts: Int32[Array, "some width"],
-    settings: Settings,
     bitmask: Any,
     resume: Int32[Array, "..."] | None,
     reuses_cache: bool,
     version: Int32[Array, ""],
 ) -> tuple[Slots, Any]:
     """`slots_admit`, on checked arguments. `resume` has each request's conversation."""
-    loop, places, width = slots._loop, _distinct(chosen.ravel(), slots), prompts.shape[1]
-    most, earlier = loop.max_prompt_length, None
+    places, width = _distinct(chosen.ravel(), slots), prompts.shape[1]
+    most, earlier = slots._prompts.shape[1], None
     if resume is not None:
         places = jnp.where(_is_own(slots, places, resume), places, -1)
-    first_inputs = jax.tree.map(lambda leaf: leaf[:1], settings.inputs)
-    runner, drafter = loop.with_rows_apart(runner, drafter, first_inputs)
     # A request with no place to go is run as an empty prompt, whose info is token -1 and done.
     is_valid = (places >= 0) & (prompts >= 0).any(1)
     if resume is not None:
@@ -107,14 +103,13 @@ def admit(
         cached = jnp.maximum((before >= 0).sum(1, dtype=jnp.int32) - 1, 0)
         prompts = pad_on_the_right(jnp.concatenate([before, prompts], axis=1))
         is_valid &= prompts[:, most] < 0
-        earlier = loop.resume(slots._table.take(places), cached) if reuses_cache else None
+        # A search's best hypothesis has left the beams, and so is in no row's cache.
+        if reuses_cache and request.num_beams is None:
+            earlier = Resume(slots._take(places).cache, cached)
         prompts, width = prompts[:, :most], most if earlier is None else width + 1
     prompts = jnp.where(is_valid[:, None], pad_to(prompts, (len(prompts), most)), -1)
-    prefill = dataclasses.replace(
-        loop.prefill(prompts, settings.inputs), width=width, resume=earlier
-    )
-    keys = key_per_row(keys, *chosen.shape).reshape(-1)
-    state, info = loop.start(runner, drafter, keys, prefill, settings, bitmask)
+    request = replace(request, key=key_per_row(request.key, *chosen.shape).reshape(-1))  # type: ignore[arg-type]
+    state, info = method.init(request, _prefill(request, prompts, width, earlier), bitmask)
 
     def put(old: Array, new: Any) -> Array:
         return old.at[places].set(new, mode="drop", wrap_negative_indices=False)
@@ -122,7 +117,7 @@ def admit(
     last, count = slots.conversations[places], len(slots.occupied)
     is_new = (last == 0) | (resume is None)
     # A request that is replaced in the middle of its answer has been given up by its caller.
-    could_go_on = (last > 0) & slots._table.state.done[places]
+    could_go_on = (last > 0) & slots._is_idle[places]
     slots = dataclasses.replace(
         slots,
         occupied=put(slots.occupied, True),
@@ -132,7 +127,7 @@ def admit(
         ),
         _is_reused=put(slots._is_reused, slots._is_reused[places] | (is_new & could_go_on)),
         _versions=put(slots._versions, version),
-        _table=slots._table.put(places, state, with_shared=False),
+        _state=slots._put(places, state, with_shared=False),
         _prompts=put(slots._prompts, prompts),
     )
     return slots, info if chosen.ndim else _only_row(info)
@@ -162,57 +157,55 @@ def resumed(
 
 @program("steps", donate="slots")
 def step(
-    runner: Runner,
-    drafter: Drafter | None,
+    method: Method,
     slots: Slots,
     order: Int32[Array, " some"] | None,
     proposal: Proposal | None,
     bitmask: Any,
-    example_inputs: Any,
     steps: int,
     version: Int32[Array, ""],
 ) -> tuple[Slots, Any]:
     """`slots_step`, on checked arguments."""
-    loop, table = slots._loop, slots._table
-    runner, drafter = loop.with_rows_apart(runner, drafter, example_inputs)
     order = None if order is None else _distinct(order, slots)
-    state = table.state if order is None else _take(slots, order)
-    if steps == 1:
-        state, info = loop.step(runner, drafter, state, proposal, bitmask)
-    else:
-        state, info = loop.steps(runner, drafter, state, steps)
-    table = (
-        Table(state, table.shares) if order is None else table.put(order, state, with_shared=True)
+    state = _in_order(slots, order)
+    state, info = (
+        method.step(state, bitmask, proposal) if steps == 1 else method.steps(state, steps)
     )
+    state = state if order is None else slots._put(order, state, with_shared=True)
     # A step with other weights leaves a cache that no one set of weights would have written.
-    is_mixed = (slots._versions != version) & ~slots._table.state.done
-    versions = jnp.where(is_mixed, UNKNOWN, slots._versions)
-    return dataclasses.replace(slots, _table=table, _versions=versions), info
+    versions = jnp.where((slots._versions != version) & ~slots._is_idle, UNKNOWN, slots._versions)
+    return dataclasses.replace(slots, _state=state, _versions=versions), info
 
 
 @program(donate="slots")
 def release(slots: Slots, slot: Int32[Array, ""]) -> tuple[Slots, Any]:
     """`slots_release`, on checked arguments."""
-    table, is_released = slots._table, _is_slot(slots, slot)
-    was_held = (slots.occupied & is_released).any()
-    freed = Table(table.state._stop(is_released), table.shares)
-    slots = dataclasses.replace(slots, occupied=slots.occupied & ~is_released, _table=freed)
-    output = _only_row(table.take(slot[None]).output)
-    return slots, jax.tree.map(functools.partial(jnp.where, was_held), output, _invalid(output))
+    is_released = jnp.arange(len(slots.occupied), dtype=jnp.int32) == slot
+    was_held, output = (
+        (slots.occupied & is_released).any(),
+        _only_row(slots._take(slot[None]).output),
+    )
+    state, occupied = slots._state._stop(is_released), slots.occupied & ~is_released
+    output = jax.tree.map(functools.partial(jnp.where, was_held), output, _invalid(output))
+    return dataclasses.replace(slots, occupied=occupied, _state=state), output
 
 
 @program()
-def propose(drafter: Drafter, slots: Slots, order: Int32[Array, " some"] | None) -> Proposal:
-    """`slots_propose`, on checked arguments."""
-    _, drafter = slots._loop.with_rows_apart(None, drafter, slots._defaults.inputs)
-    state = slots._table.state if order is None else _take(slots, _distinct(order, slots))
-    # Copies, since the step that takes the proposal donates the slots.
-    return jax.tree.map(jnp.copy, next_drafts(drafter, state))
+def propose(method: Method, slots: Slots, order: Int32[Array, " some"] | None) -> Proposal:
+    """`slots_propose`, on checked arguments. The step that takes the proposal donates the slots."""
+    order = None if order is None else _distinct(order, slots)
+    return unshared(method.propose(_in_order(slots, order)))
+
+
+def _prefill(request: Request, prompts: Array, width: int, resume: Resume | None = None) -> Prefill:
+    room, inputs, copies = request.max_new_tokens, request.inputs, request.copies
+    return Prefill(prompts, room, inputs, copies, in_slots=True, width=width, resume=resume)
 
 
 def _conversations(slots: Slots, places: Int32[Array, " some"]) -> Int32[Array, "some length"]:
-    """Each slot's prompt and output, with padding after each."""
-    answers = slots._loop.answers(slots._table.take(places))
+    """Each slot's prompt and its output, or its best hypothesis, with padding after each."""
+    answers = slots._take(places).output.tokens
+    answers = answers if answers.ndim == 2 else answers[:, 0]
     return jnp.concatenate([slots._prompts[places], answers], axis=1)
 
 
@@ -224,8 +217,8 @@ def _is_own(
     return jnp.where(resume.ravel() == ONLY_ONE, ~slots._is_reused[places], is_named)
 
 
-def _take(slots: Slots, order: Int32[Array, " some"]) -> Any:
-    return slots._table.take(order)._stop(order < 0)
+def _in_order(slots: Slots, order: Int32[Array, " some"] | None) -> Any:
+    return slots._state if order is None else slots._take(order)._stop(order < 0)
 
 
 def _distinct(index: Int32[Array, " some"], slots: Slots) -> Int32[Array, " some"]:
@@ -236,17 +229,13 @@ def _distinct(index: Int32[Array, " some"], slots: Slots) -> Int32[Array, " some
 
 def _invalid(output: Any) -> Any:
     """An output of the same shapes that holds no tokens."""
-    fills = {"tokens": -1, "scores": -jnp.inf, "finish_reason": FinishReason.INVALID.value}
+    fills = {**PADDING, "scores": -jnp.inf, "finish_reason": FinishReason.INVALID.value}
     empty = {
         name: jnp.full_like(part, fills.get(name, 0))
         for name, part in vars(output).items()
         if part is not None
     }
     return dataclasses.replace(output, **empty)
-
-
-def _is_slot(slots: Slots, slot: Int32[Array, ""]) -> Bool[Array, " slots"]:
-    return jnp.arange(len(slots.occupied), dtype=jnp.int32) == slot
 
 
 def _only_row(batch: Any) -> Any:

@@ -12,11 +12,10 @@ from jaxdecode._core.arguments import jitted, pad_to, to_device
 from jaxdecode._core.prompts import as_inputs
 from jaxdecode._core.pytrees import replace
 from jaxdecode._core.stopping import as_budget, as_eos
-from jaxdecode.beam.params import BeamParams
-from jaxdecode.contract.door import own_eos
 from jaxdecode.drafters.interface import AnyTree
-from jaxdecode.processors.processor import Processors, in_order
-from jaxdecode.sampling.params import BASIC, SamplingParams, params_or_default
+from jaxdecode.loops.options import Request, split_params
+from jaxdecode.processors.processor import in_order
+from jaxdecode.sampling.params import BASIC, SamplingParams
 from jaxdecode.trees.tree import Tree, check_tree, with_batch_axis
 
 
@@ -26,53 +25,32 @@ class Settings(NamedTuple):
     params: Any
     eos: Any
     budget: Any
-    processors: tuple[Any, ...]
+    processors: Any
     tree: AnyTree | None
     inputs: Any
 
     @classmethod
-    def defaults(
-        cls,
-        model: Any,
-        params: Any,
-        eos: Any,
-        processors: Processors,
-        tree: AnyTree | None,
-        inputs: Any,
-        has_beams: bool,
-    ) -> "Settings":
-        """The slots' own. The basic filters are always compiled in."""
-        if has_beams:
-            params = _check_beam_params(BeamParams() if params is None else params)
-            eos, budget = params.eos if eos is None else eos, params.budget
-            params = replace(params, eos=None)
-        else:
-            params, budget = (
-                _over(params_or_default(params), SamplingParams(**dict[str, Any](BASIC))),
-                None,
-            )
+    def defaults(cls, request: Request) -> "Settings":
+        """The slots' own, from the arguments of `slots_init`."""
+        if request.bias is not None and jnp.ndim(request.bias) > 1:
+            raise ValueError("In slots, bias must be [vocab]. A request's own is a jd.LogitBias.")
+        shared_size = 2 if request.method == "lossy_typical" else 1
+        if request.threshold is not None and request.threshold.size > shared_size:
+            raise ValueError("In slots, threshold must be the same for all requests.")
+        params, tree = request.params, request.tree
+        if request.num_beams is None:  # The basic filters are always compiled in.
+            params = _over(params, SamplingParams(**dict[str, Any](BASIC)))
         tree = with_batch_axis(tree) if isinstance(tree, Tree) else tree
-        eos = as_eos(own_eos(model, eos))
-        given = cls(params, eos, as_budget(budget), in_order(processors), tree, inputs)
+        inputs = as_inputs(request.inputs, 1)
+        given = cls(params, request.eos, request.budget, request.processors, tree, inputs)
         return jax.tree.map_with_path(lambda path, leaf: _fit(path, leaf, None, count=1), given)
 
-    def for_requests(
-        self,
-        count: int,
-        params: Any,
-        *,
-        eos: Any,
-        budget: Any,
-        processors: Processors,
-        tree: Tree | None,
-        inputs: Any,
-    ) -> "Settings":
+    def for_requests(self, count: int, own: "Settings", has_beams: bool) -> "Settings":
         """These for so many requests, with all that they give in their place."""
-        is_search = isinstance(self.params, BeamParams)
+        params, eos, budget, processors, tree, inputs = own
         if params is not None:
-            params = _check_beam_params(params) if is_search else params_or_default(params)
-        if tree is not None:
-            check_tree(tree)
+            params, eos, budget = split_params(params, own._asdict(), has_beams)
+        check_tree(tree)
         inputs = as_inputs(inputs, count)
         given, wanted = (
             jax.tree.map(lambda leaf: leaf.shape[1:], each) for each in (inputs, self.inputs)
@@ -129,32 +107,18 @@ class Settings(NamedTuple):
 @jitted("count")
 def _override(defaults: Settings, own: Settings, count: int) -> Settings:
     """One small program, so that the large one that admits has one form whatever is given."""
-    params, eos, budget = own.params, own.eos, own.budget
-    if params is None:
-        params = defaults.params
-    elif isinstance(params, BeamParams):
-        eos = params.eos if eos is None else eos
-        budget = params.budget if budget is None else budget
-        params = replace(params, eos=None)
-    else:
-        params = defaults._sampling(params)
+    params = defaults.params if own.params is None else own.params
+    if isinstance(own.params, SamplingParams):
+        params = defaults._sampling(own.params)
     given = Settings(
         params=params,
-        eos=defaults.eos if eos is None else eos,
-        budget=defaults.budget if budget is None else budget,
+        eos=defaults.eos if own.eos is None else own.eos,
+        budget=defaults.budget if own.budget is None else own.budget,
         processors=defaults._processors(own.processors),
         tree=defaults.tree if own.tree is None else defaults._tree(own.tree),
         inputs=own.inputs,
     )
     return jax.tree.map_with_path(functools.partial(_fit, count=count), given, defaults)
-
-
-def _check_beam_params(params: Any) -> BeamParams:
-    if not isinstance(params, BeamParams):
-        raise TypeError(
-            f"With num_beams, params must be a jd.BeamParams, got {type(params).__name__}."
-        )
-    return params
 
 
 def _alike(*trees: Any) -> bool:

@@ -1,16 +1,12 @@
 """Choosing how many tokens to draft."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float32, Int32
 
-from jaxdecode._core.arguments import as_float32, as_int32, jitted, to_device
+from jaxdecode._core.arguments import as_float32, as_int32, check_count, jitted, to_device
 from jaxdecode._core.pytrees import checked_pytree, pytree, static
-
-# Past counts are multiplied by `_DECAY` at each step. The estimate starts at `_PRIOR_RATE`, which
-# weighs as much as `_PRIOR_DRAFTS` drafts.
-_DECAY, _PRIOR_RATE, _PRIOR_DRAFTS = 0.98, 0.8, 2.0
 
 
 class Policy(Protocol):
@@ -22,36 +18,6 @@ class Policy(Protocol):
     def __call__(
         self, num_requests: Int32[Array, ""], acceptance_rate: Float32[Array, ""]
     ) -> Int32[Array, ""]: ...
-
-
-class AcceptanceRate(NamedTuple):
-    """The running chance that a draft is accepted, given that those before it were.
-
-    With no drafts it drifts back up, so a policy that has stopped speculating tries again.
-    """
-
-    accepted: Float32[Array, ""]
-    judged: Float32[Array, ""]
-
-    @classmethod
-    def initial(cls) -> "AcceptanceRate":
-        """No evidence yet."""
-        return cls(jnp.float32(0), jnp.float32(0))
-
-    @property
-    def value(self) -> Float32[Array, ""]:
-        """The estimate."""
-        return (self.accepted + _PRIOR_RATE * _PRIOR_DRAFTS) / (self.judged + _PRIOR_DRAFTS)
-
-    def after(
-        self, drafted: Int32[Array, " batch"], accepted: Int32[Array, " batch"]
-    ) -> "AcceptanceRate":
-        """Adds a step's evidence."""
-        judged = jnp.minimum(accepted + 1, drafted)
-        return AcceptanceRate(
-            _DECAY * self.accepted + accepted.sum(dtype=jnp.float32),
-            _DECAY * self.judged + judged.sum(dtype=jnp.float32),
-        )
 
 
 @pytree
@@ -111,7 +77,8 @@ class ThroughputPolicy:
 
     Attributes:
       costs: the time of a step with 0, 1, 2, ... drafts, as from `measure_step_costs`. With two
-        axes, row `i` is for `i + 1` running requests, and the last row for any more.
+        axes, row `i` is for `i + 1` running requests, and the last row for any more. With `None`,
+        which is what `drafts="auto"` means, a loop measures them for itself.
 
     Example:
       >>> policy = jd.ThroughputPolicy([1.0, 1.3, 1.5, 1.7])
@@ -119,9 +86,12 @@ class ThroughputPolicy:
       0 2 3
     """
 
-    costs: Float32[Array, "requests lengths"]
+    costs: Float32[Array, "requests lengths"] | None
 
-    def __init__(self, costs: Any) -> None:
+    def __init__(self, costs: Any = None) -> None:
+        if costs is None:
+            vars(self).update(costs=None)
+            return
         table = as_float32("costs", costs, 1e-30)
         if table.ndim not in (1, 2) or not table.size or table.shape[-1] < 2:
             raise ValueError(f"costs needs a time for 0, 1, ... drafts, got shape {table.shape}.")
@@ -130,12 +100,32 @@ class ThroughputPolicy:
     @property
     def max_length(self) -> int:
         """The most drafts that it asks for."""
-        return self.costs.shape[1] - 1
+        return self._table.shape[1] - 1
 
     def __call__(self, num_requests: ArrayLike, acceptance_rate: ArrayLike) -> Int32[Array, ""]:
         """The number of tokens to draft."""
         requests, rate = to_device((num_requests, acceptance_rate))
-        return _fastest_length(self.costs, requests, rate)
+        return _fastest_length(self._table, requests, rate)
+
+    @property
+    def _table(self) -> Float32[Array, "requests lengths"]:
+        if self.costs is None:
+            raise ValueError("Outside a loop, ThroughputPolicy needs costs=.")
+        return self.costs
+
+
+def as_policy(drafts: Any) -> Policy:
+    """Checks a loop's `drafts=`."""
+    if not isinstance(drafts, str):
+        return drafts if callable(drafts) else FixedPolicy(check_count("drafts", drafts, 0))
+    if drafts != "auto":
+        raise ValueError(f"drafts must be a number, 'auto' or a policy, got {drafts!r}.")
+    return ThroughputPolicy()
+
+
+def is_auto(policy: Policy | None) -> bool:
+    """Whether a loop must measure the policy's costs."""
+    return isinstance(policy, ThroughputPolicy) and policy.costs is None
 
 
 @jitted()

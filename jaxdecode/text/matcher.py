@@ -23,7 +23,8 @@ class GrammarMatcher:
 
     Args:
       tokenizer: the model's.
-      grammars: one for each prompt or slot. `None` allows any text.
+      grammars: one for each prompt or slot, whose beams or samples all follow it. `None` allows
+        any text.
       eos: the ids that the loop ends on, if they are not the tokenizer's.
       continues_prompt: whether the answers will be decoded with `after=`. If not, a SentencePiece
         answer starts with the space that decoding drops.
@@ -43,12 +44,12 @@ class GrammarMatcher:
         if not isinstance(grammars, Sequence) or not grammars:
             raise TypeError("grammars must be a list, with a Grammar or None for each row.")
         self._vocabulary = GrammarVocabulary.of(tokenizer, ids)
-        self._continues_prompt, self._has_beams = continues_prompt, False
+        self._continues_prompt, self._has_copies = continues_prompt, False
         size = len(self._vocabulary.tokens)
         is_token = np.arange(-(-size // 32) * 32) < size
         self._any_token = np.packbits(is_token, bitorder="little").view(np.int32)
         starts = {grammar: self._start(grammar) for grammar in set(map(_checked, grammars))}
-        # One matcher for each of a row's beams. None is changed in place, so they can be shared.
+        # One for each of a row's beams or samples. None is changed in place, so they can be shared.
         self._rows: list[list[Matcher]] = [[starts[grammar]] for grammar in grammars]
 
     @property
@@ -71,11 +72,13 @@ class GrammarMatcher:
         places = [self._rows[row] if row >= 0 else [None] for row in chosen.ravel()]
         if proposal is not None:
             drafts = np.asarray(proposal.tokens).tolist(), np.asarray(proposal.parents).tolist()
-            places = [_along_drafts(*each) for each in zip(places, *drafts, strict=True)]
+            samples = range(len(drafts[0]) // len(places))  # A proposal has a row for each.
+            roots = [matchers[i % len(matchers)] for matchers in places for i in samples]
+            places = [_along_drafts(*each) for each in zip(roots, *drafts, strict=True)]
         masks = np.zeros((len(places), max(map(len, places)), len(self._any_token)), np.int32)
         for mask, matchers in zip(masks, places, strict=True):
             mask[:] = [self._allowed(matcher) for matcher in matchers]
-        has_places = proposal is not None or (self._has_beams and chosen.ndim)
+        has_places = proposal is not None or (self._has_copies and chosen.ndim)
         return masks if has_places else masks[:, 0]
 
     def advance(self, info: Any, *, rows: Rows = None) -> None:
@@ -86,18 +89,18 @@ class GrammarMatcher:
                 f"info has tokens of shape {tokens.shape}, and there are {chosen.size} rows. "
                 "Give a grammar for each row, and in slots pass rows=."
             )
-        tokens = tokens.reshape(chosen.size, -1)
-        self._has_beams = hasattr(info, "parents")
-        parents = np.asarray(info.parents).reshape(tokens.shape) if self._has_beams else None
-        for i, row in enumerate(chosen.ravel()):
-            if row < 0:
-                continue
-            old = self._rows[row]
-            if parents is None:
-                self._rows[row] = [_after(old[0], tokens[i].tolist())]
-            else:  # Before the first step, a row's beams share one matcher.
-                beams = zip(parents[i], tokens[i].tolist(), strict=True)
-                self._rows[row] = [_after(old[p % len(old)], [token]) for p, token in beams]
+        if hasattr(info, "parents"):
+            parents = np.asarray(info.parents).reshape(chosen.size, -1)
+        else:  # Each sample goes on from itself.
+            samples = max(np.size(getattr(info, "done", ())) // chosen.size, 1)
+            parents = np.tile(np.arange(samples), (chosen.size, 1))
+        self._has_copies = hasattr(info, "parents") or parents.shape[1] > 1
+        for row, *news in zip(
+            chosen.ravel(), parents, tokens.reshape(*parents.shape, -1), strict=True
+        ):
+            if row >= 0:  # Before the first step, a row's beams or samples share one matcher.
+                old, pairs = self._rows[row], zip(*news, strict=True)
+                self._rows[row] = [_after(old[p % len(old)], new.tolist()) for p, new in pairs]
 
     def _start(self, grammar: Grammar | None) -> Matcher:
         return grammar and self._vocabulary.start(grammar, self._continues_prompt)
@@ -136,9 +139,9 @@ def _after(matcher: Matcher, tokens: list[int]) -> Matcher:
     return moved
 
 
-def _along_drafts(root: list[Matcher], tokens: list[int], parents: list[int]) -> list[Matcher]:
+def _along_drafts(root: Matcher, tokens: list[int], parents: list[int]) -> list[Matcher]:
     """A matcher for each position of a proposal. The first is the newest token, already read."""
-    matchers = root[:1]
+    matchers = [root]
     for token, parent in zip(tokens[1:], parents[1:], strict=True):
         matchers.append(_after(matchers[parent], [token]))
     return matchers

@@ -78,7 +78,8 @@ class Start(NamedTuple):
         inputs = np.hstack([embedded, _normed(taps @ fc.T)])
         linear = _least_squares(inputs, following @ basis.T)
         size = np.sqrt(np.square(inputs @ linear.T).mean()) + 1e-12
-        # The residual stream adds the normed feature, so the values take it away again.
+        # The layer adds the normed feature to attention's output. Subtracting it in the value
+        # matrix cancels that, so the untrained layer gives just the least-squares prediction.
         value = linear / size - np.eye(width, 2 * width, k=width)
 
         heads = config.size("num_attention_heads") * config.size("head_dim")

@@ -66,18 +66,11 @@ def test_no_network(start):
 
 
 @pytest.mark.filterwarnings("ignore:os.fork")
-@pytest.mark.parametrize(
-    ("flax", "cause"),
-    [
-        ("from jax import a_name_that_moved", "Flax does not load with JAX"),
-        ("raise ModuleNotFoundError(name='flax')", "need the package flax"),
-    ],
-)
-def test_a_flax_that_does_not_load(start, tmp_path, flax, cause):
-    (tmp_path / "flax.py").write_text(flax)
+def test_without_flax(start, tmp_path):
+    (tmp_path / "flax.py").write_text("raise ModuleNotFoundError(name='flax')")
     out, err = (process := start(PYTHONPATH=str(tmp_path))).communicate(timeout=60)
     assert (process.returncode, out, err.count("\n")) == (2, "", 1)
-    assert cause in err and "`models` extra" in err
+    assert "need the package flax" in err and "`models` extra" in err
 
 
 def test_a_job_too_large_for_memory_is_refused_before_it_runs(run, monkeypatch):

@@ -69,7 +69,7 @@ def test_auto_is_the_default_unless_a_draft_model_samples(run, folder, monkeypat
     def stream(*_, drafts, **__):
         raise ValueError(f"drafts={drafts}")
 
-    monkeypatch.setattr("jaxdecode.cli.methods.stream", stream)
+    monkeypatch.setattr("jaxdecode.cli.generate.stream", stream)
     small = f"--draft-model={folder}"
     assert "drafts=auto" in run("w6", "--prompt-lookup")[2]
     assert "drafts=auto" in run("w6", small, "--temperature=0")[2]

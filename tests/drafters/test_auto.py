@@ -10,8 +10,11 @@ import numpy as np
 import pytest
 
 import jaxdecode as jd
-from jaxdecode.loops import auto_drafts, speculative_run
-from jaxdecode.loops.speculative_generate import as_models
+from jaxdecode._core.pytrees import replace
+from jaxdecode.loops import costs, speculation
+from jaxdecode.loops.generate import choose_method
+from jaxdecode.loops.method import take_steps
+from jaxdecode.speculative.controller import cost_table
 from tests import decoders, eagles, toys
 from tests.backends import ON_HOPPER
 from tests.decoders import GREEDY, KEY, PROMPTS, VOCAB, WIDTH
@@ -85,11 +88,11 @@ def test_a_run_of_plain_steps_skips_the_drafter_and_changes_no_choice(pretend_co
         KEY, COUNTER, drafter, [[0], [3]], max_new_tokens=600, drafts="auto"
     )
     copy = jax.tree.map(jnp.copy, stepped)
-    run = auto_drafts.take_steps(*as_models(COUNTER, drafter), copy, jnp.int32(steps))
+    run = take_steps(choose_method(COUNTER, drafter), copy, jnp.int32(steps))
     for _ in range(steps):
         stepped, _ = jd.speculative_step(COUNTER, drafter, stepped)
     jax.tree.map(np.testing.assert_array_equal, run.output, stepped.output)
-    np.testing.assert_allclose(run._rate, stepped._rate, rtol=1e-5)
+    np.testing.assert_allclose(run._controller.evidence, stepped._controller.evidence, rtol=1e-5)
     assert run.output.accepted.any() and not run.done.any()
     assert run._drafter < steps // 3 and stepped._drafter == steps
 
@@ -107,15 +110,15 @@ def test_eagle_reads_a_gpus_run_of_plain_steps_as_it_reads_single_ones(
         KEY, model, drafter, PROMPTS, max_new_tokens=30, budget=[30, 17], drafts="auto"
     )
     with monkeypatch.context() as patch:
-        patch.setattr(speculative_run, "control", SimpleNamespace(on_accelerator=lambda: True))
-        steps = jax.jit(lambda *given: speculative_run.run_steps(*given))
-        run = steps(*as_models(model, drafter), stepped, jnp.int32(23))
+        patch.setattr(speculation, "control", SimpleNamespace(on_accelerator=lambda: True))
+        steps = jax.jit(lambda method, *given: method.run(*given))
+        run = steps(choose_method(model, drafter), stepped, jnp.int32(23))
     for _ in range(23):
         stepped, _ = jd.speculative_step(model, drafter, stepped)
     assert run.output.lengths.tolist() == [24, 17]
     np.testing.assert_array_equal(run.output.tokens, stepped.output.tokens)
     close = functools.partial(np.testing.assert_allclose, atol=1e-4)
-    jax.tree.map(close, (run._drafter, run._rate), (stepped._drafter, stepped._rate))
+    jax.tree.map(close, *((each._drafter, each._controller) for each in (run, stepped)))
 
 
 def test_a_draft_models_cost_includes_reading_its_last_accepted_draft(pretend_costs):
@@ -126,7 +129,7 @@ def test_a_draft_models_cost_includes_reading_its_last_accepted_draft(pretend_co
     state, _ = jd.speculative_init(
         KEY, drafter.model, drafter, PROMPTS, GREEDY, max_new_tokens=9, drafts="auto"
     )
-    timed = auto_drafts._endless_copy(state, jnp.int32(1))
+    timed = costs._endless_copy(state, cost_table({1: 1}, 7))
     proposal = jd.speculative_propose(drafter, timed)
     assert (proposal.tokens[:, 1] >= 0).all()
     assert (proposal._drafter.count - timed._drafter.count == 2).all()
@@ -167,7 +170,7 @@ class Slow(NamedTuple):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_costs_are_measured_once_and_are_those_of_narrower_passes(monkeypatch, wrap):
-    monkeypatch.setattr(auto_drafts, "_measured", {})
+    monkeypatch.setattr(costs, "_measured", {})
     monkeypatch.setattr("tests.guard.is_interpreting", True)  # The callback runs on the host.
 
     def start(prompts):
@@ -176,9 +179,11 @@ def test_costs_are_measured_once_and_are_those_of_narrower_passes(monkeypatch, w
         )
 
     state, _ = wrap(start)(jnp.array([[0]]))
-    np.testing.assert_allclose(state._options.policy.costs, [1, 2, 4, 8], rtol=0.4)
+    np.testing.assert_allclose(
+        state._controller.policy.costs[0, [0, 1, 3, 7]], [1, 2, 4, 8], rtol=0.4
+    )
     assert state.output.tokens.tolist() == [[1] + [-1] * 8]
-    monkeypatch.setattr(auto_drafts, "_measure", None)
+    monkeypatch.setattr(costs, "_measure", None)
     wrap(start)(jnp.array([[5]]))
 
 
@@ -200,14 +205,13 @@ def test_every_size_gives_the_tokens_of_generate_in_slots(tmp_path, pretend_cost
     sizes = {"num_slots": 2, "max_prompt_length": 6, "max_new_tokens": 30}
     slots = jd.slots_init(model, params, drafter=drafter, drafts="auto", **sizes)
     slots, _ = jd.slots_admit(keys, model, slots, [0, 1], PROMPTS, drafter=drafter)
-    count, step = len(slots._table.state._options.policy.sizes), 0
+    controller, step = slots._state._controller, 0
     while not slots.finished.all():
-        state = auto_drafts._with_policy(slots._table.state, forced=jnp.int32(step % count))
-        slots = type(slots)(
-            **vars(slots) | {"_table": type(slots._table)(state, slots._table.shares)}
-        )
+        only = {controller.sizes[step % len(controller.sizes)].depth: 1}
+        table = jnp.asarray(cost_table(only, controller.max_drafts))
+        slots = replace(slots, _state=costs._with_table(slots._state, table))
         slots, step = jd.slots_step(model, slots, drafter=drafter)[0], step + 1
-    output = slots._table.state.output
+    output = slots._state.output
     np.testing.assert_array_equal(output.tokens, expected)
     assert output.accepted.any() and (output.drafted[:, 1] < output.drafted[:, 0]).all()
 
@@ -221,8 +225,8 @@ def test_a_step_that_may_be_plain_does_not_copy_eagles_cache(tmp_path, pretend_c
     state, _ = jd.speculative_init(
         KEY, model, drafter, PROMPTS, GREEDY, max_new_tokens=room, drafts="auto"
     )
-    steps = jax.jit(auto_drafts.take_steps, donate_argnames="state")
-    compiled = steps.lower(*as_models(model, drafter), state, jnp.int32(3)).compile()
+    steps = jax.jit(take_steps, donate_argnames="state")
+    compiled = steps.lower(choose_method(model, drafter), state, jnp.int32(3)).compile()
     cache_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state._drafter.cache))
     assert compiled.memory_analysis().temp_size_in_bytes < cache_bytes / 2
 

@@ -87,7 +87,7 @@ def test_requests_that_come_and_go_get_the_tokens_that_they_get_alone(loop, coun
                 )
         order = rng.permutation(SLOTS)[: rng.integers(SLOTS + 1)].tolist()
         old, (slots, _) = slots, jd.slots_step(model, slots, order, **more)
-        assert all(leaf.is_deleted() for leaf in jax.tree.leaves(old._table) if leaf.size > 50)
+        assert all(leaf.is_deleted() for leaf in jax.tree.leaves(old._state) if leaf.size > 50)
         finished = np.asarray(slots.finished)
         for slot in list(running):
             if finished[slot] or rng.random() < 0.02:  # Some are abandoned, and tried again.
@@ -114,7 +114,7 @@ def test_a_reused_slot_keeps_nothing_and_gives_what_the_loop_gives(loop):
     used, fresh = (
         jd.slots_admit(model=model, slots=s, slot=2, **request, **more)[0] for s in (used, fresh)
     )
-    rows = (jax.tree.leaves(s._table.take(jnp.array([2]))) for s in (used, fresh))
+    rows = (jax.tree.leaves(s._take(jnp.array([2]))) for s in (used, fresh))
     assert all((a == b).all() for a, b in zip(*rows, strict=True))
     while not used.finished.any():
         used, _ = jd.slots_step(model, used, **more)

@@ -10,7 +10,6 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxdecode as jd
-from jaxdecode.loops import step_costs
 from tests import oracle, toys
 
 KEY, GREEDY = jax.random.key(0), jd.SamplingParams(temperature=0)
@@ -199,9 +198,9 @@ class Sleepy(NamedTuple):
         return jd.Draft(jax.pure_callback(sleep, shape, request.counts)), None
 
 
-def test_measured_costs_are_the_seconds_of_a_step():
-    with jax.transfer_guard("allow"):
-        costs = step_costs.measure_step_costs(TARGET, Sleepy(), PROMPTS, max_drafts=2)
+def test_measured_costs_are_the_seconds_of_a_step(monkeypatch):
+    monkeypatch.setattr("tests.guard.is_interpreting", True)  # The callback runs on the host.
+    costs = jd.measure_step_costs(TARGET, Sleepy(), PROMPTS, max_drafts=2)
     np.testing.assert_allclose(costs - costs[0], [0, 0.02, 0.04], atol=0.009)
     assert jd.ThroughputPolicy(costs)(1, 0.5) == 0
 

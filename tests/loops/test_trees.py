@@ -93,7 +93,7 @@ def test_a_policy_cuts_the_tree_down_and_turns_it_off():
     # The first step, and the first after a pause, has no hidden state to draft from.
     assert lengths == [1, 2, 2, 1, 1, 1, 4, 4, 2]
     fixed, _ = jd.speculative_init(KEY, model, drafter, [[0]], max_new_tokens=4, drafts=1)
-    assert fixed._tree.num_nodes == 3
+    assert fixed._request.tree.num_nodes == 3
 
 
 @pytest.mark.parametrize("drafter", [MEDUSA, jd.ModelDrafter(SMALL, TREE)], ids=["medusa", "model"])

@@ -1,9 +1,10 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxdecode as jd
-from jaxdecode.speculative.policies import AcceptanceRate
+from jaxdecode.speculative.controller import Controller
 
 
 def test_the_table():
@@ -27,10 +28,11 @@ def test_bad_costs_are_named(costs):
 
 
 def test_the_rate_follows_the_evidence_and_recovers_without_any():
-    rate, drafted = AcceptanceRate.initial(), jnp.array([4, 4, 2, 0])
+    controller = Controller.of(jd.TablePolicy(9), None, (), 9, catches_up=False, in_slots=False)
+    drafted, after = jnp.array([4, 4, 2, 0]), jax.jit(Controller.after)
     for _ in range(50):
-        rate = rate.after(drafted, jnp.array([0, 0, 2, 0]))
-    assert float(rate.value) == pytest.approx(2 / 4, abs=0.01)
-    for _ in range(400):
-        rate = rate.after(0 * drafted, 0 * drafted)
-    assert rate.value > 0.75
+        controller = after(controller, drafted, jnp.array([0, 0, 2, 0]), None)
+    assert float(controller.evidence.rate(prior=0.8)) == pytest.approx(2 / 4, abs=0.01)
+    for _ in range(1500):
+        controller = after(controller, 0 * drafted, 0 * drafted, None)
+    assert controller.evidence.rate(prior=0.8) > 0.75

@@ -93,7 +93,24 @@ def test_beams_follow_their_grammars(load):
             check(number, tokenizer.decode(tokens))
 
 
-@pytest.mark.parametrize("loop", ["sampling", "beams", "chain", "tree"])
+@pytest.mark.parametrize(
+    "options",
+    [{"num_beams": 3}, {"num_samples": 3}, {"num_samples": 3, "drafter": jd.PromptLookup()}],
+    ids=["beams", "samples", "drafted samples"],
+)
+def test_a_stream_holds_a_prompts_beams_or_samples_to_its_grammar(load, options):
+    tokenizer = load("llama2")
+    model, matcher = noise_model(tokenizer), GrammarMatcher(tokenizer, GRAMMARS)
+    infos = jd.stream(
+        KEY, model, [[5]] * 3, max_new_tokens=NEW_TOKENS, eos=2, matcher=matcher, **options
+    )
+    for number, rows in enumerate(np.concatenate([info.tokens for info in infos], axis=2)):
+        assert len({tuple(row[row >= 0]) for row in rows}) > 1
+        for row in rows:
+            check(number, tokenizer.decode(row[row >= 0], clean_up=False))
+
+
+@pytest.mark.parametrize("loop", ["sampling", "samples", "beams", "chain", "tree"])
 def test_slots_hold_each_request_to_its_grammar(load, loop):
     tokenizer, rng, options = load("llama2"), np.random.default_rng(0), {}
     model = noise_model(tokenizer)
@@ -104,7 +121,8 @@ def test_slots_hold_each_request_to_its_grammar(load, loop):
         heads = toys.random_heads(32, tokenizer.vocab_size)
         options = {"drafter": jd.MedusaDrafter(heads, jd.Tree.from_choices([[0], [1], [0, 0]]))}
     sizes = {"num_slots": 2, "max_prompt_length": 1, "max_new_tokens": NEW_TOKENS, "eos": 2}
-    slots = jd.slots_init(model, **sizes, **options, num_beams=2 if loop == "beams" else None)
+    sizes |= {"beams": {"num_beams": 2}, "samples": {"num_samples": 2}}.get(loop, {})
+    slots = jd.slots_init(model, **sizes, **options)
     matcher, waiting, running = GrammarMatcher(tokenizer, [None] * 2), [0, 1, 2, 1, 0], {}
     while waiting or running:
         for slot in sorted({0, 1} - running.keys())[: len(waiting)]:
@@ -120,7 +138,7 @@ def test_slots_hold_each_request_to_its_grammar(load, loop):
         matcher.advance(info, rows=order)
         for slot in np.flatnonzero(slots.finished).tolist():
             slots, output = jd.slots_release(slots, slot)
-            check(running.pop(slot), tokenizer.decode(np.atleast_2d(output.tokens)[0]))
+            check(running.pop(slot), tokenizer.decode(np.atleast_2d(output.tokens)[-1]))
 
 
 def test_a_grammar_that_fails_spoils_only_its_row_and_says_why(load):

@@ -27,7 +27,6 @@ class LinenModule(Module):
     """It keeps its state in the `"cache"` collection, which it fills for itself."""
 
     def init_cache(self, weights: Any, max_length: int, inputs: Any) -> Cache:
-        """See `Module`."""
         places = jnp.arange(max_length, dtype=jnp.int32)[None]
         keywords = self.keywords(places, inputs)
         return self.structure.init(jax.random.key(0), jnp.zeros_like(places), **keywords)["cache"]
@@ -35,7 +34,6 @@ class LinenModule(Module):
     def step(
         self, weights: Any, token: Array, keywords: Keywords, cache: Cache
     ) -> tuple[Logits, Cache]:
-        """See `Module`."""
         variables = weights[0] | {"cache": cache}
         logits, state = self.structure.apply(variables, token, mutable=["cache"], **keywords)
         return logits, state["cache"]

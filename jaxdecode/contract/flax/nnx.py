@@ -33,13 +33,11 @@ class NNXModule(Module):
     """Its state is its `nnx.Cache` variables."""
 
     def init_cache(self, weights: Any, max_length: int, inputs: Any) -> Cache:
-        """See `Module`."""
         return nnx.state(self._decoding(weights, max_length), nnx.Cache)
 
     def step(
         self, weights: Any, token: Array, keywords: Keywords, cache: Cache
     ) -> tuple[Logits, Cache]:
-        """See `Module`."""
         nnx.update(module := self._decoding(weights, max_length=1), cache)
         return module(token, **keywords), nnx.state(module, nnx.Cache)
 

@@ -1,0 +1,164 @@
+"""What each kind of layer keeps of the tokens that it has read."""
+
+import abc
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int32
+
+from jaxdecode._core.axes import Axes
+from jaxdecode._core.mesh import by_rows_and_heads
+from jaxdecode._core.pytrees import pytree
+from jaxdecode.attention import Heads, Past, Segment
+from jaxdecode.reductions import vary_like
+
+_ALIGNMENT = 64  # The attention kernel reads whole blocks of cached tokens.
+_REORDERED_AT_ONCE = 16
+
+
+class Places(NamedTuple):
+    """Where the new tokens of a pass stand, which is the same in every layer.
+
+    Attributes:
+      positions: each one's position in its text.
+      mask: in a tree, which new tokens each one sees. `None` means itself and those before it.
+      lengths: how many tokens each row has cached, not counting a shared prompt.
+      prompt_lengths: with beams or samples, those of the prompts that they share.
+    """
+
+    positions: Int32[Array, "rows new"]
+    mask: Bool[Array, "rows new new"] | None = None
+    lengths: Int32[Array, " rows"] | None = None
+    prompt_lengths: Int32[Array, " batch"] | None = None
+
+
+class LayerCache(abc.ABC):
+    """A pytree for all layers of one kind and shape, whose arrays are `[rows, layers, ...]`.
+
+    A pass only reads it, and returns another of the same class that holds just the new tokens.
+    Those that are accepted are then appended, in one write for all the layers.
+    """
+
+    @abc.abstractmethod
+    def _stated_axes(self) -> dict[str, Axes]:
+        """See `jaxdecode._core.axes`."""
+
+    @abc.abstractmethod
+    def with_room(self, tokens: int) -> Self:
+        """The cache of these first tokens, with room for so many in all."""
+
+    @abc.abstractmethod
+    def append(
+        self, new: Self, lengths: Int32[Array, " rows"], counts: Int32[Array, " rows"]
+    ) -> Self:
+        """Adds the first `counts` new tokens after each row's first `lengths`."""
+
+    @abc.abstractmethod
+    def along(self, path: Int32[Array, "rows length"]) -> Self:
+        """Of the new tokens of a tree, those on a path."""
+
+    @abc.abstractmethod
+    def branch(self, copies: int, room: int) -> Self:
+        """Lets each row go on as so many rows, with room for so many more tokens."""
+
+    @abc.abstractmethod
+    def follow(
+        self,
+        parents: Int32[Array, "batch beams"],
+        agreed: Int32[Array, "batch beams"],
+        lengths: Int32[Array, "batch beams"],
+    ) -> Self:
+        """Gives each beam its parent's tokens, of which it already has the first `agreed`."""
+
+
+@pytree
+class KeysAndValues(LayerCache):
+    """The cache of attention.
+
+    Attributes:
+      prompt: with beams or samples, each prompt's, which its rows attend to and none holds.
+    """
+
+    keys: Float[Array, "rows layers groups tokens size"]
+    values: Float[Array, "rows layers groups tokens value_size"]
+    prompt: "KeysAndValues | None" = None
+
+    @classmethod
+    def of_layer(cls, key: Heads, value: Heads) -> "KeysAndValues":
+        """From one layer's `[rows, new, groups, size]`."""
+        return cls(key.swapaxes(1, 2)[:, None], value.swapaxes(1, 2)[:, None])
+
+    def _stated_axes(self) -> dict[str, Axes]:
+        return dict.fromkeys(("keys", "values"), Axes(is_large=True, model=2))
+
+    def past(self, places: Places) -> Past:
+        """What new tokens attend to."""
+        positions, mask, lengths, prompt_lengths = places
+        assert lengths is not None
+        starts, shared = jnp.zeros_like(lengths), None
+        if self.prompt is not None and prompt_lengths is not None:
+            starts = jnp.repeat(prompt_lengths, len(lengths) // len(prompt_lengths))
+            zeros = jnp.zeros_like(prompt_lengths)
+            shared = Segment(self.prompt.keys, self.prompt.values, prompt_lengths, zeros)
+        return Past(positions, mask, Segment(self.keys, self.values, lengths, starts), shared)
+
+    def with_room(self, tokens: int) -> Self:
+        extra = -(-tokens // _ALIGNMENT) * _ALIGNMENT - self.keys.shape[3]
+        return self._map(lambda old: jnp.pad(old, [(0, extra * (axis == 3)) for axis in range(5)]))
+
+    def append(self, new: Self, lengths: Array, counts: Array) -> Self:
+        offsets = jnp.arange(new.keys.shape[3], dtype=jnp.int32)[None]
+        places = jnp.where(offsets < counts[:, None], lengths[:, None], self.keys.shape[3])
+        # With an index for every leading axis, XLA scatters in place and transposes nothing.
+        places = jnp.broadcast_to((places + offsets)[:, None, None], new.keys.shape[:4])
+
+        def write(old: Array, new: Array, places: Array) -> Array:
+            return old.at[places].set(new, mode="drop", unique_indices=True)
+
+        write_all = jax.vmap(jax.vmap(jax.vmap(write)))
+        return self._map(lambda old, new: write_all(old, new, places), new)
+
+    def along(self, path: Array) -> Self:
+        nodes = jnp.maximum(path, 0)[:, None, None, :, None]
+        return self._map(lambda new: jnp.take_along_axis(new, nodes, axis=3, mode="clip"))
+
+    def branch(self, copies: int, room: int) -> Self:
+        empty = self._map(lambda old: jnp.repeat(old[:, :, :, :0], copies, axis=0))
+        return type(self)(empty.keys, empty.values, prompt=self).with_room(room)
+
+    def follow(self, parents: Array, agreed: Array, lengths: Array) -> Self:
+        own = self.keys, self.values
+        run = by_rows_and_heads(
+            lambda given, _: _from_parents(*given), len(parents), self.keys.shape[2], own
+        )
+        keys, values = run((own, parents, agreed, lengths), None)
+        return type(self)(keys, values, self.prompt)
+
+    def _map(self, function: Callable[..., Array], *others: Self) -> Self:
+        keys = function(self.keys, *(each.keys for each in others))
+        values = function(self.values, *(each.values for each in others))
+        return type(self)(keys, values, self.prompt)
+
+
+def _from_parents(
+    arrays: tuple[Array, Array], parents: Array, agreed: Array, lengths: Array
+) -> tuple[Array, Array]:
+    """Beams share all but their last tokens, so only the blocks that hold those are copied."""
+    rows = (jnp.indices(parents.shape, jnp.int32)[0] * parents.shape[1] + parents).ravel()
+
+    def move(block: Int32[Array, ""], arrays: tuple[Array, Array]) -> tuple[Array, Array]:
+        def gather(array: Array) -> Array:
+            start = block * _REORDERED_AT_ONCE
+            tokens = lax.dynamic_slice_in_dim(array, start, _REORDERED_AT_ONCE, axis=3)
+            moved = jnp.take(tokens, rows, axis=0, mode="clip")
+            return lax.dynamic_update_slice_in_dim(array, moved, start, axis=3)
+
+        return jax.tree.map(gather, arrays)
+
+    differs = agreed < lengths
+    first = jnp.where(differs, agreed, lengths.max()).min() // _REORDERED_AT_ONCE
+    last = -(-jnp.where(differs, lengths, 0).max() // _REORDERED_AT_ONCE)
+    return lax.fori_loop(first, last, move, vary_like(arrays, (parents, lengths)))

@@ -1,0 +1,123 @@
+"""Timing speculative steps of each length, for a `ThroughputPolicy`."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jaxtyping import Array, Float, Float32
+
+from jaxdecode._core.arguments import to_device
+from jaxdecode._core.mesh import program, spans_processes
+from jaxdecode._core.pytrees import replace
+from jaxdecode.loops.method import Method, Run, take_steps, unshared
+from jaxdecode.speculative.controller import cost_table
+
+_SECONDS_PER_TIMING, _MOST_STEPS, _ROUNDS = 0.02, 8, 5
+_LEAST_EXTRA = 0.02  # Whatever a noisy clock says, a wider step costs this much more at least.
+_measured: dict[Any, Float32[np.ndarray, " sizes"]] = {}
+
+
+def with_measured(method: Method, state: Any, run: Run) -> Any:
+    """The state with the costs of its sizes. Each set of shapes is measured once in a process."""
+    leaves, structure = jax.tree.flatten((method, state))
+    signature = structure, tuple((np.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
+    if signature not in _measured:
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            # Under `jit` nothing runs. Another thread is not under it, and runs on stand-ins.
+            with ThreadPoolExecutor(1) as worker:
+                costs = worker.submit(_measure_on_stand_ins, method, state).result()
+        else:
+            costs = _measure(method, state, run)
+        _measured[signature] = costs
+    lengths = [size.depth for size in state._controller.sizes]
+    table = cost_table(dict(zip(lengths, _measured[signature], strict=True)))
+    return _with_table(state, to_device(table))
+
+
+def time_steps(
+    method: Method, state: Any, lengths: Sequence[int], run: Run = take_steps
+) -> Float[np.ndarray, "rounds lengths"]:
+    """The seconds of a step of each length, the first of which is 0, on copies of the state."""
+
+    def timed(length: int, steps: int) -> tuple[float, int]:
+        only = cost_table({length: 1}, state._controller.max_drafts)
+        table, count = to_device((only, np.int32(steps)))
+        copy = jax.block_until_ready(_endless_copy(state, table))
+        started = time.perf_counter()
+        taken = int(jax.device_get(run(method, copy, count)._output.target_calls).max())
+        return time.perf_counter() - started, max(taken, 1)
+
+    timed(0, steps=0)  # Compiles.
+    overhead = min(timed(0, steps=0)[0] for _ in range(_ROUNDS))
+    fitting = np.clip(_SECONDS_PER_TIMING / timed(0, steps=1)[0], 1, _MOST_STEPS)
+    steps = int(_agreed(state, fitting))
+
+    def per_step(length: int) -> float:
+        seconds, taken = timed(length, steps)
+        return max(seconds - overhead, 1e-7) / taken
+
+    def one_round() -> list[float]:
+        # A shared machine's speed drifts. So plain steps are timed on both sides of the narrowest
+        # pass, whose cost decides whether to draft at all.
+        wider, before = [per_step(length) for length in lengths[:1:-1]], per_step(0)
+        narrowest = [per_step(length) for length in lengths[1:2]]
+        return [(before + per_step(0)) / 2, *narrowest, *wider[::-1]]
+
+    return np.array([one_round() for _ in range(_ROUNDS)])
+
+
+def _measure(method: Method, state: Any, run: Run) -> Float32[np.ndarray, " sizes"]:
+    """The time that a step of each size takes, over that of a plain step."""
+    seconds = time_steps(method, state, [size.depth for size in state._controller.sizes], run)
+    costs = np.median(seconds / seconds[:, :1], axis=0)
+    margins = _LEAST_EXTRA * np.arange(len(costs))
+    return _agreed(state, np.maximum.accumulate(costs - margins) + margins)
+
+
+def _measure_on_stand_ins(method: Method, state: Any) -> Float32[np.ndarray, " sizes"]:
+    def filled(tree: Any, value: int) -> Any:
+        def fill(leaf: Any) -> Any:
+            if not isinstance(leaf, jax.core.Tracer):
+                return leaf
+            is_one = value and jnp.issubdtype(leaf.dtype, jnp.floating)
+            return (jnp.ones if is_one else jnp.zeros)(leaf.shape, leaf.dtype)
+
+        return jax.tree.map(fill, tree)
+
+    # Weights of 0 cannot overflow, and settings of 1 are valid.
+    with jax.transfer_guard("allow"):
+        return _measure(filled(method, 0), filled(state, 1), take_steps)
+
+
+def _agreed(state: Any, value: Any) -> Any:
+    """Processes that share a model must take the same steps, so one clock decides."""
+    value = np.asarray(value, np.float32)
+    return multihost_utils.broadcast_one_to_all(value) if spans_processes(state) else value
+
+
+@program()
+def _endless_copy(state: Any, table: Float32[Array, "1 lengths"]) -> Any:
+    """A copy whose rows all run on, under these costs. What it writes past its room is dropped."""
+    output, request, zeros = state._output, state._request, jnp.zeros_like(state._output.lengths)
+    # Once its last draft is accepted, a draft model has two tokens to read before it can draft
+    # again. In a batch that happens in nearly every step, so it is part of the cost.
+    unread = min(1 + state._controller.catches_up, output.tokens.shape[1])
+    output = replace(
+        output,
+        tokens=output.tokens.at[:, :unread].max(0),
+        lengths=jnp.maximum(output.lengths, unread),
+        finish_reason=zeros,
+        target_calls=zeros,
+    )
+    request = replace(request, eos=jnp.full_like(request.eos, -1), budget=zeros + 2**30)
+    return unshared(_with_table(replace(state, _output=output, _request=request), table))
+
+
+def _with_table(state: Any, table: Float32[Array, "1 lengths"]) -> Any:
+    policy = replace(state._controller.policy, costs=table)
+    return replace(state, _controller=replace(state._controller, policy=policy))

@@ -1,0 +1,382 @@
+"""The method that drafts several tokens, and verifies them in one pass of the target."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Float32, Int32, PRNGKeyArray
+
+from jaxdecode._core.arguments import jitted
+from jaxdecode._core.axes import LARGE, SHARED, Axes
+from jaxdecode._core.indexing import get_in_rows
+from jaxdecode._core.keys import fold_places
+from jaxdecode._core.mesh import program
+from jaxdecode._core.pytrees import pytree, replace, reveal_constants
+from jaxdecode.contract.door import as_runner
+from jaxdecode.contract.guidance import guided
+from jaxdecode.contract.runner import Prefill, read_tree
+from jaxdecode.drafters.interface import Drafter, DraftRequest, spec_of
+from jaxdecode.loops import costs, drafting
+from jaxdecode.loops import output as outputs
+from jaxdecode.loops.drafting import Proposal
+from jaxdecode.loops.method import Run, take_steps, until_done
+from jaxdecode.loops.options import Request
+from jaxdecode.loops.output import Generation
+from jaxdecode.loops.sampling import GenerateInfo, GenerateState, Sampling
+from jaxdecode.loops.verification import Outcome, is_matched, over_chain, over_tree
+from jaxdecode.reductions import vary_like
+from jaxdecode.reductions.xla import control
+from jaxdecode.speculative.controller import Controller, Size
+from jaxdecode.trees.dynamic import DynamicTree, from_parents
+from jaxdecode.trees.tree import Tree, prune, tree_per_request
+
+# Lookup, or EAGLE's reading of a token, is some 15 launches, or 5% of a small model's pass on a
+# GPU. So there a pause lasts up to this many plain steps before the controller chooses again.
+_MOST_PLAIN_STEPS = 16
+# A drafter that gives chances can find a match at any step. So it waits only one step for each so
+# many that had no drafts.
+_PAUSE_PER_STEP = 4
+
+
+@pytree
+class Speculation(Generation):
+    """A `Generation`, and how its drafts fared.
+
+    Attributes:
+      drafted: how often each row was offered a first draft, a second, and so on. A tree counts as
+        one draft at each depth that it reaches.
+      accepted: how often it was accepted.
+    """
+
+    drafted: Int32[Array, "batch max_drafts"]
+    accepted: Int32[Array, "batch max_drafts"]
+
+    @property
+    @jitted()
+    def acceptance_rate(self) -> Float32[Array, ""]:
+        """The share of all drafts that were accepted. The target's own tokens do not count."""
+        drafted, accepted = (part.sum(dtype=jnp.float32) for part in (self.drafted, self.accepted))
+        return accepted / jnp.maximum(drafted, 1)
+
+
+@pytree
+class SpeculativeState(GenerateState):
+    """A speculative generation under way."""
+
+    _drafter: Any
+    _hidden: Float[Array, "batch width"] | None  # See `DraftRequest`.
+    _drafted: Int32[Array, "batch max_drafts"]
+    _accepted: Int32[Array, "batch max_drafts"]
+    _controller: Controller
+
+    def _stated_axes(self) -> dict[str, Axes]:
+        return super()._stated_axes() | {"_drafter": LARGE, "_controller": SHARED}
+
+    @property
+    def output(self) -> Speculation:
+        """What has been generated so far."""
+        whole = Speculation(**vars(self._output), drafted=self._drafted, accepted=self._accepted)
+        return outputs.by_sample(whole, self._request.num_samples)
+
+    @property
+    def _most_per_step(self) -> int:
+        return self._controller.max_drafts + 1
+
+    def _keys(self, use: int) -> PRNGKeyArray:
+        """Each row's key for this step: 0 to draft with, and 1 to verify with."""
+        lengths = self._output.lengths
+        return fold_places(fold_places(self._request.keys, lengths), jnp.full_like(lengths, use))
+
+    def _draft_request(self, length: Int32[Array, ""] | int) -> DraftRequest:
+        output, request, width = self._output, self._request, self._controller.max_drafts
+        # The target adds a token of its own, so a draft of the last token would be wasted.
+        counts = jnp.clip(jnp.minimum(length, request.budget - output.lengths - 1), 0, width)
+        assert request.vocab_size is not None
+        depth = 0 if request.tree is None else request.tree.depth
+        return DraftRequest(
+            key=self._keys(0),
+            tokens=output.tokens,
+            lengths=output.lengths,
+            counts=jnp.where(output.done, 0, counts),
+            params=request.params,
+            max_drafts=width,
+            vocab_size=request.vocab_size,
+            implementation=request.implementation,
+            tree=request.tree,
+            hidden=self._hidden,
+            is_steady=0 < depth <= (self._controller.fixed_length or 0),
+        )
+
+    def _counted(self, drafted: Array, accepted: Array, chances: Array | None) -> Self:
+        places = jnp.indices(self._drafted.shape, jnp.int32)[1]
+        return replace(
+            self,
+            _drafted=self._drafted + (places < drafted[:, None]).astype(jnp.int32),
+            _accepted=self._accepted + (places < accepted[:, None]).astype(jnp.int32),
+            _controller=self._controller.after(drafted, accepted, chances),
+        )
+
+
+class _Loop(NamedTuple):
+    """A state, and what else a loop over it carries."""
+
+    state: SpeculativeState
+    steps: Int32[Array, ""]
+    more: Any = None
+
+    @property
+    def done(self) -> Bool[Array, "..."]:
+        return self.state.done
+
+
+@pytree
+class Speculative(Sampling):
+    """See `jd.speculative_generate`."""
+
+    hidden_drafter: Any  # From `drafting.as_argument`.
+
+    @property
+    def drafter(self) -> Drafter:
+        """The user's drafter."""
+        return reveal_constants(self.hidden_drafter)
+
+    @program()
+    def init(self, request: Request, prefill: Prefill, bitmask: Any = None) -> tuple[Any, Any]:
+        spec, (request, prefill, controller) = spec_of(self.drafter), self._plan(request, prefill)
+        self.runner.check_drop(prefill)
+        state, info, hidden = self._init(request, prefill, bitmask)
+        last = None
+        if spec.taps is not None:  # Hidden states belong to the decoder's prompts.
+            prefill = replace(prefill, prompts=self.runner.decoder_prompts(prefill))
+            ends = prefill.for_each_row((prefill.prompts >= 0).sum(1, dtype=jnp.int32) - 1)
+            last = None if hidden is None else get_in_rows(hidden, ends, 0)
+        elif request.tree is not None:
+            last = self._blank_hidden(state) if hidden is None else hidden
+        zeros = jnp.zeros((len(state._output.done), controller.max_drafts), jnp.int32)
+        drafter = drafting.start(self.drafter, prefill, hidden)
+        state = SpeculativeState(
+            **vars(state),
+            _drafter=drafter,
+            _hidden=last,
+            _drafted=zeros,
+            _accepted=zeros,
+            _controller=controller,
+        )
+        return state, GenerateInfo(info.tokens[..., None], info.logprobs[..., None], info.done)
+
+    @program()
+    def propose(self, state: SpeculativeState) -> Proposal:
+        """Asks the controller for a length, and the drafter for drafts."""
+        controller, output, chances = state._controller, state._output, None
+        if controller.weighs_costs and spec_of(self.drafter).gives_chances:
+            asked = state._draft_request(controller.max_drafts)
+            draft, drafter = drafting.ask(self.drafter, state._drafter, asked)
+            length = controller.length(output.lengths, ~output.done, _wanted(draft.chances, asked))
+            asked = state._draft_request(length)
+            chances = _wanted(draft.chances, asked)
+        else:
+            length = controller.length(output.lengths, ~output.done)
+            asked = state._draft_request(length)
+            draft, drafter = drafting.ask(self.drafter, state._drafter, asked)
+        nodes = jnp.array([size.nodes for size in controller.sizes], jnp.int32)
+        fields = drafting.arrange(draft, asked, nodes[controller.size(length, has_drafts=True)])
+        # Even with no drafts, a pass over a tree gives the hidden states for the next.
+        size = controller.size(length, asked.tree is not None or (fields["tokens"] >= 0).any())
+        fields["tokens"] = fields["tokens"].at[:, 0].set(outputs.newest(output))
+        fields |= {"_lengths": output.lengths, "_length": length, "_size": size}
+        return Proposal(**fields, _logits=draft.logits, _chances=chances, _drafter=drafter)
+
+    @program()
+    def step(self, state: Any, bitmask: Any = None, proposal: Any = None) -> tuple[Any, Any]:
+        proposal = self.propose(state) if proposal is None else _up_to_date(proposal, state)
+        if bitmask is not None and bitmask.shape[:-1] != proposal.tokens.shape:
+            raise ValueError(
+                f"bitmask needs a row for each of the proposal's tokens, {proposal.tokens.shape}. "
+                f"Got shape {bitmask.shape}."
+            )
+        after = self._verify(state, proposal, bitmask)
+        return after, after._info(state, steps=1)
+
+    def run(self, state: Any, most_steps: Int32[Array, ""] | None = None) -> Any:
+        """A GPU waits for the host at each branch, so a pause gets a tight loop of its own."""
+        if not state._controller.weighs_costs:
+            return super().run(state, most_steps)
+        most = _MOST_PLAIN_STEPS if control.on_accelerator() else 1
+
+        def goes_on(loop: _Loop) -> Bool[Array, ""]:
+            return (loop.steps > 0) & ~loop.done.all()
+
+        def wide_step_or_pause(loop: _Loop) -> _Loop:
+            proposal = self.propose(loop.state)
+            is_wide = proposal._size > 0
+            # The plain step is left to the pause, so that it is compiled only once.
+            state = self._verify(loop.state, proposal, bitmask=None, first_size=1)
+
+            def plain_steps(loop: _Loop) -> _Loop:
+                count = jnp.minimum(loop.more, loop.steps)
+                if spec_of(self.drafter).gives_chances:
+                    pause = loop.state._controller.evidence.pause.astype(jnp.int32)
+                    count = jnp.minimum(count, 1 + pause // _PAUSE_PER_STEP)
+                after = _Loop(self._pause(loop.state, proposal, count, most), loop.steps - count)
+                is_paused = goes_on(after) & (self.propose(after.state)._length == 0)
+                return after._replace(more=jnp.where(is_paused, jnp.int32(most), 0))
+
+            # A drafter that was asked and found nothing is asked again after one step.
+            count = jnp.where(is_wide, 0, jnp.where(proposal._length > 0, 1, jnp.int32(most)))
+            start = vary_like(_Loop(state, loop.steps - is_wide.astype(jnp.int32), count), state)
+            return _Loop(*lax.while_loop(lambda loop: loop.more > 0, plain_steps, start)[:2])
+
+        steps = jnp.int32(state._request.max_new_tokens) if most_steps is None else most_steps
+        start = vary_like(_Loop(state, steps), state)
+        return lax.while_loop(goes_on, wide_step_or_pause, start).state
+
+    def with_costs(self, state: Any, run: Run | None = None) -> Any:
+        is_timed = state._controller.is_timed
+        return costs.with_measured(self, state, run or take_steps) if is_timed else state
+
+    def _plan(self, request: Request, prefill: Prefill) -> tuple[Request, Prefill, Controller]:
+        """Chooses the sizes of pass, cuts the tree down to them, and makes room for drafts."""
+        spec, tree, policy = spec_of(self.drafter), request.tree, request.drafts
+        runners = [self.runner] if spec.model is None else [self.runner, as_runner(spec.model)]
+        limit = min(each.max_length or 2**31 for each in runners)
+        batch, length = jax.eval_shape(self.runner.decoder_prompts, prefill).shape
+        assert policy is not None
+        spare = limit - length - request.max_new_tokens + 1
+        facts = {"catches_up": spec.model is not None, "in_slots": prefill.in_slots}
+        controller = Controller.of(policy, tree, spec.lengths, spare, **facts)
+        # A row that has ended is still fed its last token, and drafts after it.
+        depth, extra = controller.max_drafts, max(controller.sizes[-1].nodes, 2)
+        if isinstance(tree, DynamicTree):
+            tree = replace(tree, num_nodes=extra, depth=depth)
+        elif tree is not None:
+            tree = prune(tree_per_request(tree, batch), depth)
+            extra = tree.num_nodes
+        if extra > spare:
+            raise ValueError(
+                f"prompts of {length} tokens, counting padding, max_new_tokens="
+                f"{request.max_new_tokens} and {extra} places for drafts "
+                f"are too long for a model that reads at most {limit} tokens. Shorten one."
+            )
+        prefill = dataclasses.replace(prefill.aligned(), room=request.max_new_tokens + extra)
+        return replace(request, tree=tree, drafts=None), prefill, controller
+
+    def _blank_hidden(self, state: GenerateState) -> Float[Array, "batch width"] | None:
+        """Zeros, for a model that gives its hidden states only after a tree."""
+        assert state._request.tree is not None
+        blank = jnp.full((len(state._output.done), state._request.tree.num_nodes), -1, jnp.int32)
+        runner, tree = guided(self.runner, state._request.processors), from_parents(blank, depth=1)
+        hidden = jax.eval_shape(read_tree, runner, blank, tree, state.cache).hidden
+        return None if hidden is None else jnp.zeros_like(hidden)[:, 0]
+
+    def _verify(
+        self, state: SpeculativeState, proposal: Proposal, bitmask: Any, first_size: int = 0
+    ) -> SpeculativeState:
+        """Runs the pass of the size that the proposal has, if it is not below `first_size`."""
+
+        def run(size: Size, before: SpeculativeState) -> SpeculativeState:
+            # Without the barrier, XLA would lift work on the drafts out of its branch, and so
+            # would do it in every step.
+            tokens, logits, _ = lax.optimization_barrier(
+                (proposal.tokens, proposal._logits, before._output.lengths)
+            )
+            fed = replace(proposal, tokens=tokens, _logits=logits)
+            after, accepted, hidden = self._pass(size, before, fed, bitmask)
+            after = after._counted(fed._drafted, accepted, proposal._chances)
+            return self._inform(before, after, hidden, width=size.depth + 1)
+
+        controller, state = state._controller, replace(state, _drafter=proposal._drafter)
+        is_certain = controller.in_slots or state._request.tree is not None
+        if is_certain and controller.fixed_length is not None:  # A branch would make a GPU wait.
+            return run(controller.sizes[controller.fixed_length > 0], state)
+        # A plain step does not use the drafts, so XLA could take it while they are being made.
+        # It would then copy EAGLE's cache, which drafting reads and the step writes.
+        chosen, _ = lax.optimization_barrier((proposal._size, proposal._drafted))
+        for index, size in list(enumerate(controller.sizes))[first_size:]:
+            state = _when(chosen == index, functools.partial(run, size), state)
+        return state
+
+    def _pass(self, size: Size, state: Any, proposal: Proposal, bitmask: Any) -> Outcome:
+        """The target's pass over the proposal's first tokens."""
+        tree, logits = state._request.tree, proposal._logits
+        bitmask = None if bitmask is None else bitmask[:, : size.nodes]
+        if not size.depth and (tree is not None or is_matched(state, logits)):
+            after, _, hidden = self._step(state, None if bitmask is None else bitmask[:, 0])
+            none = jnp.zeros_like(after._output.lengths)
+            return Outcome(after, none, hidden=None if hidden is None else hidden[:, None])
+        key, fed = state._keys(1), proposal.tokens[:, : size.nodes]
+        runner = guided(self.runner, state._request.processors)
+        if tree is None:
+            # Sampled drafts go to the verifier even in a plain step, with no drafts. A row then
+            # draws the same token whether or not another row made the pass a wide one.
+            logits = logits[:, : size.depth] if logits is not None and size.depth else None
+            return over_chain(key, runner, state, fed, logits, bitmask)
+        if not isinstance(tree, Tree):
+            tree = from_parents(proposal.parents[:, : size.nodes], size.depth)
+        elif size.depth < tree.depth:
+            tree = prune(tree, size.depth)
+        logits = None if logits is None else logits[:, : size.nodes]
+        return over_tree(key, runner, state, fed, logits, bitmask, tree)
+
+    def _pause(
+        self, state: SpeculativeState, like: Proposal, steps: Int32[Array, ""], most_steps: int
+    ) -> SpeculativeState:
+        """Plain steps, of which the drafter hears all at once. `like` is any of its proposals."""
+
+        @jax.jit  # So that the model is traced only once.
+        def plain_pass(state: SpeculativeState) -> Outcome:
+            fed = replace(like, tokens=outputs.newest(state._output)[:, None])
+            return self._pass(Size(1, 0), state, fed, bitmask=None)
+
+        def step(loop: _Loop) -> _Loop:
+            after, none, new = plain_pass(loop.state)
+            hidden = jax.tree.map(
+                lambda old, new: old.at[:, loop.steps].set(new[:, 0]), loop.more, new
+            )
+            return _Loop(after._counted(none, none, chances=None), loop.steps + 1, hidden)
+
+        one = jax.eval_shape(plain_pass, state).hidden
+        blank = jax.tree.map(lambda one: jnp.zeros_like(one).repeat(most_steps, axis=1), one)
+        after, _, hidden = until_done(step, _Loop(state, jnp.int32(0), blank), steps)
+        return self._inform(state, after, hidden, width=most_steps)
+
+    def _inform(
+        self, before: Any, after: Any, hidden: Array | None, width: int
+    ) -> SpeculativeState:
+        """Tells the drafter what the target has kept: all but the newest of the tokens since."""
+        old_lengths, last = before._output.lengths, before._hidden
+        kept = after._output.lengths - old_lengths
+        if last is None:  # The drafter has no use for hidden states.
+            hidden = None
+        else:
+            last = jnp.zeros_like(last) if hidden is None else get_in_rows(hidden, kept - 1, 0)
+        read = outputs.since(after._output, old_lengths - 1, width)["tokens"]
+        read = jnp.where(jnp.indices(read.shape, jnp.int32)[1] < kept[:, None], read, -1)
+        drafter = drafting.inform(self.drafter, after._drafter, read, hidden)
+        return replace(after, _drafter=drafter, _hidden=last)
+
+
+def _wanted(chances: Any, request: DraftRequest) -> Float32[Array, "batch max_drafts"]:
+    is_wanted = jnp.indices(chances.shape, jnp.int32)[1] < request.counts[:, None]
+    return jnp.where(is_wanted, chances.astype(jnp.float32), 0)
+
+
+def _up_to_date(proposal: Proposal, state: SpeculativeState) -> Proposal:
+    """A row that has moved on since a caller's proposal was made takes a step with no drafts."""
+    lengths, newest = state._output.lengths, outputs.newest(state._output)
+    if len(proposal.tokens) != len(lengths):
+        raise ValueError(
+            f"proposal has {len(proposal.tokens)} rows, and this step has {len(lengths)}."
+        )
+    is_current = (proposal._lengths == lengths) & (proposal.tokens[:, 0] == newest)
+    tokens = jnp.where(is_current[:, None], proposal.tokens, -1).at[:, 0].set(newest)
+    return replace(proposal, tokens=tokens)
+
+
+def _when(condition: Bool[Array, ""], update: Callable[[Any], Any], state: Any) -> Any:
+    """A loop of one turn or none, since XLA may copy the cache in and out of a `cond`."""
+    turns = condition.astype(jnp.int32)
+    return lax.fori_loop(jnp.int32(0), turns, lambda _, old: update(old), vary_like(state, state))
