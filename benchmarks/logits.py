@@ -1,10 +1,11 @@
-"""Real logit rows to time on: `python -m benchmarks.logits OUT.npy` saves them.
+"""Real logit rows to time on: `python -m benchmarks logits OUT.npy` saves them.
 
 Random normal logits mislead, because real rows are peaked and their best tokens cluster.
 """
 
-import sys
+import argparse
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -50,5 +51,11 @@ def _real_rows(name: str, steps: int) -> list[np.ndarray]:
     return rows
 
 
-if __name__ == "__main__":
-    np.save(sys.argv[1], make())
+def add_arguments(add: Any) -> None:
+    """Its own flags."""
+    add("out", help="the .npy file to write")
+
+
+def run(options: argparse.Namespace) -> None:
+    """Saves the rows."""
+    np.save(options.out, make())

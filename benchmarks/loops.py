@@ -1,12 +1,10 @@
-"""Times whole generations beside Transformers' on a CPU: `python -m benchmarks.loops`.
+"""Times whole generations beside Transformers' on a CPU: `python -m benchmarks loops`.
 
 It needs `torch` and `transformers`, which jaxdecode does not install.
 """
 
 import argparse
-import timeit
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,29 +13,27 @@ import transformers
 
 import jaxdecode as jd
 from benchmarks import report
+from benchmarks.timing import best
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NEW_TOKENS = 64
 
 
-def main() -> None:
+def run(options: argparse.Namespace) -> None:
     """Times the prompt's pass and a fixed number of new tokens."""
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.loops", description=__doc__)
-    parser.add_argument("--write", type=Path, help="a Markdown page to put the table in")
-    options = parser.parse_args()
     ours = jd.models.load_model(_MODEL)
     theirs: Any = transformers.AutoModelForCausalLM.from_pretrained(_MODEL, dtype=torch.float32)
     theirs.generation_config.eos_token_id = None
     prompt = jd.models.load_tokenizer(_MODEL).encode_chat("Tell me a story about a dragon.")
 
-    def compare(name: str, batch: int, run: Callable[..., Any], **settings: Any) -> list[str]:
+    def compare(name: str, batch: int, loop: Callable[..., Any], **settings: Any) -> list[str]:
         ids = torch.tensor([prompt] * batch)
         settings |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": _NEW_TOKENS}
         calls = (
-            lambda: jax.block_until_ready(run([prompt] * batch)),
+            lambda: loop([prompt] * batch),
             lambda: theirs.generate(ids, **settings),
         )
-        rates = [batch * _NEW_TOKENS / min(timeit.repeat(f, number=1, repeat=4)) for f in calls]
+        rates = [batch * _NEW_TOKENS / best(call, repeat=4) for call in calls]
         return [name, str(batch), *(f"{r:.1f}" for r in rates), f"{rates[0] / rates[1]:.1f}x"]
 
     def sample(prompts: list[list[int]]) -> Any:
@@ -61,8 +57,4 @@ def main() -> None:
         f"Transformers {transformers.__version__}, PyTorch {torch.__version__}."
     )
     header = ["Loop", "Batch", "jaxdecode", "Transformers", "Ratio"]
-    report.publish(report.table(caption, header, rows), "loops on cpu", options.write)
-
-
-if __name__ == "__main__":
-    main()
+    print(report.table(caption, header, rows))

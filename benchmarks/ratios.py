@@ -1,4 +1,4 @@
-"""What should cost little more than something else, on a CPU: `python -m benchmarks.ratios`."""
+"""What should cost little more than something else, on a CPU: `python -m benchmarks ratios`."""
 
 import argparse
 import functools
@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,7 +14,8 @@ from flax import linen, nnx
 
 import jaxdecode as jd
 from benchmarks import report
-from benchmarks.whole_loop import best, prompts_of
+from benchmarks.timing import best
+from benchmarks.whole_loop import prompts_of
 
 _MODEL, _LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _TINY = {"model_type": "llama", "vocab_size": 256, "hidden_size": 128, "intermediate_size": 256}
@@ -153,18 +153,15 @@ _CASES: dict[str, Callable[[], float]] = {
 }
 
 
-def main() -> None:
+def add_arguments(add: Any) -> None:
+    """Its own flags."""
+    add("--only", default="", help="a pattern that names must match")
+
+
+def run(options: argparse.Namespace) -> None:
     """Measures both sides of each ratio, one after the other."""
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.ratios", description=__doc__)
-    parser.add_argument("--only", default="", help="a pattern that names must match")
-    parser.add_argument("--write", type=Path, help="a Markdown page to put the table in")
-    options = parser.parse_args()
     rows = [
-        [name, f"{run():.2f}x"] for name, run in _CASES.items() if re.search(options.only, name)
+        [name, f"{ratio():.2f}x"] for name, ratio in _CASES.items() if re.search(options.only, name)
     ]
     caption = f"{_MODEL.partition('/')[2]} in float32, unless stated. {report.hardware()}."
-    report.publish(report.table(caption, ["Case", "Ratio"], rows), "ratios on cpu", options.write)
-
-
-if __name__ == "__main__":
-    main()
+    print(report.table(caption, ["Case", "Ratio"], rows))

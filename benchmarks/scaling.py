@@ -1,4 +1,4 @@
-"""How each loop's time and memory grow with its batch and length: `python -m benchmarks.scaling`.
+"""How each loop's time and memory grow with its batch and length: `python -m benchmarks scaling`.
 
 One model costs the same at every position, so ten times the tokens are ten times the work. It
 writes to a cache, so a loop that copied that at each step would show. The other is a small Llama,
@@ -7,9 +7,7 @@ whose attention does more work at later positions, and so is also timed alone.
 
 import argparse
 import functools
-import timeit
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +16,7 @@ from jaxtyping import Array, Float, Int32
 
 import jaxdecode as jd
 from benchmarks import report
+from benchmarks.timing import best
 
 _VOCAB, _WIDTH, _BATCH, _PROMPT, _NEW_TOKENS = 2048, 64, 8, 32, 64
 _Cache = tuple[Float[Array, "batch slots width"], Int32[Array, " batch"]]
@@ -153,15 +152,13 @@ def _loops() -> dict[str, Callable[[Array, int], _Run]]:
 def _measure(loop: Callable[[Array, int], _Run], batch: int, longer: int) -> tuple[float, int]:
     """Seconds and bytes."""
     prompts = jax.random.randint(jax.random.key(2), (batch, _PROMPT * longer), 0, _VOCAB)
-    run, size = loop(prompts, _NEW_TOKENS * longer)
-    return min(timeit.repeat(lambda: jax.block_until_ready(run()), number=1, repeat=5)), size
+    call, size = loop(prompts, _NEW_TOKENS * longer)
+    return best(call), size
 
 
-def main() -> None:
+def run(options: argparse.Namespace) -> None:
     """Runs each loop at its usual size, at ten times the batch, and at ten times the length."""
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
-    parser.add_argument("--write", type=Path, help="a Markdown page to put the table in")
-    options, rows = parser.parse_args(), []
+    rows = []
     for name, loop in _loops().items():
         usual = _measure(loop, _BATCH, 1)
         larger = _measure(loop, 10 * _BATCH, 1), _measure(loop, _BATCH, 10)
@@ -172,9 +169,4 @@ def main() -> None:
         f"vocabulary of {_VOCAB:,}. {report.hardware()}."
     )
     header = ["Loop", "Usual", "10x the batch", "10x both lengths"]
-    name = f"scaling on {jax.default_backend()}"
-    report.publish(report.table(caption, header, rows), name, options.write)
-
-
-if __name__ == "__main__":
-    main()
+    print(report.table(caption, header, rows))

@@ -1,9 +1,8 @@
-"""`linear_logprobs` and its gradients beside the plain formula: `python -m benchmarks.scoring`."""
+"""`linear_logprobs` and its gradients beside the plain formula: `python -m benchmarks scoring`."""
 
 import argparse
-import timeit
 from collections.abc import Callable
-from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 import jaxdecode as jd
 from benchmarks import report
+from benchmarks.timing import best
 
 WIDTH, VOCAB = 2048, 151_936
 
@@ -25,14 +25,20 @@ def plain(
     return jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[:, None], axis=1)[:, 0]
 
 
-def main() -> None:
+def add_arguments(add: Any) -> None:
+    """Its own flags."""
+    add("--tokens", type=int, default=8192)
+    add(
+        "--runs",
+        type=int,
+        default=0 if jax.default_backend() == "cpu" else 5,
+        help="0 times nothing",
+    )
+
+
+def run(options: argparse.Namespace) -> None:
     """Reads the scratch memory from the compiler, and times a few runs."""
     on_cpu = jax.default_backend() == "cpu"
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.scoring", description=__doc__)
-    parser.add_argument("--tokens", type=int, default=8192)
-    parser.add_argument("--runs", type=int, default=0 if on_cpu else 5, help="0 times nothing")
-    parser.add_argument("--write", type=Path, help="a Markdown page to put the table in")
-    options = parser.parse_args()
     dtype, keys = (
         jnp.dtype("float32" if on_cpu else "bfloat16"),
         jax.random.split(jax.random.key(0), 3),
@@ -48,10 +54,7 @@ def main() -> None:
         compiled = jax.jit(loss).lower(*given).compile()
         sizes = compiled.memory_analysis()
         assert sizes is not None
-        seconds = timeit.repeat(
-            lambda: jax.block_until_ready(compiled(*given)), number=1, repeat=options.runs
-        )
-        time = f"{min(seconds) * 1e3:,.1f}" if seconds else "-"
+        time = f"{best(lambda: compiled(*given), options.runs) * 1e3:,.1f}" if options.runs else "-"
         return [f"{sizes.temp_size_in_bytes / 1e6:,.0f}", time]
 
     rows = [
@@ -63,8 +66,4 @@ def main() -> None:
         f"a vocabulary of {VOCAB:,}. {report.hardware()}."
     )
     table = report.table(caption, ["", "Scratch, MB", "Time, ms"], rows)
-    report.publish(table, f"scoring on {jax.default_backend()}", options.write)
-
-
-if __name__ == "__main__":
-    main()
+    print(table)

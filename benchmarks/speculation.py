@@ -1,4 +1,4 @@
-"""Times speculation beside plain decoding on real models: `python -m benchmarks.speculation`.
+"""Times speculation beside plain decoding on real models: `python -m benchmarks speculation`.
 
 `jaxdecode train-eagle` and `train-medusa` make the files for `--eagle` and `--medusa`.
 """
@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import json
 import re
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,9 +19,9 @@ import safetensors
 
 import jaxdecode as jd
 from benchmarks import prompts, random_drafters, report
-from jaxdecode.loops.auto_drafts import take_steps
-from jaxdecode.loops.repeat import until_done
-from jaxdecode.loops.speculative_generate import as_models
+from benchmarks.timing import timed
+from jaxdecode.loops.generate import choose_method
+from jaxdecode.loops.method import take_steps
 
 _SMALL, _LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _SIZES = {"hidden_size": 576, "intermediate_size": 1536}  # Those of the small model.
@@ -47,35 +46,25 @@ class _Run(NamedTuple):
 _Timing = Callable[[list[_Case | None], dict[str, Any]], list[_Run]]
 
 
-def _seconds_of(call: Callable[..., Any], *given: Any) -> tuple[Any, float]:
-    started = time.perf_counter()
-    return jax.block_until_ready(call(*given)), time.perf_counter() - started
-
-
 def _whole_runs(cases: list[_Case | None], given: dict[str, Any], repeat: int) -> list[_Run]:
     """The fastest of a few whole generations, taken in turn so that they share any drift."""
 
-    def timed(case: _Case | None, budget: int) -> _Run:
+    def once(case: _Case | None, budget: int) -> _Run:
         loop: Any = jd.generate
         if case is not None:
             loop = functools.partial(
                 jd.speculative_generate, drafter=case.drafter, drafts=case.drafts
             )
-        output, seconds = _seconds_of(lambda: loop(**given, budget=budget))
+        output, seconds = timed(lambda: loop(**given, budget=budget))
         return _Run(np.asarray(output.tokens), int(output.target_calls.sum()), seconds)
 
     for case in cases:  # Compiles, and lets "auto" measure its costs.
-        timed(case, budget=1)
+        once(case, budget=1)
     # The same is taken off every loop, so a drafter's own reading of the prompt counts against it.
-    prompt = min(timed(None, budget=1).seconds for _ in range(2))
-    rounds = [[timed(case, given["max_new_tokens"]) for case in cases] for _ in range(repeat)]
+    prompt = min(once(None, budget=1).seconds for _ in range(2))
+    rounds = [[once(case, given["max_new_tokens"]) for case in cases] for _ in range(repeat)]
     fastest = (min(each, key=lambda run: run.seconds) for each in zip(*rounds, strict=True))
     return [run._replace(seconds=run.seconds - prompt) for run in fastest]
-
-
-@functools.partial(jax.jit, donate_argnames="state")
-def _plain_steps(model: Any, state: Any, steps: jax.Array) -> Any:
-    return until_done(lambda state: jd.generate_step(model, state)[0], state, steps)
 
 
 _read_prompts = jax.jit(jd.ModelDrafter.init, static_argnames="max_new_tokens")
@@ -92,19 +81,19 @@ def _steps_in_turn(cases: list[_Case | None], given: dict[str, Any]) -> list[_Ru
     for case in cases:
         state: Any
         if case is None:
-            state, step, spent = jd.generate_init(**given)[0], (_plain_steps, model), 0.0
+            state, spent = jd.generate_init(**given)[0], 0.0
         else:
             state, _ = jd.speculative_init(drafter=case.drafter, drafts=case.drafts, **given)
-            step = take_steps, *as_models(model, case.drafter)  # type: ignore[assignment]
             read = _read_prompts, case.drafter, given["prompts"], given["max_new_tokens"]
-            spent = min(_seconds_of(*read)[1] for _ in range(3))
-        _seconds_of(*step, jax.tree.map(jnp.copy, state), jnp.int32(1))  # Compiles.
+            spent = min(timed(*read)[1] for _ in range(3))
+        step = take_steps, choose_method(model, case and case.drafter)
+        timed(*step, jax.tree.map(jnp.copy, state), jnp.int32(1))  # Compiles.
         states.append(jax.tree.map(jnp.copy, state))  # It may hold the caller's own arrays.
         steps.append(step)
         seconds.append(spent)
     while running := [i for i, state in enumerate(states) if not state.done.all()]:
         i = min(running, key=lambda i: int(states[i].output.lengths.sum()))
-        states[i], spent = _seconds_of(*steps[i], states[i], count)
+        states[i], spent = timed(*steps[i], states[i], count)
         seconds[i] += spent
     return [
         _Run(np.asarray(state.output.tokens), int(state.output.target_calls.sum()), spent)
@@ -187,24 +176,20 @@ def _large_target(options: argparse.Namespace) -> Iterator[list[str]]:
         yield from _compare(model, cases, texts, batch, options.new_tokens, _steps_in_turn)
 
 
-def main() -> None:
-    """Prints each row as it is measured, and then the table."""
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.speculation", description=__doc__)
-    add = parser.add_argument
+def add_arguments(add: Any) -> None:
+    """Its own flags."""
     add("--eagle", type=Path, help="a layer for SmolLM2-135M-Instruct")
     add("--medusa", type=Path, help="heads for it")
     add("--only", default="", help="a pattern that names must match")
     add("--prompts", type=int, default=8, help="chat prompts at batch 1 (default: %(default)s)")
     add("--new-tokens", type=int, default=96, help="for each prompt (default: %(default)s)")
     add("--repeat", type=int, default=2, help="runs of the 135M model (default: %(default)s)")
-    add("--write", type=Path, help="a Markdown page to put the table in")
-    options = parser.parse_args()
+
+
+def run(options: argparse.Namespace) -> None:
+    """Prints each row as it is measured, and then the table."""
     rows = [*_small_target(options), *_large_target(options)]
     caption = f"SmolLM2-135M-Instruct unless stated, float32, greedy. {report.hardware()}."
     header = ["Drafter", "Batch", "Tokens per pass", "Speed-up", "Same answer"]
     table = report.table(caption, header, rows)
-    report.publish(table, f"speculation on {jax.default_backend()}", options.write)
-
-
-if __name__ == "__main__":
-    main()
+    print(table)

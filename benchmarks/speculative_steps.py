@@ -1,4 +1,4 @@
-"""Times whole speculative steps against a plain pass: `python -m benchmarks.speculative_steps`.
+"""Times whole speculative steps against a plain pass: `python -m benchmarks speculative_steps`.
 
 It is for a GPU. The models are random Llamas in bfloat16, and so are the drafters, which are
 therefore never right.
@@ -6,9 +6,8 @@ therefore never right.
 
 import argparse
 import functools
+import re
 from collections.abc import Callable
-from concurrent.futures import wait
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -25,8 +24,8 @@ from benchmarks.whole_loop import (
     prompts_of,
     random_llama,
     sampling,
-    worker,
 )
+from benchmarks.workers import one_at_a_time
 
 _DRAFT_VOCAB = 32_000
 _8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
@@ -47,6 +46,10 @@ class _Case(NamedTuple):
     name: str
     drafter: Callable[[Any, Any], Any] | None
     batch: int = 1
+
+    @property
+    def label(self) -> str:
+        return f"{self.model}, batch {self.batch}: {self.name}"
 
 
 _PLAIN = "A plain pass"
@@ -94,26 +97,19 @@ def _seconds(index: int) -> float:
     return per_pass(run) * (MANY - FEW) / passes
 
 
-def main() -> None:
+def add_arguments(add: Any) -> None:
+    """Its own flags."""
+    add("--only", default="", help="a pattern that names must match, a plain pass's too")
+
+
+def run(options: argparse.Namespace) -> None:
     """Compiles the cases side by side, and then times each."""
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.speculative_steps", description=__doc__
-    )
-    parser.add_argument("--write", type=Path, help="a Markdown page to put the table in")
-    options = parser.parse_args()
-    workers = [worker() for _ in _CASES]
-    wait([each.submit(_compile, index) for index, each in enumerate(workers)])
+    chosen = [i for i, case in enumerate(_CASES) if re.search(options.only, case.label)]
     rows, plain = [], 1.0
-    for index, case in enumerate(_CASES):
-        with workers[index]:
-            seconds = workers[index].submit(_seconds, index).result()
+    for index, seconds in zip(chosen, one_at_a_time(chosen, _compile, _seconds), strict=True):
+        case = _CASES[index]
         plain = seconds if case.drafter is None else plain
-        label = f"{case.model}, batch {case.batch}: {case.name}"
-        rows.append([label, f"{seconds * 1e6:,.0f}", f"{seconds / plain:.2f}x"])
+        rows.append([case.label, f"{seconds * 1e6:,.0f}", f"{seconds / plain:.2f}x"])
         print(*rows[-1], sep=" | ", flush=True)
     table = report.table(f"{report.hardware()}.", ["Step", "µs", "Of a plain pass"], rows)
-    report.publish(table, "speculative steps on gpu", options.write)
-
-
-if __name__ == "__main__":
-    main()
+    print(table)

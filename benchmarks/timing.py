@@ -1,7 +1,6 @@
-"""The wall time of one call inside a jitted loop, where each call waits for the last."""
+"""The one clock of the benchmarks."""
 
 import time
-import timeit
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,8 +14,24 @@ COPIES = 4
 SWEEPS, RUNS = 3, 5
 
 
+def timed(call: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    """A call's result, and the wall time until all of it is ready."""
+    started = time.perf_counter()
+    return jax.block_until_ready(call(*arguments)), time.perf_counter() - started
+
+
+def best(call: Callable[[], Any], repeat: int = RUNS) -> float:
+    """The seconds of the quickest of a few calls."""
+    return min(timed(call)[1] for _ in range(repeat))
+
+
 class Timer(NamedTuple):
-    """A compiled loop, the seconds from tracing it to its first result, and its temporary bytes."""
+    """A step in a jitted loop, where each call waits for the last.
+
+    Attributes:
+      compile_seconds: from tracing the loop to its first result.
+      scratch: its temporary bytes.
+    """
 
     loop: Any
     calls: int
@@ -41,17 +56,11 @@ class Timer(NamedTuple):
 
             return lax.fori_loop(0, turns, turn, jnp.arange(2, dtype=jnp.uint32))
 
-        started = time.perf_counter()
-        compiled: Any = jax.jit(loop).lower(inputs, params).compile()
-        compiled(inputs, params).block_until_ready()
-        seconds = time.perf_counter() - started
-        return cls(
-            compiled, turns * len(inputs), seconds, compiled.memory_analysis().temp_size_in_bytes
-        )
+        compiled, compiling = timed(lambda: jax.jit(loop).lower(inputs, params).compile())
+        seconds = compiling + timed(compiled, inputs, params)[1]
+        scratch = compiled.memory_analysis().temp_size_in_bytes
+        return cls(compiled, turns * len(inputs), seconds, scratch)
 
     def microseconds(self, inputs: list[Any], params: Any) -> float:
         """The best of a few runs."""
-        runs = timeit.repeat(
-            lambda: self.loop(inputs, params).block_until_ready(), number=1, repeat=RUNS
-        )
-        return min(runs) / self.calls * 1e6
+        return best(lambda: self.loop(inputs, params)) / self.calls * 1e6

@@ -1,4 +1,4 @@
-"""Times passes, prompts, streams and slots on a GPU: `python -m benchmarks.whole_loop`.
+"""Times passes, prompts, streams and slots on a GPU: `python -m benchmarks whole_loop`.
 
 The model is a random Llama of 1.2 billion parameters in bfloat16. `--transformers` needs `torch`
 and `transformers`.
@@ -6,17 +6,9 @@ and `transformers`.
 
 import argparse
 import functools
-import multiprocessing
-import os
 import re
-import time
-import timeit
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, wait
-from pathlib import Path
 from typing import Any, NamedTuple
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +16,8 @@ import numpy as np
 
 import jaxdecode as jd
 from benchmarks import report
+from benchmarks.timing import best, timed
+from benchmarks.workers import one_at_a_time
 
 CONFIG: Any = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192}
 CONFIG |= {"num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -42,11 +36,6 @@ class Case(NamedTuple):
     remark: str = ""
 
 
-def best(run: Callable[[], Any], repeat: int = 5) -> float:
-    """The shortest of a few runs."""
-    return min(timeit.repeat(lambda: jax.block_until_ready(run()), number=1, repeat=repeat))
-
-
 def prompts_of(batch: int, length: int = PROMPT) -> np.ndarray:
     """Random tokens."""
     return np.random.default_rng(0).integers(10**4, size=(batch, length), dtype=np.int32)
@@ -56,11 +45,6 @@ def random_llama(sizes: dict[str, Any] = CONFIG) -> Any:
     """In bfloat16."""
     config = sizes | {"model_type": "llama"}
     return jd.models.random_model(jax.random.key(0), config, dtype=jnp.bfloat16)
-
-
-def worker() -> ProcessPoolExecutor:
-    """A process for one case. XLA can crash if one thread runs cuDNN while another compiles."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def per_pass(run: Callable[[int], Any]) -> float:
@@ -120,8 +104,8 @@ def _stream(model: Any) -> Case:
     def seconds() -> float:
         infos = jd.stream(jax.random.key(0), model, prompts_of(1), sampling(), max_new_tokens=256)
         next(infos)
-        started = time.perf_counter()
-        return 1 / sum(info.tokens.size for info in infos) * (time.perf_counter() - started)
+        tokens, spent = timed(lambda: sum(info.tokens.size for info in infos))
+        return spent / tokens
 
     seconds()
     return Case(lambda: min(seconds() for _ in range(5)))
@@ -175,58 +159,47 @@ _PEERS = {"Transformers: a pass, batch 1": 1, "Transformers: a pass, batch 64": 
 
 
 @functools.cache
-def _prepared(name: str) -> tuple[Case, float]:
-    """A case, compiled once in this process, and the seconds that that took."""
+def _prepared(name: str) -> Case:
+    """A case, compiled once in this process."""
     if name in _PEERS:
         from benchmarks import transformers_peer
 
         prompts = prompts_of(_PEERS[name])
         run = transformers_peer.compiled_generate(CONFIG, prompts, TEMPERATURE, TOP_P, MANY)
         tokens = len(prompts) * (PROMPT + (FEW + MANY) / 2)
-        return Case(functools.partial(per_pass, run), tokens, transformers_peer.VERSIONS), 0.0
-    model = jax.block_until_ready(random_llama())
-    started = time.perf_counter()
-    return CASES[name](model), time.perf_counter() - started
+        return Case(functools.partial(per_pass, run), tokens, transformers_peer.VERSIONS)
+    return CASES[name](random_llama())
 
 
-def _compile(name: str) -> float:
-    return _prepared(name)[1]
+def _compile(name: str) -> None:
+    _prepared(name)
 
 
 def _measure(name: str) -> tuple[float, float | None, str]:
-    case, _ = _prepared(name)
+    case = _prepared(name)
     return case.seconds(), case.cached_tokens, case.remark
 
 
-def main() -> None:
-    """Compiles one case alone, to time that, and the rest side by side. Then it times each."""
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.whole_loop", description=__doc__)
-    add = parser.add_argument
+def add_arguments(add: Any) -> None:
+    """Its own flags."""
     add("--only", default="", help="a pattern that names must match")
     add("--bandwidth", type=float, default=4.8, help="the GPU's, in TB/s (default: an H200's)")
     add("--transformers", action="store_true", help="time its passes too")
-    add("--write", type=Path, help="a Markdown page to put the table in")
-    options = parser.parse_args()
+
+
+def run(options: argparse.Namespace) -> None:
+    """Compiles the cases side by side, and then times each."""
     names = [name for name in CASES if re.search(options.only, name)]
     names += _PEERS if options.transformers else []
-    workers = {name: worker() for name in names}
-    compiling = workers[names[0]].submit(_compile, names[0]).result()
-    caption = f"{report.hardware()}. Compiling the first row took {compiling:.0f} s."
-    print(caption, flush=True)
-    wait([each.submit(_compile, name) for name, each in workers.items()])
+    caption = f"{report.hardware()}."
     weights = jax.tree.leaves(jax.eval_shape(random_llama))
     weight_bytes, rows = sum(leaf.size * leaf.dtype.itemsize for leaf in weights), []
-    for name, each in workers.items():
-        with each:
-            seconds, cached_tokens, remark = each.submit(_measure, name).result()
+    results = one_at_a_time(names, _compile, _measure)
+    for name, (seconds, cached_tokens, remark) in zip(names, results, strict=True):
         remarks = [remark] if remark else []
         if cached_tokens is not None:
             share = (weight_bytes + cached_tokens * _CACHED_BYTES) / seconds / options.bandwidth
             remarks.insert(0, f"{share / 1e12:.0%} of the bandwidth")
         rows.append([name, f"{seconds * 1e6:,.0f}", ". ".join(remarks)])
         print(*rows[-1], sep=" | ", flush=True)
-    report.publish(report.table(caption, ["What", "µs", ""], rows), "loops on gpu", options.write)
-
-
-if __name__ == "__main__":
-    main()
+    print(report.table(caption, ["What", "µs", ""], rows))

@@ -3,9 +3,9 @@
 import importlib.util
 import multiprocessing
 import sys
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, wait
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,20 @@ class Result(NamedTuple):
 
 
 _timers: dict[Cell, Callable[[], Result]] = {}
+
+
+def one_at_a_time(
+    cases: Sequence[Any], prepare: Callable[[Any], Any], measure: Callable[[Any], Any]
+) -> Iterator[Any]:
+    """Prepares all cases side by side, and then yields what is measured for each.
+
+    Each has a process of its own: XLA can crash if one thread runs cuDNN while another compiles.
+    """
+    pools = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in cases]
+    wait([pool.submit(prepare, case) for pool, case in zip(pools, cases, strict=True)])
+    for pool, case in zip(pools, cases, strict=True):
+        with pool:
+            yield pool.submit(measure, case).result()
 
 
 def measure(cells: list[Cell], rows: np.ndarray, jobs: int) -> dict[Cell, Result]:

@@ -1,21 +1,21 @@
-"""What `drafts="auto"` loses on a GPU with wrong drafts: `python -m benchmarks.wrong_drafters`.
+"""What `drafts="auto"` loses on a GPU with wrong drafts: `python -m benchmarks wrong_drafters`.
 
-The target is the random Llama of `benchmarks.whole_loop`, and the drafters are random too.
+The target is the random Llama of `whole_loop`, and the drafters are random too.
 """
 
 import argparse
 import functools
 from collections.abc import Callable
-from concurrent.futures import wait
-from pathlib import Path
 from typing import Any
 
 import jax
 
 import jaxdecode as jd
 from benchmarks import random_drafters, report
-from benchmarks.whole_loop import CONFIG, best, prompts_of, random_llama, worker
-from jaxdecode.loops import auto_drafts
+from benchmarks.timing import best
+from benchmarks.whole_loop import CONFIG, prompts_of, random_llama
+from benchmarks.workers import one_at_a_time
+from jaxdecode.loops import costs
 
 _NEW_TOKENS, _DRAFT_VOCAB, _BATCHES = 256, 32_000, (1, 8)
 _SMALL = CONFIG | {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4}
@@ -41,38 +41,26 @@ def _loop(name: str | None, batch: int) -> Callable[[], Any]:
     return functools.partial(jd.speculative_generate, drafter=drafter, drafts="auto", **given)
 
 
-def _compile(name: str | None, batch: int) -> None:
-    jax.block_until_ready(_loop(name, batch)())
-    auto_drafts._measured.clear()  # Those costs were measured while other processes used the GPU.
+def _compile(case: tuple[str | None, int]) -> None:
+    jax.block_until_ready(_loop(*case)())
+    costs._measured.clear()  # Those costs were measured while other processes used the GPU.
 
 
-def _measure(name: str | None, batch: int) -> tuple[float, float]:
+def _measure(case: tuple[str | None, int]) -> tuple[float, float]:
     """The seconds of a generation, and its tokens for each pass."""
-    passes = float(_loop(name, batch)().target_calls.mean())
-    return best(_loop(name, batch)), (_NEW_TOKENS - 1) / passes
+    passes = float(_loop(*case)().target_calls.mean())
+    return best(_loop(*case)), (_NEW_TOKENS - 1) / passes
 
 
-def main() -> None:
+def run(options: argparse.Namespace) -> None:
     """Compiles the cases side by side, and then times each."""
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.wrong_drafters", description=__doc__
-    )
-    parser.add_argument("--write", type=Path, help="a Markdown page to put the table in")
-    options = parser.parse_args()
-    workers = {(name, batch): worker() for batch in _BATCHES for name in (None, *_DRAFTERS)}
-    wait([each.submit(_compile, *case) for case, each in workers.items()])
-    rows, plain = [], 1.0
-    for (name, batch), each in workers.items():
-        with each:
-            seconds, tokens = each.submit(_measure, name, batch).result()
+    cases = [(name, batch) for batch in _BATCHES for name in (None, *_DRAFTERS)]
+    rows, plain, results = [], 1.0, one_at_a_time(cases, _compile, _measure)
+    for (name, batch), (seconds, tokens) in zip(cases, results, strict=True):
         plain = seconds if name is None else plain
         figures = [f"{seconds * 1e3:.1f}", f"{tokens:.2f}", f"{plain / seconds:.2f}x"]
         rows.append([name or "None", str(batch), *figures])
         print(*rows[-1], sep=" | ", flush=True)
     header = ["Drafter", "Batch", "ms", "Tokens per pass", "Speed-up"]
     table = report.table(f"{_NEW_TOKENS} tokens. {report.hardware()}.", header, rows)
-    report.publish(table, "wrong drafters on gpu", options.write)
-
-
-if __name__ == "__main__":
-    main()
+    print(table)
