@@ -1,6 +1,7 @@
 """An architecture's arrays under short names, such as `blocks[0].mlp.down`."""
 
 import collections
+import copyreg
 import functools
 from typing import Any
 
@@ -25,17 +26,17 @@ def by_name(part: Any) -> Any:
             fields |= zip([key.name, f"{key.name}_bias"], jax.tree.leaves(child), strict=False)
         elif child is not None:
             fields[key.name] = by_name(child)
-    return _named(tuple(fields), tuple(fields.values()))
+    return _tuple_type(tuple(fields))(*fields.values())
 
 
-def _named(names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
-    return _tuple_type(names)(*values)
+class _ByFields(type):
+    """pickle cannot import a type that is made on demand, so it stores the fields' names."""
 
 
 @functools.cache
 def _tuple_type(names: tuple[str, ...]) -> Any:
-    def reduce(self: tuple[Any, ...]) -> Any:  # pickle could not import a type that is made here.
-        return _named, (names, tuple(self))
-
     fields = collections.namedtuple("Weights", names)  # type: ignore[misc]
-    return type("Weights", (fields,), {"__slots__": (), "__reduce__": reduce})
+    return _ByFields("Weights", (fields,), {"__slots__": ()})
+
+
+copyreg.pickle(_ByFields, lambda kind: (_tuple_type, (kind._fields,)))  # type: ignore[attr-defined]

@@ -1,5 +1,7 @@
 """A bundled model's weights, by name, in the tools that users train with."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,6 +49,12 @@ def test_a_weight_that_is_set_by_name_is_the_one_that_runs():
     model = model_of(0)
     model.weights.norm[...] = jnp.zeros(32)
     np.testing.assert_allclose(loss(model), 2 * np.log(50), rtol=1e-5)
+
+
+def test_a_model_can_be_pickled():
+    model = model_of(0)
+    copy = pickle.loads(pickle.dumps(model))
+    assert jax.tree.structure(copy) == jax.tree.structure(model) and loss(copy) == loss(model)
 
 
 def test_orbax_saves_and_restores_them_by_name(tmp_path):
