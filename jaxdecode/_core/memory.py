@@ -21,6 +21,12 @@ def compile_if_it_fits(jitted: Any, *args: Any, **keywords: Any) -> Any:
     return compiled
 
 
+def free_memory() -> float:
+    """The bytes that a cache may take. A CPU shares its memory with everything else."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else _memory() / 6
+
+
 def _memory() -> float:
     """The device's, in bytes."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):

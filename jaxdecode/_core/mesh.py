@@ -12,7 +12,9 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -79,7 +81,7 @@ def placement() -> Placement | None:
 
 
 def program(
-    *static: str, donate: str | None = None
+    *static: str, donate: str | tuple[str, ...] = ()
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """`jitted`, for a function that runs on whatever mesh its arguments are on."""
 
@@ -108,19 +110,19 @@ def by_rows_and_heads(
 ) -> Callable[..., Result]:
     """Runs `function(operands, per_head)` on each device's own rows and heads.
 
-    Each array of `operands` is a scalar or leads with rows. One of four or more axes has heads as
-    its third, as queries and the cache do. Each array of `per_head` leads with heads.
+    Each array of `operands` leads with rows, unless it is stated to be shared. One of four or more
+    axes has heads as its third, as queries and the cache do. `per_head` leads with heads.
     """
     if (on := placement()) is None:
         return function
     data, model = on.data(batch), on.model(heads)
 
     def specs(tree: Any) -> Any:
-        def spec(leaf: Any) -> P:
-            rank = jnp.ndim(leaf)
-            return P(data, None, model) if rank >= 4 else P(data) if rank else P()
+        def spec(axes: Axes, leaf: Any) -> P:
+            rank, rows = jnp.ndim(leaf), None if axes.rows is None else data
+            return P(rows, None, model) if rank >= 4 else P(rows) if rank else P()
 
-        return jax.tree.map(spec, tree)
+        return map_with_axes(spec, tree)
 
     def call(operands: Any, per_head: Any = None) -> Result:
         given = {"in_specs": (specs(operands), P(model)), "out_specs": specs(result_like)}
@@ -133,6 +135,12 @@ def spans_processes(tree: Any) -> bool:
     """Whether other processes hold parts of these arrays, and so must make the very same calls."""
     arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
     return any(not isinstance(x, jax.core.Tracer) and not x.is_fully_addressable for x in arrays)
+
+
+def agreed(tree: Any, value: Any) -> Any:
+    """Processes that share these arrays must make the same calls, so one's measurement decides."""
+    value = np.asarray(value, np.float32)
+    return multihost_utils.broadcast_one_to_all(value) if spans_processes(tree) else value
 
 
 def mesh_of(tree: Any) -> AbstractMesh | None:
@@ -179,7 +187,7 @@ def _run_on(mesh: AbstractMesh, function: Callable[..., Any], args: Any, keyword
 
 def _splits(on: Placement, axes: Axes, shape: tuple[int, ...]) -> list[str | None]:
     """The mesh axis that splits each axis of an array that a call returns."""
-    if len(shape) < 2 or not axes.is_large or axes.rows is None:
+    if len(shape) < 2 or not axes.is_large:
         return []
     names = [on.data(size) if axis == axes.rows else None for axis, size in enumerate(shape)]
     if axes.model is not None:

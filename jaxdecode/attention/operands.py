@@ -6,9 +6,23 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
+from jaxdecode._core.axes import SHARED, Axes
 from jaxdecode._core.pytrees import pytree, static
 
 Heads: TypeAlias = Float[Array, "batch new heads size"]
+
+
+@pytree
+class PageTable:
+    """Where each row's entries lie in a pool that all rows share, a page at a time.
+
+    Attributes:
+      pages: each row's pages in order, padded with -1.
+      size: the entries in a page.
+    """
+
+    pages: Int32[Array, "rows most_pages"]
+    size: int = static()
 
 
 class Segment(NamedTuple):
@@ -19,12 +33,23 @@ class Segment(NamedTuple):
       values: the same.
       lengths: how many entries each row has filled.
       starts: the position of each row's first entry.
+      table: with this, `keys` and `values` have just one row, which is the pool of pages.
     """
 
     keys: Float[Array, "rows layers groups entries size"]
     values: Float[Array, "rows layers groups entries value_size"]
     lengths: Int32[Array, " rows"]
     starts: Int32[Array, " rows"]
+    table: PageTable | None = None
+
+    def _stated_axes(self) -> dict[str, Axes]:
+        return {} if self.table is None else {"keys": SHARED, "values": SHARED}
+
+    @property
+    def room(self) -> int:
+        """The most entries that a row can have."""
+        table = self.table
+        return self.keys.shape[3] if table is None else table.pages.shape[1] * table.size
 
 
 class Past(NamedTuple):
@@ -37,7 +62,7 @@ class Past(NamedTuple):
       positions: each new token's position in its sequence.
       mask: which new tokens each new token sees. `None` means itself and those before it.
       own: what each row has read.
-      shared: what all rows of a request read before that: its prompt.
+      shared: what all rows of a request read before that, such as its prompt.
     """
 
     positions: Int32[Array, "rows new"]

@@ -194,16 +194,20 @@ def _in_parts(
     queries = Queries.of(query, past.positions, rows=rows, groups=groups)
 
     def over(segment: Segment, queries: Queries, new_tokens: Any = None) -> Partial:
+        # Packed prompts attend to this layer's new keys as to a cache of one layer.
+        index = layer if segment.keys.shape[1] > 1 else jnp.int32(0)
         if kernel is None:
             return xla.over_segment(
-                queries, segment, layer, weighting, differentiable=differentiable
+                queries, segment, index, weighting, differentiable=differentiable
             )
         first_entries = None
         if weighting.window is not None:
             first_entries = queries.positions - segment.starts[:, None] - weighting.window + 1
         outputs, log_sums = kernel.attend(
             queries.vectors,
-            kernel.Cached(segment.keys, segment.values, segment.lengths, layer, first_entries),
+            kernel.Cached(
+                *segment[:3], index, first_entries, segment.table and segment.table.pages
+            ),
             new_tokens,
             scale=weighting.scale,
             softcap=weighting.softcap,

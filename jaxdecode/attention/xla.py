@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
-from jaxdecode.attention.operands import Partial, Queries, Segment, Weighting
+from jaxdecode.attention.operands import PageTable, Partial, Queries, Segment, Weighting
 from jaxdecode.reductions import vary_like
 
 # The score of a key that is not seen. It is finite, so that seeing no key at all gives no NaN.
@@ -59,8 +59,7 @@ def over_segment(
 
     Reverse-mode differentiation needs loops of a fixed length, so `differentiable` skips none.
     """
-    rows, groups, count, _ = queries.vectors.shape
-    entries = segment.keys.shape[3]
+    (rows, groups, count, _), entries = queries.vectors.shape, segment.room
     # A turn of a loop costs a CPU almost nothing, and makes an accelerator wait for the host.
     key_block, query_block = (128, 768) if jax.default_backend() == "cpu" else (1024, 2048)
     key_block = min(key_block, entries)
@@ -73,11 +72,7 @@ def over_segment(
             entry = start + jnp.arange(key_block, dtype=jnp.int32)[None]
             filled = (entry >= block * key_block) & (entry < segment.lengths[:, None])
             keys, values = (
-                lax.dynamic_slice(
-                    cached,
-                    [jnp.int32(index) for index in (0, layer, 0, start, 0)],
-                    (rows, 1, groups, key_block, cached.shape[4]),
-                )[:, 0]
+                _block(cached, segment.table, layer, start, key_block)
                 for cached in (segment.keys, segment.values)
             )
             # A weight of 0 would not cancel a NaN left in an empty entry.
@@ -119,6 +114,25 @@ def over_segment(
         return array.reshape(1, rows, groups, -1, *array.shape[5:])[:, :, :, :count]
 
     return jax.tree.map(joined, results)
+
+
+def _block(
+    cached: Float[Array, "rows layers groups entries size"],
+    table: PageTable | None,
+    layer: Int32[Array, ""] | int,
+    start: Int32[Array, ""],
+    count: int,
+) -> Float[Array, "rows groups count size"]:
+    """So many entries of each row, which with a table are whole pages."""
+    rows, layers, groups, _, size = cached.shape
+    if table is None:
+        corner = [jnp.int32(index) for index in (0, layer, 0, start, 0)]
+        return lax.dynamic_slice(cached, corner, (rows, 1, groups, count, size))[:, 0]
+    pages = lax.dynamic_slice_in_dim(table.pages, start // table.size, count // table.size, axis=1)
+    found = (
+        cached.reshape(layers, groups, -1, table.size, size).at[layer, :, pages].get(mode="clip")
+    )
+    return found.swapaxes(1, 2).reshape(len(pages), groups, count, size)
 
 
 def over_masked(

@@ -56,6 +56,23 @@ class Decoder(Runner):
     mesh_axes: MeshAxes = dataclasses.field(default_factory=MeshAxes)
 
     def prefill(self, request: Prefill) -> Pass:
+        logits, hidden, cache = request.read or self._read_prompts(request)
+        if request.copies is not None:
+            cache = cache.branch(request.copies, request.room)
+        each_row = functools.partial(jnp.repeat, repeats=request.copies or 1, axis=0)
+        return Pass(each_row(logits), jax.tree.map(each_row, hidden), cache)
+
+    def read_pieces(
+        self, tokens: Int32[Array, "rows new"], cache: DecoderCache, ends: Int32[Array, " some"]
+    ) -> Pass:
+        """Reads rows that are padded with -1, and gives what follows the last token of some."""
+        result, counts = self._read(tokens, cache), (tokens >= 0).sum(1, dtype=jnp.int32)
+        last = jnp.maximum(counts[ends] - 1, 0)
+        found = jax.tree.map(lambda x: x[ends, last], (result.output, self._hidden(result)))
+        (output, hidden), layers = lax.optimization_barrier((found, result.layers))
+        return Pass(self.logits(output[:, None])[:, 0], hidden, cache.append(layers, counts))
+
+    def _read_prompts(self, request: Prefill) -> Pass:
         if self.taps and request.resume is not None:  # The cache has no earlier turn's taps.
             request = dataclasses.replace(request, resume=None, width=None)
         tokens, context = self._start(request, f"max_new_tokens={request.room}")
@@ -81,10 +98,7 @@ class Decoder(Runner):
         hidden = self._hidden(result)
         if hidden is not None and not self.taps:
             hidden = at_last(hidden)[:, 0]
-        if request.copies is not None:
-            cache = cache.branch(request.copies, request.room)
-        each_row = functools.partial(jnp.repeat, repeats=request.copies or 1, axis=0)
-        return Pass(each_row(logits), jax.tree.map(each_row, hidden), cache)
+        return Pass(logits, hidden, cache)
 
     def decoder_prompts(self, request: Prefill) -> Int32[Array, "batch length"]:
         return self._encode(request)[0]

@@ -83,7 +83,7 @@ class DecoderCache:
         lengths = jnp.repeat(jnp.zeros_like(self.lengths), copies)
         return dataclasses.replace(
             self,
-            layers={name: each.branch(copies, room) for name, each in self.layers.items()},
+            layers={name: each.branch(len(lengths), room) for name, each in self.layers.items()},
             lengths=lengths,
             most_tokens=self.most_tokens + room,
             prompt_lengths=self.lengths,

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from jaxdecode._core.axes import Axes
 from jaxdecode._core.mesh import by_rows_and_heads
-from jaxdecode._core.pytrees import pytree
+from jaxdecode._core.pytrees import pytree, replace
 from jaxdecode.attention import Heads, Past, Segment
 from jaxdecode.reductions import vary_like
 
@@ -61,8 +61,8 @@ class LayerCache(abc.ABC):
         """Of the new tokens of a tree, those on a path."""
 
     @abc.abstractmethod
-    def branch(self, copies: int, room: int) -> Self:
-        """Lets each row go on as so many rows, with room for so many more tokens."""
+    def branch(self, rows: int, room: int) -> "LayerCache":
+        """Lets the rows go on as so many rows in all, with room for so many more tokens."""
 
     @abc.abstractmethod
     def follow(
@@ -94,16 +94,19 @@ class KeysAndValues(LayerCache):
     def _stated_axes(self) -> dict[str, Axes]:
         return dict.fromkeys(("keys", "values"), Axes(is_large=True, model=2))
 
-    def past(self, places: Places) -> Past:
-        """What new tokens attend to."""
+    def past(self, places: Places, new: "KeysAndValues | None" = None) -> Past:
+        """What new tokens attend to. With pages, that can be the `new` tokens of other rows."""
         positions, mask, lengths, prompt_lengths = places
         assert lengths is not None
         starts, shared = jnp.zeros_like(lengths), None
         if self.prompt is not None and prompt_lengths is not None:
             starts = jnp.repeat(prompt_lengths, len(lengths) // len(prompt_lengths))
-            zeros = jnp.zeros_like(prompt_lengths)
-            shared = Segment(self.prompt.keys, self.prompt.values, prompt_lengths, zeros)
-        return Past(positions, mask, Segment(self.keys, self.values, lengths, starts), shared)
+            shared = self.prompt.segment(prompt_lengths, jnp.zeros_like(prompt_lengths))
+        return Past(positions, mask, self.segment(lengths, starts), shared)
+
+    def segment(self, lengths: Int32[Array, " rows"], starts: Int32[Array, " rows"]) -> Segment:
+        """Each row's first entries, for attention."""
+        return Segment(self.keys, self.values, lengths, starts)
 
     def with_room(self, tokens: int) -> Self:
         extra = -(-tokens // _ALIGNMENT) * _ALIGNMENT - self.keys.shape[3]
@@ -112,8 +115,11 @@ class KeysAndValues(LayerCache):
     def append(self, new: Self, lengths: Array, counts: Array) -> Self:
         offsets = jnp.arange(new.keys.shape[3], dtype=jnp.int32)[None]
         places = jnp.where(offsets < counts[:, None], lengths[:, None], self.keys.shape[3])
+        return self._written(new, places + offsets)
+
+    def _written(self, new: "KeysAndValues", entries: Int32[Array, "rows new"]) -> Self:
         # With an index for every leading axis, XLA scatters in place and transposes nothing.
-        places = jnp.broadcast_to((places + offsets)[:, None, None], new.keys.shape[:4])
+        places = jnp.broadcast_to(entries[:, None, None], new.keys.shape[:4])
 
         def write(old: Array, new: Array, places: Array) -> Array:
             return old.at[places].set(new, mode="drop", unique_indices=True)
@@ -125,9 +131,9 @@ class KeysAndValues(LayerCache):
         nodes = jnp.maximum(path, 0)[:, None, None, :, None]
         return self._map(lambda new: jnp.take_along_axis(new, nodes, axis=3, mode="clip"))
 
-    def branch(self, copies: int, room: int) -> Self:
-        empty = self._map(lambda old: jnp.repeat(old[:, :, :, :0], copies, axis=0))
-        return type(self)(empty.keys, empty.values, prompt=self).with_room(room)
+    def branch(self, rows: int, room: int) -> "KeysAndValues":
+        empty = self._map(lambda old: jnp.repeat(old[:1, :, :, :0], rows, axis=0))
+        return KeysAndValues(empty.keys, empty.values, prompt=self).with_room(room)
 
     def follow(self, parents: Array, agreed: Array, lengths: Array) -> Self:
         own = self.keys, self.values
@@ -137,10 +143,10 @@ class KeysAndValues(LayerCache):
         keys, values = run((own, parents, agreed, lengths), None)
         return type(self)(keys, values, self.prompt)
 
-    def _map(self, function: Callable[..., Array], *others: Self) -> Self:
+    def _map(self, function: Callable[..., Array], *others: "KeysAndValues") -> Self:
         keys = function(self.keys, *(each.keys for each in others))
         values = function(self.values, *(each.values for each in others))
-        return type(self)(keys, values, self.prompt)
+        return replace(self, keys=keys, values=values)
 
 
 def _from_parents(

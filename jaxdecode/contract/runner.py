@@ -26,7 +26,7 @@ class Resume(NamedTuple):
 class Prefill:
     """The prompts to read, and the cache to make of them.
 
-    `width` and `resume` only save work: a runner that ignores them gives the same result.
+    `width`, `resume` and `read` only save work: a runner that ignores them gives the same result.
 
     Attributes:
       prompts: padded on the right with -1.
@@ -37,6 +37,7 @@ class Prefill:
       in_slots: whether requests will be taken out of the batch and put back, as slots do.
       width: no prompt has more tokens to read than this.
       resume: what need not be read again.
+      read: what follows each prompt, if a driver has had a `Decoder` read them already.
     """
 
     prompts: Int32[Array, "batch length"]
@@ -47,6 +48,7 @@ class Prefill:
     in_slots: bool = static(default=False)
     width: int | None = static(default=None)
     resume: Resume | None = None
+    read: "Pass | None" = None
 
     def aligned(self) -> "Prefill":
         """The same, with each prompt's padding behind it, as runners take it."""

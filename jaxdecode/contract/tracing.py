@@ -243,11 +243,11 @@ def _attend(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any],
             "attention needs a query for each of the tokens that `apply` was given, in the axes "
             f"[batch, new]. Got shape {query.shape} for {positions.size} tokens."
         )
+    new = KeysAndValues.of_layer(*(x.reshape(*positions.shape, *x.shape[2:]) for x in (key, value)))
     past = Past(positions, mask=None, own=None, shared=None)
     if isinstance(cache, KeysAndValues):
-        past = cache.past(position.places)
+        past = cache.past(position.places, new)
     output = attend(query, key, value, past, jnp.int32(position.indices.get(name, 0)), weighting)
-    new = KeysAndValues.of_layer(*(x.reshape(*positions.shape, *x.shape[2:]) for x in (key, value)))
     if past.own is None:
         # With the barrier, XLA packs a long prompt's scratch memory on a GPU into half as much.
         new = lax.optimization_barrier(new)

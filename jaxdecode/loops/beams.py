@@ -17,7 +17,7 @@ from jaxdecode.beam.step import BeamInfo, beam_step
 from jaxdecode.contract.guidance import guided, separate
 from jaxdecode.contract.runner import Prefill
 from jaxdecode.loops.method import Method, State
-from jaxdecode.loops.options import Request
+from jaxdecode.loops.options import LoopRequest
 from jaxdecode.processors.history import history_init
 
 
@@ -59,7 +59,7 @@ class BeamSearch(Method):
     """See `jd.beam_search`."""
 
     @program()
-    def init(self, request: Request, prefill: Prefill, bitmask: Any = None) -> tuple[Any, Any]:
+    def init(self, request: LoopRequest, prefill: Prefill, bitmask: Any = None) -> tuple[Any, Any]:
         assert request.num_beams is not None
         prefill, history = replace(prefill.aligned(), reorders=True), None
         beams = beam_init(
@@ -86,7 +86,7 @@ class BeamSearch(Method):
         return after, replace(infos, done=after.done)
 
 
-def _params(request: Request) -> BeamParams:
+def _params(request: LoopRequest) -> BeamParams:
     return replace(request.params, eos=request.eos, budget=request.budget)
 
 

@@ -8,11 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 from jaxtyping import Array, Float, Float32
 
 from jaxdecode._core.arguments import to_device
-from jaxdecode._core.mesh import program, spans_processes
+from jaxdecode._core.mesh import agreed, program
 from jaxdecode._core.pytrees import replace
 from jaxdecode.loops.method import Method, Run, take_steps, unshared
 from jaxdecode.speculative.controller import cost_table
@@ -55,7 +54,7 @@ def time_steps(
     timed(0, steps=0)  # Compiles.
     overhead = min(timed(0, steps=0)[0] for _ in range(_ROUNDS))
     fitting = np.clip(_SECONDS_PER_TIMING / timed(0, steps=1)[0], 1, _MOST_STEPS)
-    steps = int(_agreed(state, fitting))
+    steps = int(agreed(state, fitting))
 
     def per_step(length: int) -> float:
         seconds, taken = timed(length, steps)
@@ -76,7 +75,7 @@ def _measure(method: Method, state: Any, run: Run) -> Float32[np.ndarray, " size
     seconds = time_steps(method, state, [size.depth for size in state._controller.sizes], run)
     costs = np.median(seconds / seconds[:, :1], axis=0)
     margins = _LEAST_EXTRA * np.arange(len(costs))
-    return _agreed(state, np.maximum.accumulate(costs - margins) + margins)
+    return agreed(state, np.maximum.accumulate(costs - margins) + margins)
 
 
 def _measure_on_stand_ins(method: Method, state: Any) -> Float32[np.ndarray, " sizes"]:
@@ -92,12 +91,6 @@ def _measure_on_stand_ins(method: Method, state: Any) -> Float32[np.ndarray, " s
     # Weights of 0 cannot overflow, and settings of 1 are valid.
     with jax.transfer_guard("allow"):
         return _measure(filled(method, 0), filled(state, 1), take_steps)
-
-
-def _agreed(state: Any, value: Any) -> Any:
-    """Processes that share a model must take the same steps, so one clock decides."""
-    value = np.asarray(value, np.float32)
-    return multihost_utils.broadcast_one_to_all(value) if spans_processes(state) else value
 
 
 @program()

@@ -21,7 +21,7 @@ from jaxdecode.loops.beams import BeamSearch, BeamSearchState
 from jaxdecode.loops.costs import time_steps
 from jaxdecode.loops.drafting import Proposal, as_argument, as_target
 from jaxdecode.loops.method import Method, take_steps, unshared
-from jaxdecode.loops.options import Options, Request
+from jaxdecode.loops.options import LoopRequest, Options
 from jaxdecode.loops.output import Generation
 from jaxdecode.loops.sampling import GenerateInfo, GenerateState, Sampling
 from jaxdecode.loops.speculation import Speculation, Speculative, SpeculativeState
@@ -71,7 +71,7 @@ def generate(
       Array([[ 1,  2,  3,  4],
              [ 4,  5, -1, -1]], dtype=int32)
     """
-    request = Request.of(key, model, params, max_new_tokens, options)
+    request = LoopRequest.of(key, model, params, max_new_tokens, options)
     return _whole(choose_method(model), request, prompts)
 
 
@@ -101,7 +101,7 @@ def beam_search(
               [1, 0]]], dtype=int32)
     """
     beams = check_count("num_beams", num_beams, 1)
-    request = Request.of(None, model, params, max_new_tokens, options, num_beams=beams)
+    request = LoopRequest.of(None, model, params, max_new_tokens, options, num_beams=beams)
     return _whole(choose_method(model, has_beams=True), request, prompts)
 
 
@@ -131,7 +131,7 @@ def speculative_generate(
       >>> print(output.tokens, output.target_calls)
       [[0 1 2 0 1 2]] [1]
     """
-    request = Request.of(key, model, params, max_new_tokens, options, drafter)
+    request = LoopRequest.of(key, model, params, max_new_tokens, options, drafter)
     return _whole(_speculative(model, drafter), request, prompts)
 
 
@@ -158,7 +158,7 @@ def generate_init(
       [1]
       [2]
     """
-    request = Request.of(key, model, params, max_new_tokens, options)
+    request = LoopRequest.of(key, model, params, max_new_tokens, options)
     return _init(choose_method(model), request, prompts, bitmask)
 
 
@@ -185,7 +185,7 @@ def beam_search_init(
 ) -> tuple[BeamSearchState, BeamInfo]:
     """Starts what `beam_search` would run, up to the first tokens, which `bitmask` limits."""
     beams = check_count("num_beams", num_beams, 1)
-    request = Request.of(None, model, params, max_new_tokens, options, num_beams=beams)
+    request = LoopRequest.of(None, model, params, max_new_tokens, options, num_beams=beams)
     return _init(choose_method(model, has_beams=True), request, prompts, bitmask)
 
 
@@ -212,7 +212,7 @@ def speculative_init(
 
     The info is as from `speculative_step`, with one column. `bitmask` limits that token.
     """
-    request = Request.of(key, model, params, max_new_tokens, options, drafter)
+    request = LoopRequest.of(key, model, params, max_new_tokens, options, drafter)
     return _init(_speculative(model, drafter), request, prompts, bitmask)
 
 
@@ -260,7 +260,7 @@ def measure_step_costs(
     """
     policy = ThroughputPolicy(np.ones(check_count("max_drafts", max_drafts, 1) + 1))
     options = Options(drafts=policy, inputs=inputs)
-    request = Request.of(any_key(), model, params, 4 * max_drafts + 5, options, drafter)
+    request = LoopRequest.of(any_key(), model, params, 4 * max_drafts + 5, options, drafter)
     state, _ = _init(method := _speculative(model, drafter), request, prompts, bitmask=None)
     # A tree may be less deep than `max_drafts`.
     lengths = np.minimum(np.arange(max_drafts + 1), state._controller.max_drafts).tolist()
@@ -278,12 +278,12 @@ def _checked(state: Any, kind: type) -> Any:
     return state
 
 
-def _init(method: Method, request: Request, prompts: Prompts, bitmask: Any) -> tuple[Any, Any]:
+def _init(method: Method, request: LoopRequest, prompts: Prompts, bitmask: Any) -> tuple[Any, Any]:
     state, info = method.init(request, request.prefill(prompts), as_bitmask(bitmask))
     return method.with_costs(state), info
 
 
-def _whole(method: Method, request: Request, prompts: Prompts) -> Any:
+def _whole(method: Method, request: LoopRequest, prompts: Prompts) -> Any:
     if not is_auto(request.drafts):
         return _generate(method, request, request.prefill(prompts))
     # The loop is a program of its own, so that the one that is timed is the one that runs.
@@ -292,10 +292,10 @@ def _whole(method: Method, request: Request, prompts: Prompts) -> Any:
 
 
 @program()
-def _generate(method: Method, request: Request, prefill: Prefill) -> Any:
+def _generate(method: Method, request: LoopRequest, prefill: Prefill) -> Any:
     return method.run(method.init(request, prefill)[0]).output
 
 
 @program()
-def _start(method: Method, request: Request, prefill: Prefill) -> Any:
+def _start(method: Method, request: LoopRequest, prefill: Prefill) -> Any:
     return unshared(method.init(request, prefill)[0])

@@ -14,7 +14,7 @@ from jaxdecode._core.mesh import program
 from jaxdecode._core.pytrees import pytree
 from jaxdecode.contract.protocols import Cache
 from jaxdecode.contract.runner import Prefill, Runner
-from jaxdecode.loops.options import Request
+from jaxdecode.loops.options import LoopRequest
 from jaxdecode.processors.history import History
 from jaxdecode.reductions import vary_like
 
@@ -27,7 +27,7 @@ class State(abc.ABC):
     """A method under way. The model's cache lacks each row's newest token."""
 
     cache: Cache
-    _request: Request
+    _request: LoopRequest
     _history: History | None
 
     def _stated_axes(self) -> dict[str, Axes]:
@@ -59,7 +59,7 @@ class Method(abc.ABC):
     runner: Runner
 
     @abc.abstractmethod
-    def init(self, request: Request, prefill: Prefill, bitmask: Any = None) -> tuple[Any, Info]:
+    def init(self, request: LoopRequest, prefill: Prefill, bitmask: Any = None) -> tuple[Any, Info]:
         """Reads the prompts, and chooses each row's first token."""
 
     @abc.abstractmethod

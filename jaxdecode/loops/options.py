@@ -83,7 +83,7 @@ class Options(TypedDict, total=False):
 
 
 @pytree
-class Request:
+class LoopRequest:
     """A loop's arguments, checked and cast on the host before `jit` hides them. See `Options`.
 
     In a state, `key` is plain words. JAX's key-reuse checker would lose track of typed keys as the
@@ -122,7 +122,7 @@ class Request:
         options: Options,
         drafter: Drafter | None = None,
         num_beams: int | None = None,
-    ) -> "Request":
+    ) -> "LoopRequest":
         """Refuses an option that is unknown, or that means nothing to the method."""
         given = _given(options, has_drafter=drafter is not None, has_beams=num_beams is not None)
         for name, least in {"top_n": 0, "num_samples": 1, "max_kept": 1}.items():
@@ -168,7 +168,7 @@ class Request:
         return jax.random.wrap_key_data(self.key, impl="threefry2x32")
 
 
-_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Request)}
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(LoopRequest)}
 _NOT_FOR_BEAMS = {
     "num_samples": "It returns several hypotheses as it is. Set top_n=",
     "filtered_logprobs": "Its scores are the model's, with no temperature and no filter",

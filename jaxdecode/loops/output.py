@@ -14,7 +14,7 @@ from jaxdecode._core.indexing import get_in_rows, set_in_rows
 from jaxdecode._core.mesh import program
 from jaxdecode._core.pytrees import pytree
 from jaxdecode._core.stopping import FinishReason, first_reason, is_eos
-from jaxdecode.loops.options import Request
+from jaxdecode.loops.options import LoopRequest
 from jaxdecode.sampling.kept import kept_sets
 from jaxdecode.sampling.ranking import logprobs
 
@@ -72,7 +72,7 @@ class Generation:
         return self.finish_reason.astype(bool)  # `RUNNING` is 0.
 
 
-def start(prompts: Int32[Array, "batch length"], request: Request) -> Generation:
+def start(prompts: Int32[Array, "batch length"], request: LoopRequest) -> Generation:
     """A generation with no tokens yet, and with the fields that the request asks for."""
     assert request.vocab_size is not None
     more: dict[str, tuple[int, ...]] = {"tokens": (), "logprobs": ()}
@@ -92,7 +92,7 @@ def start(prompts: Int32[Array, "batch length"], request: Request) -> Generation
 
 
 def details(
-    request: Request,
+    request: LoopRequest,
     raw: Float[Array, "batch new vocab"],
     processed: Float[Array, "batch new vocab"],
 ) -> dict[str, Array]:
@@ -145,7 +145,7 @@ def append(
     output: Generation,
     tokens: Int32[Array, "batch new"],
     values: dict[str, Array],
-    request: Request,
+    request: LoopRequest,
     ends: Bool[Array, " batch"],
     stops: Bool[Array, " batch"],
 ) -> Generation:

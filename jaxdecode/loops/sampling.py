@@ -16,7 +16,7 @@ from jaxdecode.contract.guidance import guided, separate
 from jaxdecode.contract.runner import Prefill
 from jaxdecode.loops import output as outputs
 from jaxdecode.loops.method import Method, State
-from jaxdecode.loops.options import Request
+from jaxdecode.loops.options import LoopRequest
 from jaxdecode.loops.output import Generation
 from jaxdecode.processors.history import history_init
 from jaxdecode.processors.pipeline import Pipeline, run_pipeline, stop_tokens
@@ -87,7 +87,7 @@ class Sampling(Method):
     """See `jd.generate`."""
 
     @program()
-    def init(self, request: Request, prefill: Prefill, bitmask: Any = None) -> tuple[Any, Any]:
+    def init(self, request: LoopRequest, prefill: Prefill, bitmask: Any = None) -> tuple[Any, Any]:
         return self._init(request, prefill.aligned(), bitmask)[:2]
 
     @program()
@@ -99,7 +99,7 @@ class Sampling(Method):
         return after, after._info(state, count)
 
     def _init(
-        self, request: Request, prefill: Prefill, bitmask: Any
+        self, request: LoopRequest, prefill: Prefill, bitmask: Any
     ) -> tuple[GenerateState, GenerateInfo, Hidden]:
         """`init`, and the hidden states of its pass, for a drafter."""
         logits, hidden, cache = guided(self.runner, request.processors).prefill(prefill)
@@ -124,7 +124,7 @@ class Sampling(Method):
         return *_draw(replace(state, cache=cache), logits, bitmask), hidden
 
 
-def _per_row(request: Request, prefill: Prefill, vocab_size: int) -> Request:
+def _per_row(request: LoopRequest, prefill: Prefill, vocab_size: int) -> LoopRequest:
     """A key, EOS ids and a budget for each row. A prompt's samples share all but the key."""
     batch, samples = len(prefill.prompts), [prefill.copies] if prefill.copies else []
     keys = key_per_row(request.key, batch, *samples).ravel()  # type: ignore[arg-type]

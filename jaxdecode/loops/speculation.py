@@ -24,7 +24,7 @@ from jaxdecode.loops import costs, drafting
 from jaxdecode.loops import output as outputs
 from jaxdecode.loops.drafting import Proposal
 from jaxdecode.loops.method import Run, take_steps, until_done
-from jaxdecode.loops.options import Request
+from jaxdecode.loops.options import LoopRequest
 from jaxdecode.loops.output import Generation
 from jaxdecode.loops.sampling import GenerateInfo, GenerateState, Sampling
 from jaxdecode.loops.verification import Outcome, is_matched, over_chain, over_tree
@@ -145,7 +145,7 @@ class Speculative(Sampling):
         return reveal_constants(self.hidden_drafter)
 
     @program()
-    def init(self, request: Request, prefill: Prefill, bitmask: Any = None) -> tuple[Any, Any]:
+    def init(self, request: LoopRequest, prefill: Prefill, bitmask: Any = None) -> tuple[Any, Any]:
         spec, (request, prefill, controller) = spec_of(self.drafter), self._plan(request, prefill)
         self.runner.check_drop(prefill)
         state, info, hidden = self._init(request, prefill, bitmask)
@@ -238,7 +238,9 @@ class Speculative(Sampling):
         is_timed = state._controller.is_timed
         return costs.with_measured(self, state, run or take_steps) if is_timed else state
 
-    def _plan(self, request: Request, prefill: Prefill) -> tuple[Request, Prefill, Controller]:
+    def _plan(
+        self, request: LoopRequest, prefill: Prefill
+    ) -> tuple[LoopRequest, Prefill, Controller]:
         """Chooses the sizes of pass, cuts the tree down to them, and makes room for drafts."""
         spec, tree, policy = spec_of(self.drafter), request.tree, request.drafts
         runners = [self.runner] if spec.model is None else [self.runner, as_runner(spec.model)]

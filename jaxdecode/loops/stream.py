@@ -25,7 +25,7 @@ from jaxdecode.contract.runner import Prefill
 from jaxdecode.drafters.interface import Drafter
 from jaxdecode.loops.generate import choose_method
 from jaxdecode.loops.method import Method, unshared
-from jaxdecode.loops.options import Options, Request
+from jaxdecode.loops.options import LoopRequest, Options
 from jaxdecode.loops.output import PADDING
 from jaxdecode.processors.pipeline import as_bitmask
 from jaxdecode.sampling.params import SamplingParams
@@ -108,7 +108,7 @@ def stream(
       [[2 3]] [False]
       [[4]] [ True]
     """
-    request = Request.of(key, model, params, max_new_tokens, options, drafter, num_beams)
+    request = LoopRequest.of(key, model, params, max_new_tokens, options, drafter, num_beams)
     if steps is not None and check_count("steps", steps, 1) > 1 and matcher is not None:
         raise ValueError("A matcher masks one step at a time. Leave out steps=.")
     run = _Run(choose_method(model, drafter, has_beams=num_beams is not None), matcher, steps)
@@ -133,7 +133,7 @@ class _Run:
         self._is_adaptive, self._steps = steps is None and matcher is None, steps or 1
         self._most_steps = _MOST_STEPS if self._is_adaptive else self._steps
 
-    def start(self, request: Request, prefill: Prefill) -> StreamInfo:
+    def start(self, request: LoopRequest, prefill: Prefill) -> StreamInfo:
         """Reads the prompts and compiles the rest, here, where the caller's JAX settings hold."""
         method, matcher = self._method, self._matcher
         first = method, request, prefill, as_bitmask(matcher and matcher.bitmask())
@@ -187,7 +187,7 @@ class _Run:
 
 
 @program()
-def _start(method: Method, request: Request, prefill: Prefill, bitmask: Any) -> tuple[Any, ...]:
+def _start(method: Method, request: LoopRequest, prefill: Prefill, bitmask: Any) -> tuple[Any, ...]:
     state, info = method.init(request, prefill, bitmask)
     return unshared(state), state._news(None, steps=1), None if bitmask is None else unshared(info)
 

@@ -1,4 +1,4 @@
-"""Request slots: a batch whose rows come and go, for continuous batching."""
+"""LoopRequest slots: a batch whose rows come and go, for continuous batching."""
 
 from collections.abc import Sequence
 from typing import Any, Unpack
@@ -17,7 +17,7 @@ from jaxdecode.drafters.interface import Drafter
 from jaxdecode.loops.drafting import Proposal
 from jaxdecode.loops.generate import choose_method, drafting_half
 from jaxdecode.loops.method import Method, unshared
-from jaxdecode.loops.options import Options, Request
+from jaxdecode.loops.options import LoopRequest, Options
 from jaxdecode.processors.pipeline import as_bitmask
 from jaxdecode.processors.processor import Processors
 from jaxdecode.sampling.params import SamplingParams
@@ -60,7 +60,7 @@ def slots_init(
       >>> output.tokens
       Array([ 6,  7, -1], dtype=int32)
     """
-    request = Request.of(None, model, params, max_new_tokens, options, drafter, num_beams)
+    request = LoopRequest.of(None, model, params, max_new_tokens, options, drafter, num_beams)
     method = choose_method(model, drafter, has_beams=num_beams is not None)
     count = check_count("num_slots", num_slots, 1)
     length = check_count("max_prompt_length", max_prompt_length, 1)

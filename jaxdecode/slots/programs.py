@@ -18,7 +18,7 @@ from jaxdecode._core.stopping import FinishReason
 from jaxdecode.contract.runner import Prefill, Resume
 from jaxdecode.loops.drafting import Proposal
 from jaxdecode.loops.method import Method, State, unshared
-from jaxdecode.loops.options import Request
+from jaxdecode.loops.options import LoopRequest
 from jaxdecode.loops.output import PADDING
 from jaxdecode.reductions import vary_like
 from jaxdecode.sampling.batch import key_per_row
@@ -43,7 +43,7 @@ class Slots:
     _versions: Int32[Array, " slots"]  # Of the weights that wrote each cache. See `version_of`.
     _state: State
     _prompts: Int32[Array, "slots max_prompt_length"]
-    _defaults: Request
+    _defaults: LoopRequest
 
     @property
     def finished(self) -> Bool[Array, " slots"]:
@@ -63,7 +63,7 @@ class Slots:
 
 
 @program("count", "max_prompt_length")
-def init(method: Method, defaults: Request, count: int, max_prompt_length: int) -> Slots:
+def init(method: Method, defaults: LoopRequest, count: int, max_prompt_length: int) -> Slots:
     """`slots_init`, on checked arguments. Each slot gets the state of an empty prompt."""
     prompts = jnp.full((count, max_prompt_length), -1, jnp.int32)
     request = replace(defaults, key=vary_like(key_per_row(any_key(), 1), (method, defaults)))
@@ -83,7 +83,7 @@ def admit(
     slots: Slots,
     chosen: Int32[Array, "..."],
     *,
-    request: Request,
+    request: LoopRequest,
     prompts: Int32[Array, "some width"],
     bitmask: Any,
     resume: Int32[Array, "..."] | None,
@@ -197,7 +197,9 @@ def propose(method: Method, slots: Slots, order: Int32[Array, " some"] | None) -
     return unshared(method.propose(_in_order(slots, order)))
 
 
-def _prefill(request: Request, prompts: Array, width: int, resume: Resume | None = None) -> Prefill:
+def _prefill(
+    request: LoopRequest, prompts: Array, width: int, resume: Resume | None = None
+) -> Prefill:
     room, inputs, copies = request.max_new_tokens, request.inputs, request.copies
     return Prefill(prompts, room, inputs, copies, in_slots=True, width=width, resume=resume)
 

@@ -13,7 +13,7 @@ from jaxdecode._core.prompts import as_inputs
 from jaxdecode._core.pytrees import replace
 from jaxdecode._core.stopping import as_budget, as_eos
 from jaxdecode.drafters.interface import AnyTree
-from jaxdecode.loops.options import Request, split_params
+from jaxdecode.loops.options import LoopRequest, split_params
 from jaxdecode.processors.processor import in_order
 from jaxdecode.sampling.params import BASIC, SamplingParams
 from jaxdecode.trees.tree import Tree, check_tree, with_batch_axis
@@ -30,7 +30,7 @@ class Settings(NamedTuple):
     inputs: Any
 
     @classmethod
-    def defaults(cls, request: Request) -> "Settings":
+    def defaults(cls, request: LoopRequest) -> "Settings":
         """The slots' own, from the arguments of `slots_init`."""
         if request.bias is not None and jnp.ndim(request.bias) > 1:
             raise ValueError("In slots, bias must be [vocab]. A request's own is a jd.LogitBias.")

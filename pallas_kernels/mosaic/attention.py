@@ -32,13 +32,24 @@ _COLUMN = plgpu.Layout.WGMMA.reduce(1)
 
 
 class Cached(NamedTuple):
-    """A layer of the cache. Under a window, each query sees only the entries from its first on."""
+    """A layer of the cache.
+
+    Attributes:
+      first_entries: under a window, each query sees only the entries from this one on.
+      pages: where each row's blocks of 64 entries lie, if the cache is one row that all share.
+    """
 
     keys: Float[Array, "rows layers groups entries size"]
     values: Float[Array, "rows layers groups entries size"]
     lengths: Int32[Array, " rows"]
     layer: Int32[Array, ""]
     first_entries: Int32[Array, "rows queries"] | None
+    pages: Int32[Array, "rows blocks"] | None = None
+
+    @property
+    def blocks(self) -> int:
+        """The most that a row can have."""
+        return self.keys.shape[3] // _TILE if self.pages is None else self.pages.shape[1]
 
 
 class New(NamedTuple):
@@ -87,8 +98,7 @@ def attend(
     """Each split's attention, and the log of its softmax's sum. `entries` is a multiple of 64."""
     rows, groups, count, size = queries.shape
     tiles, tile = -(-count // _TILE), min(_round_up(count, 8), _TILE)
-    blocks = cached.keys.shape[3] // _TILE
-    splits = max(min(_PROGRAMS // (rows * groups * tiles), blocks // 4, _MOST_SPLITS), 1)
+    splits = max(min(_PROGRAMS // (rows * groups * tiles), cached.blocks // 4, _MOST_SPLITS), 1)
     width = 0 if new is None else _round_up(new.keys.shape[2], 16)
 
     packed, visible, first_blocks = [_pad(queries, 2, tiles * tile)], None, None
@@ -178,7 +188,7 @@ def _program(
         )
 
     # The splits take turns at the blocks, so that they share the work at any length.
-    length, layer = jnp.minimum(cached.lengths[row], cached.keys.shape[3]), cached.layer[0]
+    length, layer = jnp.minimum(cached.lengths[row], cached.blocks * _TILE), cached.layer[0]
     first = split if inputs.first_blocks is None else inputs.first_blocks[row] + split
     remaining = lax.div(length + _TILE - 1, jnp.int32(_TILE)) - first
     steps = lax.div(jnp.maximum(remaining, 0) + splits - 1, jnp.int32(splits))
@@ -186,11 +196,14 @@ def _program(
     def fetch(step: Any, stage: Any) -> None:
         @pl.when(step < steps)
         def _() -> None:
-            block = pl.ds((first + step * splits) * _TILE, _TILE)
+            owner, index = row, first + step * splits
+            if cached.pages is not None:
+                owner, index = jnp.int32(0), cached.pages[row, index]
+            block = pl.ds(index * _TILE, _TILE)
             for source, buffer in ((cached.keys, scratch.keys), (cached.values, scratch.values)):
                 arrived = scratch.block_arrived.at[stage]
                 plgpu.copy_gmem_to_smem(
-                    source.at[row, layer, group, block],  # type: ignore[arg-type]
+                    source.at[owner, layer, group, block],  # type: ignore[arg-type]
                     buffer.at[stage],
                     arrived,
                 )

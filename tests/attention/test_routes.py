@@ -7,7 +7,7 @@ import pytest
 from jax.experimental.custom_partitioning import custom_partitioning
 
 import jaxdecode as jd
-from jaxdecode.attention import Past, Segment, Weighting, attend, attend_to_all, routes
+from jaxdecode.attention import PageTable, Past, Segment, Weighting, attend, attend_to_all, routes
 from tests import toys
 from tests.backends import HAS_KERNELS, ON_HOPPER
 
@@ -33,8 +33,33 @@ def wide(array):
     return np.asarray(array).astype(np.float64)
 
 
+def paged(segment, size):
+    """The same entries, in pages that lie shuffled in one pool."""
+    rows, layers, groups, entries, _ = segment.keys.shape
+    order = np.random.default_rng(0).permutation(rows * entries // size)
+
+    def pool(array):
+        pages = np.moveaxis(array, 0, 2).reshape(layers, groups, len(order), size, -1)
+        return pages[:, :, order].reshape(1, layers, groups, rows * entries, -1)
+
+    table = np.argsort(order).reshape(rows, -1).astype(np.int32)
+    table[np.arange(0, entries, size) >= segment.lengths[:, None]] = -1
+    return Segment(pool(segment.keys), pool(segment.values), *segment[2:4], PageTable(table, size))
+
+
 def make(
-    dtype, lengths, entries, new, *, prompts=None, tree=False, heads=4, groups=2, size=64, **how
+    dtype,
+    lengths,
+    entries,
+    new,
+    *,
+    prompts=None,
+    tree=False,
+    heads=4,
+    groups=2,
+    size=64,
+    page=None,
+    **how,
 ):
     """The operands of `attend`, with NaN in every empty entry, and what it must give."""
     rng, rows = np.random.default_rng(0), len(lengths)
@@ -77,6 +102,8 @@ def make(
             offsets = places - positions[row, i]
             expected[row, i] = oracle(wide(query[row, i]), keys, values, offsets, 0.2, **how)
     operands = [part.reshape(batch, -1, *part.shape[2:]) for part in (query, key, value)]
+    if page:  # Beams page only their prompt.
+        own, shared = (own, paged(shared, page)) if shared else (paged(own, page), None)
     past = Past(positions, mask if tree else None, own, shared)
     window = how.get("window") and np.int32(how["window"])
     weighting = Weighting(0.2, how.get("softcap"), window, how.get("bias"))
@@ -99,6 +126,15 @@ CASES = {
         "window": 20,
     },
     "long": {"lengths": [1100], "entries": 1280, "new": 2, "heads": 3, "groups": 1, "size": 128},
+    "pages": {"lengths": RAGGED, "entries": 320, "new": 1, "page": 64},
+    "pages in a window": {"lengths": RAGGED, "entries": 320, "new": 64, "window": 70, "page": 64},
+    "beams on pages": {
+        "lengths": [5] * 4,
+        "entries": 64,
+        "new": 1,
+        "prompts": [192, 3],
+        "page": 64,
+    },
     "long chain": {"lengths": [100, 7], "entries": 128, "new": 150},
     "wide heads": {"lengths": [70, 7], "entries": 128, "new": 16, "size": 256, "window": 50},
     "wide heads in a tree": {"lengths": [70], "entries": 128, "new": 64, "size": 256, "tree": True},
@@ -133,7 +169,7 @@ def test_the_kernel_and_cudnn(name, dtype):
 
 
 @pytest.mark.skipif(not HAS_KERNELS or ON_HOPPER, reason="needs JAX 0.11.2, and a GPU runs it")
-@pytest.mark.parametrize("name", ["one token", "tree in a window", "beams", "long"])
+@pytest.mark.parametrize("name", ["one token", "tree in a window", "beams", "long", "pages"])
 def test_the_kernel_interpreted(name, capfd):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -145,7 +181,9 @@ def test_the_kernel_interpreted(name, capfd):
 
 
 @pytest.mark.skipif(not HAS_KERNELS, reason="the kernel needs JAX 0.11.2")
-@pytest.mark.parametrize("name", ["chain", "tree", "beams in a window", "long"])
+@pytest.mark.parametrize(
+    "name", ["chain", "tree", "beams in a window", "long", "pages in a window"]
+)
 def test_the_kernel_lowers_for_cuda(name):
     operands, _ = make(jnp.bfloat16, **CASES[name])
     traced = attend.trace(*operands, implementation="mosaic")
