@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
+from jaxdecode.text.preamble import Preamble
+
 # With free whitespace, a small model can spend its whole budget on it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Chat APIs wrap a schema in one of these keys, with only labels beside it.
@@ -24,6 +26,7 @@ class Grammar:
     """
 
     _definition: str = dataclasses.field(repr=False)
+    _preamble: Preamble | None = dataclasses.field(default=None, repr=False)
 
     @classmethod
     def from_json_schema(cls, schema: Mapping[str, Any] | bool) -> "Grammar":

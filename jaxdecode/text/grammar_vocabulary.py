@@ -3,7 +3,10 @@
 import json
 from typing import Any
 
+import numpy as np
+
 from jaxdecode.text.grammar import Grammar, load_llguidance
+from jaxdecode.text.preamble import PreambleMatcher
 from jaxdecode.text.tokenizer import Tokenizer
 
 
@@ -22,6 +25,8 @@ class GrammarVocabulary:
         for token in eos:  # An EOS ends the answer, so it must never be taken as text.
             self.tokens[token] = b""
         self.special_token_ids = [token for token, text in enumerate(self.tokens) if not text]
+        self._is_not_eos = np.arange(-(-len(self.tokens) // 32) * 32) < len(self.tokens)
+        self._is_not_eos[list(eos)] = False
         self._ids = {text: token for token, text in enumerate(self.tokens)}
         llguidance = load_llguidance()
         self._index = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=list(eos))
@@ -43,11 +48,18 @@ class GrammarVocabulary:
 
     def start(self, grammar: Grammar, continues_prompt: bool) -> Any:
         """An llguidance matcher at the start of an answer."""
-        llguidance, token_bytes = load_llguidance(), self._tokenizer._bytes
+        token_bytes = self._tokenizer._bytes
         # SentencePiece starts each text with a space, which decoding drops again.
         first = [next((t for t, text in enumerate(self.tokens) if text.startswith(b" ")), 0)]
         drops_space = token_bytes.of(first, None) != token_bytes.of(first, token_bytes.plain_token)
-        space = '" "' if drops_space and not continues_prompt else ""
+        plain = self._matcher(grammar, '" "' if drops_space and not continues_prompt else "")
+        if grammar._preamble is None:
+            return plain
+        spaced = self._matcher(grammar, r"/\n{1,2}/?")
+        return PreambleMatcher(grammar._preamble, plain, spaced, self._is_not_eos)
+
+    def _matcher(self, grammar: Grammar, space: str) -> Any:
+        llguidance = load_llguidance()
         # Only a vocabulary with a token for each letter can spell whatever a grammar dictates.
         can_spell = all(bytes([letter]) in self._ids for letter in range(32, 127))
         options = json.dumps({"no_forcing": not can_spell})

@@ -78,7 +78,7 @@ class TextStream:
     def _release(self, text: str, is_last: bool) -> str:
         for spaced, waiting in self._before_clean_up.items():
             *matched, rest = (waiting + text).split(spaced)
-            rest, self._before_clean_up[spaced] = _hold_back(rest, () if is_last else (spaced,))
+            rest, self._before_clean_up[spaced] = hold_back(rest, () if is_last else (spaced,))
             text = spaced.strip().join([*matched, rest])
         text = self._before_stop + text
         # The stop string that ends first wins, so that tokenization makes no difference.
@@ -87,11 +87,11 @@ class TextStream:
             self.stopped = True
             text = text[: min(found)[1]]
         else:
-            text, self._before_stop = _hold_back(text, () if is_last else self._stop)
+            text, self._before_stop = hold_back(text, () if is_last else self._stop)
         return text.translate(dict.fromkeys(map(ord, self._marks.values())))
 
 
-def _hold_back(text: str, patterns: Sequence[str]) -> tuple[str, str]:
+def hold_back(text: str, patterns: Sequence[str]) -> tuple[str, str]:
     """Splits off the longest ending that more text could turn into one of the patterns."""
     earliest = max(len(text) - max(map(len, patterns), default=0), 0)
     for start in range(earliest, len(text)):

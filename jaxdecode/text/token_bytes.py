@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 # Byte-level BPE writes each byte as a visible character: itself if it is one, or one from 256 on.
@@ -21,8 +21,8 @@ class TokenBytes:
     fallback it gives them for the whole characters beside that one too.
     """
 
-    def __init__(self, backend: Any, special: bool) -> None:
-        """With `special`, special tokens have text too."""
+    def __init__(self, backend: Any, special: bool | Collection[int]) -> None:
+        """With `special`, all special tokens have text too, or those that it lists."""
         self._backend, self._special = backend, special
         self._has_text: dict[int, bool] = {}
         self._fragments: dict[int, bytes | None] = {}
@@ -31,7 +31,8 @@ class TokenBytes:
         """False for a special token that is left out, and for an id that the tokenizer lacks."""
         if token not in self._has_text:
             self._has_text[token] = self._backend.id_to_token(token) is not None and (
-                self._special
+                self._special is True
+                or token in (self._special or ())
                 or self._backend.decode([token], skip_special_tokens=True) == self._text([token])
             )
         return self._has_text[token]

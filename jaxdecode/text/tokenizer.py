@@ -60,14 +60,19 @@ class Tokenizer:
           continue_last: leaves the last message open, for the model to go on with.
           **variables: more for the template, such as `documents` or `enable_thinking`.
         """
+        text = self._render_chat(messages, tools, continue_last, variables)
+        return self.encode(text, special=False)
+
+    def _render_chat(
+        self, messages: Any, tools: Any, continue_last: bool, variables: Mapping[str, Any]
+    ) -> str:
         template = (tools is not None and self._tool_template) or self.chat_template
         if template is None:
             raise ValueError("This model has no chat template. Use `encode` for plain text.")
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         variables = {**self._special_tokens, **variables}
-        text = chat.render(template, messages, tools, continue_last, variables)
-        return self.encode(text, special=False)
+        return chat.render(template, messages, tools, continue_last, variables)
 
     def decode(
         self,
@@ -101,10 +106,15 @@ class Tokenizer:
         special: bool = False,
     ) -> TextStream:
         """Starts what `decode` would do, for tokens that have yet to come."""
+        return self._stream(after, stop, clean_up, special)
+
+    def _stream(
+        self, after: Tokens | None, stop: Any, clean_up: bool, special: bool | frozenset[int]
+    ) -> TextStream:
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(each, str) and each for each in stops):
             raise ValueError(f"stop must be a string or a list of them, none empty. Got {stop!r}.")
-        source = self._bytes_with_special if special else self._bytes
+        source = self._bytes_with(special or False)
         in_stops = {token for each in stops for token in self.encode(each, special=False)}
         hidden = {t: self._backend.id_to_token(t) for t in in_stops if not source.has_text(t)}
         prompt = [] if after is None else after
@@ -140,13 +150,19 @@ class Tokenizer:
                 return ids
         return None
 
-    @functools.cached_property
+    @property
     def _bytes(self) -> TokenBytes:
-        return TokenBytes(self._backend, special=False)
+        return self._bytes_with(special=False)
+
+    def _bytes_with(self, special: bool | frozenset[int]) -> TokenBytes:
+        if special not in self._decoders:
+            self._decoders[special] = TokenBytes(self._backend, special)
+        return self._decoders[special]
 
     @functools.cached_property
-    def _bytes_with_special(self) -> TokenBytes:
-        return TokenBytes(self._backend, special=True)
+    def _decoders(self) -> dict[bool | frozenset[int], TokenBytes]:
+        """Each remembers what it has found out about tokens."""
+        return {}
 
     @functools.cached_property
     def _tool_template(self) -> str | None:
