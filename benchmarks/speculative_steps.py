@@ -29,7 +29,7 @@ from benchmarks.workers import one_at_a_time
 
 _DRAFT_VOCAB = 32_000
 _8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
-_CONFIGS = {"1B": CONFIG, "8B": CONFIG | _8B | {"tie_word_embeddings": False}}
+CONFIGS = {"1B": CONFIG, "8B": CONFIG | _8B | {"tie_word_embeddings": False}}
 
 
 def _medusa(model: Any, config: Any, nodes: int, is_dynamic: bool = False) -> Any:
@@ -71,7 +71,7 @@ _CASES = [
 def _compiled(index: int) -> Callable[[int], Any]:
     """A case's loop, as a function of the budget."""
     case = _CASES[index]
-    model = random_llama(_CONFIGS[case.model])
+    model = random_llama(CONFIGS[case.model])
 
     def loop(model: Any, drafter: Any, prompts: Any, params: Any, budget: Any) -> Any:
         given: dict[str, Any] = {"prompts": prompts, "params": params, "budget": budget}
@@ -80,7 +80,7 @@ def _compiled(index: int) -> Callable[[int], Any]:
             return jd.generate(**given)
         return jd.speculative_generate(drafter=drafter, **given)
 
-    drafter = case.drafter and case.drafter(model, _CONFIGS[case.model])
+    drafter = case.drafter and case.drafter(model, CONFIGS[case.model])
     fixed = model, drafter, jnp.asarray(prompts_of(case.batch)), sampling()
     program = jax.jit(loop).lower(*fixed, np.int32(1)).compile()
 

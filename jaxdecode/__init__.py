@@ -1,7 +1,7 @@
 """Exact, fast decoding for language models in JAX."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from jaxdecode._core.stopping import FinishReason
 from jaxdecode.beam.finalize import Beams, beam_finalize
@@ -70,8 +70,13 @@ from jaxdecode.speculative.verdict import Verdict
 from jaxdecode.trees.dynamic import DynamicTree
 from jaxdecode.trees.tree import Tree
 
+if TYPE_CHECKING:
+    from jaxdecode.llm import LLM, Answer, Request
+
 __all__ = [
     "DRY",
+    "LLM",
+    "Answer",
     "Backend",
     "BannedWords",
     "BeamInfo",
@@ -106,6 +111,7 @@ __all__ = [
     "Processor",
     "PromptLookup",
     "Proposal",
+    "Request",
     "Sample",
     "SamplingParams",
     "Scored",
@@ -174,8 +180,10 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     # These load Flax, Jinja or SciPy, so they wait until they are asked for.
     if name in ("models", "testing", "text", "training"):
         return importlib.import_module(f"jaxdecode.{name}")
+    if name in ("LLM", "Answer", "Request"):
+        return getattr(importlib.import_module("jaxdecode.llm"), name)
     raise AttributeError(f"module 'jaxdecode' has no attribute {name!r}")

@@ -18,10 +18,11 @@ Built from the docstrings by `python -m scripts.api_reference`. Examples assume 
 
 
 # Most programs need no other names.
-_FIRST = ["sample", "SamplingParams", "generate", "Options", "stream", "beam_search"]
+_FIRST = ["LLM", "sample", "SamplingParams", "generate", "Options", "beam_search"]
 _FIRST += ["speculative_generate", "from_nnx", "models.load_model", "models.load_tokenizer"]
 # The rest go by where they are defined. The first pattern that matches wins.
 _TASKS = {
+    "Many prompts": r"llm",
     "Generating": r"loops\.(output|sampling|stream)|generate_|stopping",
     "Sampling steps": r"sampling\.(?!linear)|reductions",
     "Processors": r"processors",

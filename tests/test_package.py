@@ -21,7 +21,7 @@ SOURCES = sorted(
 # From the bottom up. A module may import its own layer and those before it.
 LAYERS = ["pallas_kernels", "_core", "reductions", "trees", "processors", "sampling", "beam"]
 LAYERS += ["speculative", "attention", "contract", "drafters", "loops", "slots", "text", "models"]
-LAYERS += ["training", "testing", "__init__", "cli", "__main__"]
+LAYERS += ["llm", "integrations", "training", "testing", "__init__", "cli", "__main__"]
 
 
 def module_name(path):

@@ -105,6 +105,22 @@ def in_slots(choice, options):
     return vars(jax.tree.map(lambda *parts: np.stack(parts), first, jd.slots_release(slots, 0)[1]))
 
 
+def scheduled(choice, options):
+    given = {"key": None, "drafter": None} | arguments(choice)[1]
+    llm = jd.LLM(given.pop("model"), drafter=given.pop("drafter"))
+    answers, fields = np.array(llm.generate(max_new_tokens=NEW, **given, **options)), {}
+    for name, value in vars(answers.flat[0]).items():
+        each = [getattr(answer, name) for answer in answers.flat]
+        if name in PADDING and value is not None:
+            fields[name] = np.full((len(each), NEW, *np.shape(value)[1:]), PADDING[name])
+            for row, values in zip(fields[name], each, strict=True):
+                row[: len(values)] = values
+        elif name in ("finish_reason", "target_calls", "score"):
+            fields["scores" if name == "score" else name] = np.array(each)
+    fields = {name: x.reshape(*answers.shape, *x.shape[1:]) for name, x in fields.items()}
+    return fields | {"steps": fields["target_calls"].reshape(2, -1)[:, 0] + 1}
+
+
 @functools.cache
 def expected(method):
     return {name: each for name, each in whole(*METHODS[method]).items() if each is not None}
@@ -116,11 +132,11 @@ def test_no_option_is_left_out_here():
     ).keys() == jd.Options.__annotations__.keys()
 
 
-@pytest.mark.parametrize("driver", [stepwise, streamed, in_slots])
+@pytest.mark.parametrize("driver", [stepwise, streamed, in_slots, scheduled])
 @pytest.mark.parametrize("method", METHODS)
 def test_every_driver_gives_what_the_whole_loop_gives(method, driver):
     found, wanted = driver(*METHODS[method]), expected(method)
-    not_streamed = {"lengths", "drafted", "accepted"} if driver is streamed else set()
+    not_streamed = {"lengths", "drafted", "accepted"} if driver in (streamed, scheduled) else set()
     for name in wanted.keys() - not_streamed:
         assert found[name].shape == wanted[name].shape, name
         np.testing.assert_allclose(found[name], wanted[name], atol=1e-4, err_msg=name)

@@ -1,0 +1,148 @@
+"""The scheduler's rows as arrays for the programs, and the order in which those are called."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+from jaxtyping import Int32
+
+from jaxdecode.attention import PageTable
+from jaxdecode.llm import programs
+from jaxdecode.llm.batches import Batch, Sizes, pace
+from jaxdecode.llm.device import Device
+from jaxdecode.llm.limits import round_up
+from jaxdecode.llm.rows import Row
+from jaxdecode.text.matcher import GrammarMatcher
+
+Rows: TypeAlias = Sequence[Row | None]
+_NARROWEST = 32  # Without pages, a prompt is read at this width times a power of two.
+
+
+class Piece(NamedTuple):
+    """A page of a row's text that is to be read, and whether the row's first token follows it."""
+
+    row: Row
+    start: int
+    tokens: list[int]
+    starts_row: bool
+
+
+class Engine:
+    """Queues the calls for one batch of tasks.
+
+    Attributes:
+      pieces: how many of them a pass reads.
+      matcher: where each slot stands in its grammar, if the tasks have grammars.
+      most_per_step: the most tokens that a step can give a row.
+    """
+
+    def __init__(self, device: Device, batch: Batch, sizes: Sizes) -> None:
+        self.batch, self.sizes, self._device, first = batch, sizes, device, batch.tasks[0]
+        self.pieces = pace().pieces // (4 if sizes.slots == 1 else 1)
+        self.most_per_step, self.matcher = 1, None
+        self._is_paged = first.is_paged
+        self._starts = min(sizes.slots, self.pieces) if first.is_paged else 1
+        # For a few rows, compiling a narrower step would take longer than it saves.
+        widths = pace().widths if sizes.slots > pace().widths[1] else ()
+        self._widths = [*(each for each in widths if each < sizes.slots), sizes.slots]
+        if first.grammar and (reading := first.reading):
+            options: Any = {"eos": reading.hidden, "continues_prompt": reading.after is not None}
+            self.matcher = GrammarMatcher(reading.tokenizer, [None] * sizes.slots, **options)
+
+    def read(self, pieces: Sequence[Piece]) -> list[Row]:
+        """Reads pieces into their pages, and gives the rows that are then to `start`."""
+        tokens = _padded([piece.tokens for piece in pieces], self.pieces, pace().page)
+        ends = [place for place, piece in enumerate(pieces) if piece.starts_row]
+        self._device.call(
+            programs.read,
+            {"most_tokens": self.sizes.length + self.sizes.room},
+            tokens=tokens,
+            lengths=_padded([[piece.start for piece in pieces]], 1, self.pieces)[0].clip(0),
+            table=self._table([piece.row for piece in pieces], self.pieces),
+            ends=_padded([ends], 1, self._starts)[0].clip(0),
+        )
+        return [pieces[place].row for place in ends]
+
+    def start(self, rows: Sequence[Row]) -> tuple[Future[Any], Rows]:
+        """Takes the rows' first tokens, and moves the rows into their slots."""
+        length, spare = self.sizes.length, self._starts - len(rows)
+        slots, filled = _slots([*rows, *[None] * spare]), [*rows, *[rows[0]] * spare]
+        width, bitmask = min(round_up(len(rows[0].task.prompt), _NARROWEST), length), None
+        if self.matcher:
+            for row in rows:
+                self.matcher.reset(row.slot, row.task.grammar)
+            bitmask = self.matcher.bitmask(rows=slots).reshape(len(slots), -1)
+        results = self._device.call(
+            programs.start,
+            {"width": None if self._is_paged else width},
+            request=self.batch.request([row.task for row in filled], self.sizes.room),
+            prompts=_padded([row.task.prompt for row in rows], self._starts, length),
+            places=np.stack([row.task.places[row.sample] for row in filled]),
+            bitmask=bitmask,
+        )
+        if "state" not in self._device.arrays:
+            self._prepare()
+        self._device.call(programs.put, {}, slots=slots)
+        return results, [*rows, *[None] * spare]
+
+    def step(self, rows: Sequence[Row], steps: int) -> tuple[Future[Any], Rows]:
+        """Steps the rows, in the narrowest batch that holds them."""
+        width = next(each for each in self._widths if each >= len(rows))
+        placed: Rows = [*rows, *[None] * (width - len(rows))]
+        if not self._is_paged and width == self.sizes.slots:  # See `programs.step`.
+            placed = list(map({row.slot: row for row in rows}.get, range(width)))
+        order, bitmask, drafts = _slots(placed), None, None
+        if self.matcher:
+            if rows[0].task.shared.drafts is not None:
+                drafts = self._device.call(programs.propose, {}, order=order).result()
+            bitmask = self.matcher.bitmask(jax.device_get(drafts), rows=order)
+        return self._step(order, self._table(placed, width), np.int32(steps), bitmask), placed
+
+    def advance(self, info: Any, rows: Rows) -> dict[int, str | None]:
+        """Moves the grammars on by a step's tokens, and gives any errors by slot."""
+        if self.matcher is None:
+            return {}
+        self.matcher.advance(info, rows=_slots(rows))
+        return dict(enumerate(self.matcher.errors)) if info.done.any() else {}
+
+    def _step(self, order: Any, table: PageTable | None, steps: Any, bitmask: Any) -> Future[Any]:
+        given = {"order": order, "table": table, "steps": steps, "bitmask": bitmask}
+        static = {"most_steps": pace().steps if bitmask is None else 1}
+        return self._device.call(programs.step, static, **given)
+
+    def _prepare(self) -> None:
+        """Makes the slots, and compiles each width now, so that no later job has to."""
+        device, slots = self._device, self.sizes.slots
+        device.call(programs.spread, {"slots": slots}).result()
+
+        def timed(_: Any, state: Any, steps: Any) -> Any:
+            device.arrays["state"] = state
+            order = np.arange(slots, dtype=np.int32)
+            self._step(order, self._table([], slots), steps, bitmask=None).result()
+            return device.arrays["state"]
+
+        device.arrays["state"] = state = device.method.with_costs(device.arrays["state"], timed)
+        self.most_per_step = getattr(state, "_most_per_step", 1)
+        for width in self._widths if device.is_first and not self.matcher else ():
+            self._step(_slots([None] * width), self._table([], width), np.int32(0), bitmask=None)
+
+    def _table(self, rows: Rows, count: int) -> PageTable | None:
+        if not self._is_paged:
+            return None
+        page = pace().page
+        most = -(-(self.sizes.length + self.sizes.room) // page)
+        pages: Any = _padded([row.pages if row else [] for row in rows], count, most)
+        return PageTable(pages, page)
+
+
+def _slots(rows: Rows) -> Int32[np.ndarray, " rows"]:
+    return np.array([row.slot if row else -1 for row in rows], np.int32)
+
+
+def _padded(lists: Sequence[list[int]], count: int, width: int) -> Int32[np.ndarray, "count width"]:
+    array = np.full((count, width), -1, np.int32)
+    for row, values in zip(array, lists, strict=False):
+        row[: len(values)] = values
+    return array

@@ -1,0 +1,157 @@
+"""How long a request may be, for a model and a cache."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxdecode._core.memory import free_memory
+from jaxdecode._core.mesh import agreed
+from jaxdecode._core.pytrees import replace
+from jaxdecode.contract.decoder import Decoder
+from jaxdecode.contract.door import as_runner
+from jaxdecode.drafters.interface import spec_of
+from jaxdecode.llm import programs
+from jaxdecode.loops.method import Method
+from jaxdecode.loops.options import DRAFTS, LoopRequest
+from jaxdecode.speculative.policies import is_auto
+
+# The limit on an answer that has none. Each row's arrays have room for a whole answer, and without
+# pages so has its cache.
+_PAGED_NEW_TOKENS, _UNPAGED_NEW_TOKENS = 32_768, 1024
+_POOLS_SHARE = 0.7  # Of the free memory.
+
+
+class ModelShape(NamedTuple):
+    """What tracing a model shows.
+
+    Attributes:
+      has_encoder: whether the answer is a text of its own.
+      start: how many tokens the decoder starts from, if the prompt goes to an encoder.
+      token_bytes: what its cache takes for each token, if it can be paged.
+    """
+
+    vocab_size: int
+    has_encoder: bool
+    start: int | None
+    token_bytes: int
+
+
+class Limits:
+    """Those of one call.
+
+    Attributes:
+      method: for a search or not, with no limit on a `Decoder`. The loops count padding against
+        a limit, and here each row's budget keeps it within.
+      most_read: the most tokens that every model can read.
+      most_padded: the same for models with caches of their own, where padding does count.
+    """
+
+    def __init__(self, method: Method, max_length: int | None, cache_tokens: int | None) -> None:
+        drafter = getattr(method, "drafter", None)
+        spec = spec_of(drafter)  # type: ignore[arg-type]
+        self.most_read = _most_read(method)
+        self.method = jax.tree.map(_unlimited, method, is_leaf=lambda x: isinstance(x, Decoder))
+        self.most_padded = _most_read(self.method)
+        self.has_pages = isinstance(method.runner, Decoder) and method.runner.encode is None
+        # These drafters read whole prompts with a model, into caches of their own.
+        self.has_pages &= spec.taps is None and spec.model is None
+        self.max_length, self.cache_tokens = max_length or math.inf, cache_tokens
+        self._shapes: dict[Any, ModelShape] = {}
+
+    def of_model(self, inputs: Any) -> ModelShape:
+        """For a request with inputs of these shapes."""
+        leaves, structure = jax.tree.flatten(inputs)
+        if (key := (structure, *(leaf.shape for leaf in leaves))) not in self._shapes:
+            runner = self.method.runner
+            start, (logits, _, cache) = programs.probe.eval_shape(runner, inputs)  # type: ignore[attr-defined]
+            layers = jax.tree.leaves(cache.layers) if isinstance(runner, Decoder) else []
+            self._shapes[key] = ModelShape(
+                vocab_size=logits.shape[-1],
+                has_encoder=getattr(runner, "encode", None) is not None,
+                start=None if start.shape[1] == 2 else start.shape[1],
+                token_bytes=sum(x.size // x.shape[3] * x.dtype.itemsize for x in layers),
+            )
+        return self._shapes[key]
+
+    @functools.cached_property
+    def pool_tokens(self) -> int:
+        """The most tokens that the pool of pages may hold."""
+        if self.cache_tokens is not None:
+            return self.cache_tokens
+        fitting = _POOLS_SHARE * free_memory() / max(self.of_model(None).token_bytes, 1)
+        return int(agreed(self.method, fitting))
+
+    def places_for_drafts(self, request: LoopRequest) -> int:
+        """What a pass over drafts takes beyond the answer, in a cache where that counts."""
+        if request.drafts is None:
+            return 0
+        if request.tree is not None:
+            return max(request.tree.num_nodes, 2)
+        return 1 + (DRAFTS if is_auto(request.drafts) else max(request.drafts.max_length, 1))
+
+    def budget(
+        self,
+        tokens: Sequence[int],
+        *,
+        wanted: int | None,
+        usual: Callable[[], int | None],
+        longest: int,
+        model: ModelShape,
+        spare: int,
+        is_paged: bool,
+    ) -> int:
+        """The most new tokens, or a `ValueError` for a request that could never fit.
+
+        Args:
+          tokens: the prompt.
+          wanted: the request's own limit, which must fit.
+          usual: gives the model's own limit, which need not.
+          longest: the length of the prompt, or of its negative prompt if that is longer.
+          model: its shape.
+          spare: from `places_for_drafts`.
+          is_paged: whether the request's cache is in the pool.
+        """
+        if not tokens:
+            raise ValueError("The prompt is empty. Give it a token, such as BOS.")
+        start = longest if model.start is None else model.start
+        # The last new token is never read, so it takes no place in a model or in its cache.
+        rooms = {"the model's limit": min(self.most_read, self.most_padded - spare) + 1}
+        rooms[f"max_length={self.max_length}"] = self.max_length
+        if (cached := self.pool_tokens if is_paged else self.cache_tokens) is not None:
+            rooms[f"cache_tokens={cached}"] = cached + 1
+        limit, total = min(rooms.items(), key=lambda item: item[1])
+        if longest >= total:
+            raise ValueError(
+                f"The prompt is too long: it has {longest} tokens, and within {limit} there is "
+                f"room for {total - 1}."
+            )
+        if wanted is not None and start + wanted > total:
+            raise ValueError(
+                f"A prompt of {start} tokens is too long for max_new_tokens={wanted}: within "
+                f"{limit} there is room for {total - start} new tokens."
+            )
+        if wanted is not None:
+            return wanted
+        if self.most_padded < math.inf and 2 * round_up(start) <= total:
+            start = round_up(start)  # So that prompts of like lengths fit in one batch.
+        return min(
+            total - start, usual() or (_PAGED_NEW_TOKENS if is_paged else _UNPAGED_NEW_TOKENS)
+        )
+
+
+def round_up(size: int, least: int = 1) -> int:
+    """A power of two, so that jobs of like sizes share compiled programs."""
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def _unlimited(node: Any) -> Any:
+    return replace(node, max_length=None) if isinstance(node, Decoder) else node
+
+
+def _most_read(method: Method) -> Any:
+    small = spec_of(getattr(method, "drafter", None)).model  # type: ignore[arg-type]
+    runners = [method.runner] if small is None else [method.runner, as_runner(small)]
+    return min(runner.max_length or math.inf for runner in runners)

@@ -1,0 +1,97 @@
+"""Handing out the pages of the cache, and finding those that hold a prefix already."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+
+class Allocator:
+    """Who uses each page, and which text it holds.
+
+    A full page is known by a digest of all the tokens up to its end, as in vLLM. It stays known
+    when its last user has gone, until it is the least recently used and another is needed.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._users: list[int] = []
+        self._free: OrderedDict[int, None] = OrderedDict()  # The next to be used comes first.
+        self._by_digest: dict[bytes, int] = {}
+        self._digests: dict[int, bytes] = {}
+
+    @property
+    def count(self) -> int:
+        """How many pages there are."""
+        return len(self._users)
+
+    @property
+    def free(self) -> int:
+        """How many have no user."""
+        return len(self._free)
+
+    def grow(self, count: int) -> None:
+        """Adds pages, up to so many."""
+        added = range(self.count, count)
+        self._users += [0] * len(added)
+        self._free = OrderedDict.fromkeys([*added, *self._free])
+
+    def take(
+        self, tokens: Sequence[int], reusable: int, spare: int
+    ) -> tuple[list[int], int] | None:
+        """Pages for a text, and how many of its first `reusable` tokens they hold already.
+
+        It takes none unless `spare` pages would be left. The caller must write the other tokens
+        before it reads any later text, since that may share them.
+        """
+        pages = []
+        for digest in self._digests_of(tokens[:reusable]):
+            if digest not in self._by_digest:
+                break
+            pages.append(self._by_digest[digest])
+        known, revived = len(pages), sum(page in self._free for page in pages)
+        if -(-len(tokens) // self.size) - known + revived + spare > self.free:
+            return None
+        for page in pages:
+            self._use(page)
+        self.extend(pages, len(tokens))
+        self.remember(pages, tokens)
+        return pages, known * self.size
+
+    def extend(self, pages: list[int], tokens: int) -> bool:
+        """Adds to a row's pages until they have room for so many tokens, if enough are free."""
+        missing = -(-tokens // self.size) - len(pages)
+        if missing > self.free:
+            return False
+        for _ in range(missing):
+            pages.append(page := next(iter(self._free)))
+            self._use(page)
+            if page in self._digests:
+                del self._by_digest[self._digests.pop(page)]
+        return True
+
+    def remember(self, pages: Sequence[int], tokens: Sequence[int]) -> None:
+        """Lets later texts share the pages that these tokens fill."""
+        for page, digest in zip(pages, self._digests_of(tokens), strict=False):
+            if self._by_digest.setdefault(digest, page) == page:
+                self._digests[page] = digest
+
+    def release(self, pages: list[int]) -> None:
+        """Empties a row's list. Its last pages will be used again first: fewer texts share them."""
+        while pages:
+            self._users[page := pages.pop()] -= 1
+            if not self._users[page]:
+                self._free[page] = None
+                self._free.move_to_end(page, last=page in self._digests)
+
+    def _use(self, page: int) -> None:
+        self._users[page] += 1
+        self._free.pop(page, None)
+
+    def _digests_of(self, tokens: Sequence[int]) -> Iterator[bytes]:
+        full = np.array(tokens[: len(tokens) // self.size * self.size], np.int32)
+        running = hashlib.sha256()
+        for page in full.reshape(-1, self.size):
+            running.update(page.tobytes())
+            yield running.digest()

@@ -1,0 +1,149 @@
+"""What the scheduler runs on the device.
+
+Each returns the arrays that stay there, by the names that later programs take them under, and then
+what the host is to read.
+"""
+
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int32, UInt32
+
+from jaxdecode._core.axes import put_rows, take_rows
+from jaxdecode._core.keys import fold_places
+from jaxdecode._core.mesh import program
+from jaxdecode._core.pytrees import replace
+from jaxdecode.attention import PageTable
+from jaxdecode.contract.decoder_cache import DecoderCache
+from jaxdecode.contract.paged_cache import Pages, Pool, with_pool, without_pool
+from jaxdecode.contract.runner import Pass, Prefill, Runner
+from jaxdecode.loops.method import Method, State, unshared
+from jaxdecode.loops.options import LoopRequest
+
+Results: TypeAlias = tuple[dict[str, Any], Any]
+
+
+@program()
+def probe(runner: Runner, inputs: Any) -> tuple[Array, Pass]:
+    """For its shapes alone: the decoder's start for a prompt of two tokens, and the first pass."""
+    prefill = Prefill(jnp.zeros((1, 2), jnp.int32), room=1, inputs=inputs)
+    return runner.decoder_prompts(prefill), runner.prefill(prefill)
+
+
+@program("tokens")
+def grow(method: Method, pool: Pool, tokens: int) -> Results:
+    """A pool of so many tokens, which keeps what the old one held."""
+
+    def grown(array: Array) -> Array:
+        return jnp.pad(array, [(0, (tokens - array.shape[3]) * (axis == 3)) for axis in range(5)])
+
+    if not pool:
+        layers = probe(method.runner, None)[1].cache.layers
+        pool = {name: Pages(x.keys, x.values) for name, x in layers.items()}
+        pool = jax.tree.map(lambda array: array[:, :, :, :0], pool)
+    return {"pool": jax.tree.map(grown, pool)}, None
+
+
+@program("most_tokens", donate="pool")
+def read(
+    method: Method,
+    pool: Pool,
+    tokens: Int32[Array, "rows page"],
+    lengths: Int32[Array, " rows"],
+    table: PageTable,
+    ends: Int32[Array, " some"],
+    most_tokens: int,
+) -> Results:
+    """Reads a page of some prompt in each row, and keeps what follows the rows that end one."""
+    runner: Any = method.runner
+    layers: Any = {name: replace(x, table=table).packed(lengths) for name, x in pool.items()}
+    cache = DecoderCache(layers, lengths, None, runner.mesh_axes, most_tokens)
+    logits, hidden, cache = runner.read_pieces(tokens, cache, ends)
+    cache, pool = without_pool(cache)
+    cache = replace(cache, lengths=cache.lengths[ends])
+    return {"pool": pool, "prompts_read": Pass(logits, hidden, cache)}, None
+
+
+@program("width")
+def start(
+    method: Method,
+    pool: Pool,
+    prompts_read: Pass | None,
+    request: LoopRequest,
+    prompts: Int32[Array, "some length"],
+    places: Int32[Array, "some folds"],
+    bitmask: Any,
+    width: int | None,
+) -> Results:
+    """Takes each request's first token. Without a pool, it first reads so much of the prompts."""
+    request = replace(request, key=_keys(request.key, places))
+    if prompts_read is not None:
+        no_pages = PageTable(jnp.full((len(prompts), 1), -1, jnp.int32), size=1)
+        prompts_read = prompts_read._replace(cache=with_pool(prompts_read.cache, pool, no_pages))
+    prefill = replace(request.prefill(prompts), in_slots=True, width=width, read=prompts_read)
+    state, info = method.init(request, prefill, bitmask)
+    if pool:
+        state = replace(state, cache=without_pool(state.cache)[0])
+    return {"started": state}, (state._news(None, steps=1), None if bitmask is None else info)
+
+
+@program("slots")
+def spread(method: Method, started: State, slots: int) -> Results:
+    """A state with so many slots, in all of which a request has stopped."""
+    state = take_rows(started, jnp.zeros(slots, jnp.int32), len(started.done))
+    return {"state": unshared(state._stop(jnp.ones(slots, bool)))}, None
+
+
+@program(donate="state")
+def put(method: Method, state: State, started: State, slots: Int32[Array, " some"]) -> Results:
+    """Moves the requests that have started into these slots, and drops those whose slot is -1."""
+    return {"state": put_rows(state, slots, len(state.done), started, with_shared=False)}, None
+
+
+@program()
+def propose(method: Method, state: State, order: Int32[Array, " some"]) -> Results:
+    """The next step's drafts, which the host must see to mask them."""
+    proposal = unshared(method.propose(take_rows(state, order, len(state.done))._stop(order < 0)))
+    return {"proposal": proposal}, replace(proposal, _logits=None, _drafter=None)
+
+
+@program("most_steps", donate=("state", "pool"))
+def step(
+    method: Method,
+    state: State,
+    pool: Pool,
+    proposal: Any,
+    order: Int32[Array, " some"],
+    table: PageTable | None,
+    steps: Int32[Array, ""],
+    bitmask: Any,
+    most_steps: int,
+) -> Results:
+    """Steps these slots so many times, or once under a bitmask. -1 pads the order.
+
+    Rows that hold their own caches are costly to copy. So if the order has a place for every slot,
+    they are stepped where they are, and the caller must list them in that order.
+    """
+    slots, info = len(state.done), None
+    in_place = not pool and len(order) == slots
+    before = (state if in_place else take_rows(state, order, slots))._stop(order < 0)
+    before = replace(before, cache=with_pool(before.cache, pool, table))
+    if bitmask is None:
+        after = method.run(before, steps)
+    else:
+        after, info = method.step(before, bitmask, proposal)
+    news = after._news(before, most_steps)
+    if pool:
+        cache, pool = without_pool(after.cache)
+        after = replace(after, cache=cache)
+    state = after if in_place else put_rows(state, order, slots, after, with_shared=True)
+    return {"state": state, "pool": pool}, (news, info)
+
+
+def _keys(words: UInt32[Array, "some 2"] | Any, places: Int32[Array, "some folds"]) -> Array:
+    """Each request's key, with each of its places folded in that is not -1."""
+    for place in places.T:
+        folded = fold_places(jax.random.wrap_key_data(words, impl="threefry2x32"), place)
+        words = jnp.where(place[:, None] == -1, words, jax.random.key_data(folded))
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
