@@ -27,35 +27,25 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="jaxdecode", description="Decode with JAX.", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
     _add_generate(commands.add_parser("generate", help="answer prompts", allow_abbrev=False))
+    about = "answer the requests of an OpenAI batch file"
+    _add_batch(commands.add_parser("batch", help=about, allow_abbrev=False))
     for kind, what in {"eagle": "an EAGLE-3 layer", "medusa": "Medusa heads"}.items():
         about = f"train {what} to draft for a model"
         _add_train(commands.add_parser(f"train-{kind}", help=about, allow_abbrev=False), kind)
     options = parser.parse_args(arguments)
-    return _settle(options) if options.command == "generate" else options
+    if options.command == "generate":
+        _settle_prompts(options)
+    return options if options.command.startswith("train") else _settle(options)
 
 
 def _add_generate(generate: argparse.ArgumentParser) -> None:
     add = generate.add_argument
     add("prompts", nargs="*", metavar="PROMPT", help="several prompts run as one batch")
     add("--prompts-file", type=Path, metavar="FILE", help="more prompts, one to a line")
-    defaults = f"{DEFAULT_MODEL}, or with --audio {DEFAULT_AUDIO_MODEL}"
-    add("--model", help=f"a Hub name or a folder (default: {defaults})")
-    add("--revision", metavar="R", help="a branch, tag or commit of --model on the Hub")
-    add(
-        "--max-new-tokens",
-        type=_within(int, 1, 2**31 - 1),
-        metavar="N",
-        help=f"default: {DEFAULT_NEW_TOKENS}, or as many as the model has room for",
-    )
-    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: %(default)s")
     add("--raw", action="store_true", help="skip the chat template")
     add("--json", action="store_true", help="print one JSON object for each prompt")
-
-    about = (
-        "the model's own generation settings hold unless flags override them. --no-model-defaults "
-        "ignores them, and --model-defaults fills in the rest as Transformers does"
-    )
-    add("--model-defaults", action=argparse.BooleanOptionalAction, help=about)
+    model = f"{DEFAULT_MODEL}, or with --audio {DEFAULT_AUDIO_MODEL}"
+    _add_decoding(generate, model, f"{DEFAULT_NEW_TOKENS}, or as many as the model has room for")
 
     add = generate.add_argument_group("speech").add_argument
     about = "transcribe this clip of up to 30 seconds with Whisper (may be repeated)"
@@ -63,37 +53,60 @@ def _add_generate(generate: argparse.ArgumentParser) -> None:
     add("--language", metavar="CODE", help="such as de or german (default: detected)")
     add("--task", choices=["transcribe", "translate"], help="translate gives English")
 
-    add = generate.add_argument_group("sampling").add_argument
+
+def _add_batch(batch: argparse.ArgumentParser) -> None:
+    batch.add_argument("input", type=Path, metavar="INPUT.jsonl", help="a request on each line")
+    about = "where answers go as they finish. If it has some already, the run goes on from there"
+    batch.add_argument("--out", type=Path, required=True, metavar="OUTPUT.jsonl", help=about)
+    batch.set_defaults(audio=[])
+    model = f"the one that the requests name, or {DEFAULT_MODEL}"
+    _add_decoding(batch, model, "as many as the model has room for")
+
+
+def _add_decoding(parser: argparse.ArgumentParser, model: str, new_tokens: str) -> None:
+    """The flags of both commands. The other arguments describe their defaults."""
+    add, count = parser.add_argument, _within(int, 1, 2**31 - 2)
+    add("--model", help=f"a Hub name or a folder (default: {model})")
+    add("--revision", metavar="R", help="a branch, tag or commit of --model on the Hub")
+    add("--max-new-tokens", type=count, metavar="N", help=f"default: {new_tokens}")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: %(default)s")
+    about = (
+        "the model's own generation settings hold unless flags override them. --no-model-defaults "
+        "ignores them, and --model-defaults fills in the rest as Transformers does"
+    )
+    add("--model-defaults", action=argparse.BooleanOptionalAction, help=about)
+
+    add = parser.add_argument_group("sampling").add_argument
     add("--temperature", type=_within(float, 0), metavar="T", help="0 is greedy (default: 0.7)")
     add("--top-k", type=_within(int, -1, 2**31 - 1), metavar="K", help="keep the K best tokens")
     add("--top-p", type=_within(float, 0, 1), metavar="P", help="keep the best tokens, to mass P")
     add("--min-p", type=_within(float, 0, 1), metavar="P", help="keep those within P of the best")
     add("--seed", type=_within(int, 0, 2**32 - 1), default=0, metavar="S", help="default: 0")
 
-    add = generate.add_argument_group("limits on the text").add_argument
+    add = parser.add_argument_group("limits on the text").add_argument
     penalty, size = _within(float, 1e-6), _within(int, 0, 2**31 - 1)
     add("--repetition-penalty", type=penalty, metavar="R", help="above 1 discourages")
     add("--no-repeat-ngram", type=size, metavar="N", help="never repeat N tokens")
     about = "end an answer before this text (may be repeated)"
     add("--stop", action="append", default=[], metavar="TEXT", help=about)
 
-    add = generate.add_argument_group("grammar").add_mutually_exclusive_group().add_argument
+    add = parser.add_argument_group("grammar").add_mutually_exclusive_group().add_argument
     add("--json-schema", type=Path, metavar="FILE", help="answer in JSON that fits this schema")
     add("--regex", metavar="PATTERN", help="answer with text that matches this as a whole")
 
-    add = generate.add_argument_group("method").add_mutually_exclusive_group().add_argument
+    add = parser.add_argument_group("method").add_mutually_exclusive_group().add_argument
     add("--draft-model", metavar="NAME", help="speculate with a model of the same tokenizer")
     add("--prompt-lookup", action="store_true", help="speculate with repeats of the text so far")
     add("--medusa", metavar="PATH", help="speculate with Medusa heads: a file, folder or Hub name")
     add("--eagle", metavar="PATH", help="speculate with EAGLE-3: a file, folder or Hub name")
     add("--num-beams", type=_within(int, 1, 1024), metavar="K", help="search, and do not sample")
 
-    add = generate.add_argument_group("speculation").add_argument
+    add = parser.add_argument_group("speculation").add_argument
     about = "drafts a pass, or a tree's depth (default: auto, or 4 if a draft model samples)"
     add("--drafts", type=_drafts, metavar="N|auto", help=about)
     add("--medusa-tree", type=Path, metavar="FILE", help="JSON choices (default: a dynamic tree)")
 
-    add = generate.add_argument_group("beam search").add_argument
+    add = parser.add_argument_group("beam search").add_argument
     add("--length-penalty", type=float, metavar="A", help="more favours length (default: 1)")
     add("--early-stopping", choices=["false", "true", "never"], help="default: false")
 
@@ -118,8 +131,7 @@ def _add_train(train: argparse.ArgumentParser, drafter: str) -> None:
         add_number("--nodes", 16, 2, 1024, "size of the tree, with its root")
 
 
-def _settle(options: argparse.Namespace) -> argparse.Namespace:
-    """Refuses flags that would be ignored. One that is not given stays `None`."""
+def _settle_prompts(options: argparse.Namespace) -> None:
     if options.prompts_file is not None:
         lines = read_text(options.prompts_file.expanduser(), SMALL).split("\n")
         if not (filled := [line for line in lines if line.strip()]):
@@ -140,6 +152,10 @@ def _settle(options: argparse.Namespace) -> argparse.Namespace:
             f"Give from 1 to {_MOST_PROMPTS:,} prompts, as PROMPT or in --prompts-file. "
             f"Got {len(options.prompts):,}."
         )
+
+
+def _settle(options: argparse.Namespace) -> argparse.Namespace:
+    """Refuses flags that would be ignored. One that is not given stays `None`."""
     if "" in options.stop:
         raise ValueError("--stop needs some text to stop at.")
     if options.medusa_tree and options.medusa is None:

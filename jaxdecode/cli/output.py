@@ -1,80 +1,54 @@
 """Printing answers as they grow."""
 
-import dataclasses
 import json
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-from jaxdecode.text import TextStream
-
-
-@dataclasses.dataclass(frozen=True)
-class Answer:
-    """A prompt's new tokens so far. `finish_reason` is `"running"` until it has ended.
-
-    In a beam search, `scores` has the score up to each token, since a stop string may cut it short.
-    """
-
-    tokens: list[int]
-    finish_reason: str
-    target_calls: int
-    scores: Sequence[float] = ()
+from jaxdecode.llm import Answer, Event
 
 
 class Printer:
     """Prints answers in the order of their prompts. The first unfinished one streams.
 
     Attributes:
-      answers: the latest, each cut at its stop string if it has met one.
+      answers: those that have ended, by their prompt's place.
     """
 
-    def __init__(
-        self,
-        prompts: Sequence[str],
-        streams: Sequence[TextStream],
-        hidden_tokens: Collection[int],
-        as_json: bool,
-    ) -> None:
-        self.answers = [Answer([], "running", 0)] * len(prompts)
-        self._prompts, self._streams, self._as_json = prompts, streams, as_json
-        self._hidden_tokens = hidden_tokens
+    def __init__(self, prompts: Sequence[str], as_json: bool) -> None:
+        self.answers: dict[int, Answer] = {}
+        self._prompts, self._as_json, self._current = prompts, as_json, 0
         self._unprinted = [self._heading(row) for row in range(len(prompts))]
-        self._current = 0
+        self._is_reasoning = [False] * len(prompts)
 
-    @property
-    def done(self) -> bool:
-        """Whether every answer has ended, and has been printed."""
-        return self._current == len(self._prompts)
-
-    def update(self, answers: Sequence[Answer]) -> None:
-        """Prints what is new and can no longer change."""
-        for row, answer in enumerate(answers):
-            if self.answers[row].finish_reason == "running":
-                self.answers[row] = self._read(row, answer)
-        for row in range(self._current, len(answers)):
-            answer, text = self.answers[row], self._unprinted[row]
-            is_running = answer.finish_reason == "running"
-            if not self._as_json:
-                _print(text if is_running else text + "\n")
-                self._unprinted[row] = ""
-            elif not is_running:
-                record: dict[str, object] = {"prompt": self._prompts[row], "text": text}
-                record |= {name: value for name, value in vars(answer).items() if name != "scores"}
-                if answer.scores:
-                    record["score"] = answer.scores[len(answer.tokens) - 1]
-                print(json.dumps(record), flush=True)
-            if is_running:
+    def add(self, event: Event) -> None:
+        """Prints what is new, if it is this answer's turn."""
+        row = event.index
+        if event.answer:
+            self.answers[row] = event.answer
+        if not self._as_json:
+            self._unprinted[row] += self._with_marks(event) + "\n" * bool(event.answer)
+        elif event.answer:
+            self._unprinted[row] = json.dumps(self._record(row, event.answer)) + "\n"
+        while self._current < len(self._prompts):
+            _print(self._unprinted[self._current])
+            self._unprinted[self._current] = ""
+            if self._current not in self.answers:
                 return
             self._current += 1
 
-    def _read(self, row: int, answer: Answer) -> Answer:
-        stream, new = self._streams[row], answer.tokens[len(self.answers[row].tokens) :]
-        self._unprinted[row] += stream.add([t for t in new if t not in self._hidden_tokens])
-        if answer.finish_reason != "running":
-            self._unprinted[row] += stream.finish()
-        if stream.stopped:
-            return dataclasses.replace(answer, tokens=stream.tokens, finish_reason="stop")
-        return answer
+    def _with_marks(self, event: Event) -> str:
+        """Reasoning is shown too, or a model that thinks at length would seem to say nothing."""
+        was, ends = self._is_reasoning[event.index], bool(event.text or event.answer)
+        reasons = was or bool(event.reasoning)
+        self._is_reasoning[event.index] = reasons and not ends
+        start, end = "<think>\n" * (reasons and not was), "\n</think>\n\n" * (reasons and ends)
+        return f"{start}{event.reasoning}{end}{event.text}"
+
+    def _record(self, row: int, answer: Answer) -> dict[str, object]:
+        record = {"prompt": self._prompts[row], "text": answer.text, "tokens": answer.tokens}
+        record |= {"finish_reason": answer.finish_reason.name.lower()}
+        more = {name: getattr(answer, name) for name in ("target_calls", "score", "reasoning")}
+        return {**record, **{name: value for name, value in more.items() if value is not None}}
 
     def _heading(self, row: int) -> str:
         if self._as_json or len(self._prompts) == 1:

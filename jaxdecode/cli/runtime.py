@@ -17,8 +17,3 @@ def keep_compiled_code() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-
-
-def round_up(size: int, most: int) -> int:
-    """A power of two, if there is room, so that runs of similar sizes share compiled code."""
-    return min(max(64, 1 << (size - 1).bit_length()), most)

@@ -75,7 +75,7 @@ def test_without_flax(start, tmp_path):
 
 def test_a_job_too_large_for_memory_is_refused_before_it_runs(run, monkeypatch):
     monkeypatch.setattr("jaxdecode._core.memory._memory", lambda: 10**6)
-    status, out, err = run(*["w1"] * 500, "--num-beams", "2")
+    status, out, err = run("w1", "--num-beams", "500")
     assert (status, out) == (2, "") and "GB of memory" in err
 
 

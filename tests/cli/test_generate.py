@@ -69,7 +69,7 @@ def test_auto_is_the_default_unless_a_draft_model_samples(run, folder, monkeypat
     def stream(*_, drafts, **__):
         raise ValueError(f"drafts={drafts}")
 
-    monkeypatch.setattr("jaxdecode.cli.generate.stream", stream)
+    monkeypatch.setattr("jaxdecode.llm.LLM.stream", stream)
     small = f"--draft-model={folder}"
     assert "drafts=auto" in run("w6", "--prompt-lookup")[2]
     assert "drafts=auto" in run("w6", small, "--temperature=0")[2]
@@ -145,9 +145,11 @@ def test_a_real_model_and_the_cache_of_compiled_code(tmp_path):
             [*command, *arguments], env=environment, capture_output=True, check=True
         )
         programs = {path.name for path in tmp_path.glob("jaxdecode/*-cache")}
-        loops = {name for name in programs if name.startswith(("jit__start", "jit__advance"))}
+        loops = {
+            name for name in programs if name.startswith(("jit_read", "jit_start", "jit_step"))
+        }
         return done.stdout.decode(), loops
 
     text, programs = run(case["prompt"], *flags)
-    assert text == case["text"] + "\n" and len(programs) == 2
+    assert text == case["text"] + "\n" and len(programs) == 3
     assert run("Another prompt", "--top-p", "0.5", "--max-new-tokens", "5")[1] == programs

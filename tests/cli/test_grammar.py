@@ -5,6 +5,7 @@ import pytest
 
 from jaxdecode.cli import main
 from tests import references
+from tests.marks import slow
 
 pytestmark = pytest.mark.hub
 
@@ -35,7 +36,12 @@ def run(tmp_path, capsys, monkeypatch):
 
 @pytest.mark.parametrize(
     ("count", "flags"),
-    [(20, ["--temperature=1"]), (2, ["--num-beams=3"]), (2, ["--prompt-lookup"])],
+    [
+        (4, ["--temperature=1"]),
+        slow(20, ["--temperature=1"]),
+        (2, ["--num-beams=3"]),
+        (2, ["--prompt-lookup", "--drafts=3"]),
+    ],
 )
 def test_every_answer_fits_the_schema(run, count, flags):
     """Each prompt of a batch draws with a key of its own."""

@@ -4,6 +4,7 @@ import pytest
 
 from jaxdecode.cli import main
 from tests import folders, references
+from tests.marks import slow
 
 CASES = references.load("seq2seq")
 
@@ -40,7 +41,7 @@ def test_what_the_file_states_holds_and_our_defaults_fill_in_the_rest(run, tmp_p
     assert len(answer(short, "--max-new-tokens=3")["tokens"]) == 3
 
 
-@pytest.mark.parametrize("flags", [[], ["--prompt-lookup"], ["--num-beams=2"]])
+@pytest.mark.parametrize("flags", [[], ["--prompt-lookup", "--drafts=3"], slow(["--num-beams=2"])])
 def test_a_long_prompt_takes_no_room_from_a_short_one(run, tmp_path, flags):
     """The model has learned positions, and so gives NaN past the last."""
     settings = {"min_length": 60, "forced_eos_token_id": 1, "do_sample": False}
