@@ -47,7 +47,7 @@ hypothesis.settings.load_profile("suite")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not (ON_HOPPER or item.config.getoption("thorough")):
-        pytest.skip("a larger size of a test that always runs: pass --thorough")
+        pytest.skip("a further case of what other tests always check: pass --thorough")
     if item.get_closest_marker("gpu") and not ON_HOPPER:
         pytest.skip("needs a Hopper GPU")
 

@@ -9,6 +9,7 @@ import tarfile
 import pytest
 
 from tests import folders
+from tests.marks import slow
 from tests.test_package import ROOT
 
 pytestmark = pytest.mark.hub
@@ -18,7 +19,7 @@ def uv(*arguments):
     subprocess.run([sys.executable, "-m", "uv", "--quiet", *map(str, arguments)], check=True)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", slow("git")])
 def test_the_command_runs(source, tmp_path):
     if source == "wheel":
         uv("build", ROOT, "--out-dir", tmp_path)  # An sdist, and then a wheel from that.

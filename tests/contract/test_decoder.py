@@ -11,6 +11,7 @@ import jaxdecode as jd
 from tests import decoders, oracle, toys
 from tests.beam import oracle as beam_oracle
 from tests.decoders import GREEDY, KEY, PROMPTS, VOCAB, WIDTH
+from tests.marks import slow
 
 WEIGHTS = decoders.weights()
 MODEL = jd.from_decoder(decoders.scanned, WEIGHTS, head=decoders.head)
@@ -18,7 +19,7 @@ AFTER = decoders.next_logits(decoders.full_pass(WEIGHTS))
 FEATURES = jnp.asarray(np.random.default_rng(0).normal(size=(2, 2, WIDTH)), jnp.float32)
 
 
-@pytest.mark.parametrize("apply", [decoders.unrolled, decoders.scanned])
+@pytest.mark.parametrize("apply", [slow(decoders.unrolled), decoders.scanned])
 def test_a_users_decoder_runs_every_loop(apply):
     model = jd.from_decoder(apply, WEIGHTS, head=decoders.head)
     decoders.assert_every_loop(model, decoders.full_pass(WEIGHTS))

@@ -18,6 +18,7 @@ from jaxdecode.speculative.controller import cost_table
 from tests import decoders, eagles, toys
 from tests.backends import ON_HOPPER
 from tests.decoders import GREEDY, KEY, PROMPTS, VOCAB, WIDTH
+from tests.marks import slow
 
 
 def count(weights, token, position, cache):
@@ -187,7 +188,7 @@ def test_costs_are_measured_once_and_are_those_of_narrower_passes(monkeypatch, w
     wrap(start)(jnp.array([[5]]))
 
 
-@pytest.mark.parametrize("name", ["eagle", "medusa", "fixed tree", "lookup"])
+@pytest.mark.parametrize("name", ["eagle", slow("medusa"), "fixed tree", "lookup"])
 def test_every_size_gives_the_tokens_of_generate_in_slots(tmp_path, pretend_costs, name):
     weights, params = decoders.weights(), jd.SamplingParams(temperature=0.7)
     model = jd.from_decoder(eagles.tapped, weights, head=decoders.head)

@@ -14,6 +14,7 @@ from jaxdecode.attention import routes
 from tests import decoders, eagles, references, toys
 from tests.backends import HAS_KERNELS
 from tests.drafters import test_eagle
+from tests.marks import slow
 from tests.test_devices import assert_same, collective_sizes
 
 KEY, PARAMS = jax.random.key(0), jd.SamplingParams(temperature=0.8, top_k=20)
@@ -61,8 +62,15 @@ def unsharded(loop):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=lambda kind: kind.name)
-@pytest.mark.parametrize("loop", [sample, search, speculate, speculate_on_a_tree, serve])
+@pytest.mark.parametrize(
+    ("loop", "kind"),
+    [
+        *((loop, AxisType.Explicit) for loop in (sample, search, speculate_on_a_tree, serve)),
+        (speculate, AxisType.Auto),
+        *(slow(loop, AxisType.Auto) for loop in (sample, search, speculate_on_a_tree, serve)),
+        slow(speculate, AxisType.Explicit),
+    ],
+)
 def test_a_loop_gives_the_unsharded_result_and_moves_nothing_large(loop, kind):
     mesh = mesh_of(kind)
     given = (

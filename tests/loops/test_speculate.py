@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxdecode as jd
 from tests import oracle, toys
+from tests.marks import slow
 
 KEY, GREEDY = jax.random.key(0), jd.SamplingParams(temperature=0)
 TABLE = toys.random_table(3, spread=1.0)
@@ -66,8 +67,11 @@ def fits(backend, drafter, policies, settings, **options):
                 yield oracle.fit(numbers, toys.sequence_probabilities(TABLE, prompt, 6, **setting))
 
 
-@pytest.mark.parametrize("method", ["token", "block"])
-@pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.parametrize(
+    ("drafter", "method"),
+    # Drafts that were not sampled are matched, under either method.
+    [("model", "token"), ("model", "block"), ("lookup", "block"), slow("lookup", "token")],
+)
 @pytest.mark.heavy
 def test_whole_sequences_have_the_targets_distribution(compiled, drafter, method):
     jax.config.update("jax_disable_most_optimizations", False)  # These draws outlast compiling.

@@ -6,6 +6,7 @@ import pytest
 
 import jaxdecode as jd
 from tests import references, toys
+from tests.marks import slow
 
 pytestmark = pytest.mark.hub
 
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.hub
 @pytest.mark.parametrize(
     "name", [references.GPT2, references.SMOLLM, references.T5, references.FLAN]
 )
-@pytest.mark.parametrize("rows", [None, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rows", [None, slow(1)])
 def test_greedy_output_equals_transformers(name, rows):
     model, tokenizer = jd.models.load_model(name), jd.models.load_tokenizer(name)
     encode = tokenizer.encode_chat if tokenizer.chat_template else tokenizer.encode
@@ -33,9 +34,7 @@ def test_greedy_output_equals_transformers(name, rows):
         assert tokenizer.decode(output.tokens[i], clean_up=False) == case["text"]
 
 
-@pytest.mark.parametrize(
-    "width", [2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in (5, 8))]
-)
+@pytest.mark.parametrize("width", [3, *map(slow, (2, 5, 8))])
 @pytest.mark.parametrize("name", [references.GPT2, references.T5])
 def test_beams_equal_transformers(name, width):
     """Transformers ran each case alone. Here those of one width are a batch of mixed settings."""
@@ -89,14 +88,21 @@ def test_medusa_equals_plain_greedy_decoding():
     assert rows == [case["tokens"] for case in cases] and output.accepted.any()
 
 
-def test_speculation_equals_plain_greedy_decoding():
-    name = references.SMOLLM_LARGER
+@pytest.mark.parametrize(
+    ("name", "small"),
+    [(references.GPT2, references.GPT2), slow(references.SMOLLM_LARGER, references.SMOLLM)],
+)
+def test_speculation_equals_plain_greedy_decoding(name, small):
     model, tokenizer = jd.models.load_model(name), jd.models.load_tokenizer(name)
     texts = ["Hi", "Repeat this, word for word: the old bridge will be repaired by the end of May."]
-    given = [tokenizer.encode_chat(text) for text in texts], jd.SamplingParams(temperature=0)
+    encode = tokenizer.encode_chat if tokenizer.chat_template else tokenizer.encode
+    given = (
+        [encode(text * (1 if tokenizer.chat_template else 2)) for text in texts],
+        jd.SamplingParams(temperature=0),
+    )
     key, options = jax.random.key(0), {"max_new_tokens": 16, "eos": tokenizer.eos}
     plain = jd.generate(key, model, *given, **options)
-    for drafter in (jd.ModelDrafter(jd.models.load_model(references.SMOLLM)), jd.PromptLookup()):
+    for drafter in (jd.ModelDrafter(jd.models.load_model(small)), jd.PromptLookup()):
         output = jd.speculative_generate(key, model, drafter, *given, **options)
         np.testing.assert_array_equal(output.tokens, plain.tokens)
         assert output.target_calls.sum() < plain.target_calls.sum()

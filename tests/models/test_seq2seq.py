@@ -60,6 +60,7 @@ def test_bart_gives_transformers_greedy_summaries():
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_bart_gives_transformers_summaries():
     name, cases = references.BART, CASES[references.BART]
     model, tokenizer = jd.models.load_model(name), jd.models.load_tokenizer(name)
