@@ -195,12 +195,13 @@ def _prompts(body: dict[str, Any]) -> list[Any]:
         isinstance(x, dict) and "role" in x for x in body["messages"]
     ):
         raise ValueError('messages must be a list of {"role": ..., "content": ...}.')
-    return [[message | {"content": _text(message.get("content"))} for message in body["messages"]]]
+    return [[message | {"content": _text(message)} for message in body["messages"]]]
 
 
-def _text(content: Any) -> str:
+def _text(message: dict[str, Any]) -> str:
     """Most templates take only a string, and would print a list of parts as Python does."""
-    if content is None or isinstance(content, str):
+    content = message.get("content")
+    if isinstance(content, str) or (content is None and message["role"] == "assistant"):
         return content or ""
     if not isinstance(content, list) or not all(
         isinstance(x, dict) and isinstance(x.get("text"), str) for x in content

@@ -111,6 +111,7 @@ def test_a_bad_line_gets_an_error_line_and_the_rest_run(batch):
         "top_p": line("range", **CHAT, top_p=2),
         "too long": line("long", **CHAT | {"max_tokens": 999}),
         "content must be text": line("image", messages=[{"role": "user", "content": [{"a": 1}]}]),
+        "Got None": line("null", messages=[{"role": "user"}]),
         "ignores tools": line("tools", **CHAT, tools=[{"name": "f"}]),
         "num_samples": line("n", **CHAT, n=0),
         "response_format": line("form", **CHAT, response_format={"type": "json_schema"}),
