@@ -39,7 +39,7 @@ def run(tmp_path, capsys, monkeypatch):
     [
         (4, ["--temperature=1"]),
         slow(20, ["--temperature=1"]),
-        (2, ["--num-beams=3"]),
+        slow(2, ["--num-beams=3"]),
         (2, ["--prompt-lookup", "--drafts=3"]),
     ],
 )

@@ -9,6 +9,7 @@ import pytest
 
 import jaxdecode as jd
 from tests import eagles, oracle, toys
+from tests.marks import slow
 
 pytestmark = pytest.mark.heavy
 
@@ -47,7 +48,7 @@ def eagle(folder):
     return jd.models.load_eagle(folder, TARGET, tree=jd.DynamicTree(5, 2), embedding=embedding)
 
 
-@pytest.mark.parametrize("name", ["eagle", "medusa", "lookup", "model"])
+@pytest.mark.parametrize("name", ["eagle", slow("medusa"), "lookup", "model"])
 def test_each_drafter_keeps_the_distribution(expected, tmp_path, pretend_costs, name):
     pretend_costs(0.03)
     chain = toys.trigram(TABLE)

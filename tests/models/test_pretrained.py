@@ -52,7 +52,7 @@ def test_beams_equal_transformers(name, width):
         np.testing.assert_allclose(scores, case["scores"], rtol=5e-5, atol=5e-5)
 
 
-@pytest.mark.parametrize("name", [references.GPT2, references.T5])
+@pytest.mark.parametrize("name", [slow(references.GPT2), references.T5])
 def test_loops_under_processors_equal_transformers(name):
     model, eos = jd.models.load_model(name), jd.models.load_tokenizer(name).eos
     greedy, beams = references.load("processors")[name]
@@ -65,6 +65,7 @@ def test_loops_under_processors_equal_transformers(name):
     assert found.tokens[0, 0].tolist() == beams["tokens"]
 
 
+@pytest.mark.slow
 def test_medusa_equals_plain_greedy_decoding():
     """Random heads on the model's own projection guess near its next token, so some drafts pass."""
     model, tokenizer = (
