@@ -30,6 +30,7 @@ def test_trained_heads_give_the_same_text_in_fewer_passes(run, tmp_path):
     assert plain["tokens"] == medusa["tokens"] and medusa["target_calls"] < plain["target_calls"]
 
 
+@pytest.mark.slow  # The speculation notebook runs this command too.
 def test_a_trained_eagle_gives_the_same_text_in_fewer_passes(run, tmp_path):
     status, out, err = run("train-eagle", "--out=eagle", "--tokens=2000", "--epochs=8")
     assert status == 0 and "depth 4: top-1" in out and "Training: 100%" in err
