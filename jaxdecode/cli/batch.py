@@ -4,12 +4,13 @@ import argparse
 import json
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from jaxdecode._core.keys import any_key
-from jaxdecode.cli.batch_files import Line, answered, read_lines
+from jaxdecode.cli.batch_files import Line, answered, only_writer, read_lines
 from jaxdecode.cli.loading import load
 from jaxdecode.cli.openai import Translator
 from jaxdecode.cli.options import DEFAULT_MODEL
@@ -22,8 +23,14 @@ def run(options: argparse.Namespace) -> None:
     """Appends a line to the output for each request that has none there."""
     lines, out = read_lines(options.input.expanduser()), options.out.expanduser()
     options.model = options.model or _named_model(lines)
-    flags = {name: value for name, value in vars(options).items() if name not in ("input", "out")}
-    ids = {line.digest: line.id(json.dumps(flags, default=str, sort_keys=True)) for line in lines}
+    with only_writer(out):
+        _append_answers(lines, out, options)
+
+
+def _append_answers(lines: Sequence[Line], out: Path, options: argparse.Namespace) -> None:
+    given = {name: value for name, value in vars(options).items() if name not in ("input", "out")}
+    flags = json.dumps(given, default=str, sort_keys=True)
+    ids = {line.digest: line.id(flags) for line in lines}
     done = answered(out, set(ids.values()))
     left, errors = [line for line in lines if ids[line.digest] not in done], 0
     with (

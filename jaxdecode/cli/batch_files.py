@@ -1,12 +1,16 @@
 """The lines of a batch's input, and which of them its output has answered."""
 
 import collections
+import contextlib
 import hashlib
 import json
 import os
+import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import filelock
 
 from jaxdecode._core.textfiles import LARGE
 
@@ -76,6 +80,18 @@ def _parse(text: str, number: int) -> tuple[str, str | None, dict[str, Any], str
     if not isinstance(body := record.get("body", record), dict):
         return custom_id, None, {}, f"The body on line {number} must be a JSON object."
     return custom_id, None if body is record else record.get("url"), body, None
+
+
+@contextlib.contextmanager
+def only_writer(path: Path) -> Iterator[None]:
+    """Refuses a second run on the same output, which would answer the same lines again."""
+    name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+    try:
+        held = filelock.FileLock(Path(tempfile.gettempdir(), f"jaxdecode-{name}.lock")).acquire(0)
+    except filelock.Timeout:
+        raise ValueError(f"Another run is writing {path}. Wait for it, or end it.") from None
+    with held:
+        yield
 
 
 def answered(path: Path, ids: Collection[str]) -> set[str]:

@@ -98,7 +98,7 @@ class Translator:
             choices.append(
                 {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}
             )
-        read = sum(len(answer.prompt_tokens) for answer in answers[:: body.get("n") or 1])
+        read = sum(len(answer.prompt_tokens) for answer in answers[:: int(body.get("n") or 1)])
         written = sum(len(answer.tokens) for answer in answers)
         return {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{id_}",

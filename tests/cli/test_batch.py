@@ -8,7 +8,7 @@ import jax
 import pytest
 
 import jaxdecode as jd
-from jaxdecode.cli import main
+from jaxdecode.cli import batch_files, main
 from tests import folders
 from tests.cli.test_endings import COMMAND
 
@@ -48,7 +48,7 @@ def test_chats_and_completions_equal_the_library(batch, folder):
     parts = [{"role": "user", "content": [{"type": "text", "text": "w1 é"}]}]
     lines = [
         line("a", **CHAT, model="any", logprobs=True, top_logprobs=2),
-        line("b", "/v1/completions", prompt=["w3", [7, 8]], n=2, logprobs=0),
+        line("b", "/v1/completions", prompt=["w3", [7, 8]], n=2.0, logprobs=0),
         "",
         json.dumps({"messages": parts, "max_tokens": 5.0, "stop": None}),
     ]
@@ -146,6 +146,12 @@ def test_a_run_goes_on_from_any_cut_and_never_spoils_another_file(batch, tmp_pat
     assert "not an answer of this command" in batch(lines, out="in.jsonl")
     out.write_text("my notes")
     assert "not an answer" in batch(lines) and out.read_text() == "my notes"
+
+
+def test_a_second_run_on_the_same_output_is_refused(batch, tmp_path):
+    with batch_files.only_writer(tmp_path / "out.jsonl"):
+        assert "Another run is writing" in batch([line("a", **CHAT)])
+    assert not (tmp_path / "out.jsonl").exists() and len(batch([line("a", **CHAT)])) == 1
 
 
 @pytest.mark.heavy
