@@ -88,6 +88,11 @@ def check_count(name: str, value: Any, low: int, high: float = math.inf) -> int:
     return int(value)
 
 
+def round_up(size: int, least: int = 1) -> int:
+    """A power of two, so that calls of like sizes share compiled programs."""
+    return max(least, 1 << (size - 1).bit_length())
+
+
 def check_fixed_shape(name: str, array: Shaped[Array | np.ndarray, "..."]) -> None:
     """Refuses the symbolic sizes of `jax.export`: the work is divided up by the actual sizes."""
     if any(map(jax.export.is_symbolic_dim, array.shape)):

@@ -26,7 +26,7 @@ class PageTable:
 
 
 class Segment(NamedTuple):
-    """Cached keys and values at consecutive positions. Past a row's length is any value.
+    """Cached keys and values at consecutive positions. Entries past a row's length hold junk.
 
     Attributes:
       keys: of every layer, so that a cache is two buffers however deep the model is.

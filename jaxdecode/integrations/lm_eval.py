@@ -11,8 +11,8 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from jaxdecode._core.arguments import round_up
 from jaxdecode.llm import LLM, Request
-from jaxdecode.llm.limits import round_up
 from jaxdecode.loops.score import score
 from jaxdecode.processors.penalties import Penalties
 from jaxdecode.sampling.params import BASIC, SamplingParams

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxdecode._core.arguments import round_up
 from jaxdecode._core.memory import free_memory
 from jaxdecode._core.mesh import agreed
 from jaxdecode._core.pytrees import replace
 from jaxdecode.llm import programs
-from jaxdecode.llm.limits import Limits, round_up
+from jaxdecode.llm.limits import Limits
 from jaxdecode.llm.tasks import Settings, Task
 from jaxdecode.loops.method import Method
 from jaxdecode.loops.options import LoopRequest

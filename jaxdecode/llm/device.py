@@ -61,9 +61,8 @@ class Device:
     def _run(self, before: Future[Any], compiled: Any, names: list[str], given: Any) -> Any:
         before.result()
         arguments = self._arguments(names, given)
-        if (
-            self._is_sharded
-        ):  # One program may leave an array in another layout than the next takes.
+        # One program may leave an array in another layout than the next takes.
+        if self._is_sharded:
             layouts = compiled.input_shardings[1]
             arguments |= {name: jax.device_put(arguments[name], layouts[name]) for name in names}
         kept, result = compiled(**arguments)

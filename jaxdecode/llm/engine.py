@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jaxtyping import Int32
 
+from jaxdecode._core.arguments import round_up
 from jaxdecode.attention import PageTable
 from jaxdecode.llm import programs
 from jaxdecode.llm.batches import Batch, Sizes, pace
 from jaxdecode.llm.device import Device
-from jaxdecode.llm.limits import round_up
 from jaxdecode.llm.rows import Row
 from jaxdecode.text.matcher import GrammarMatcher
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxdecode._core.arguments import round_up
 from jaxdecode._core.memory import free_memory
 from jaxdecode._core.mesh import agreed
 from jaxdecode._core.pytrees import replace
@@ -140,11 +141,6 @@ class Limits:
         return min(
             total - start, usual() or (_PAGED_NEW_TOKENS if is_paged else _UNPAGED_NEW_TOKENS)
         )
-
-
-def round_up(size: int, least: int = 1) -> int:
-    """A power of two, so that jobs of like sizes share compiled programs."""
-    return max(least, 1 << (size - 1).bit_length())
 
 
 def _unlimited(node: Any) -> Any:

@@ -1,7 +1,7 @@
 """Continuous batching: which rows start, step, pause and go on, and when."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -95,7 +95,7 @@ class Scheduler:
             pieces.append(Piece(row, start, tokens[start : start + size], starts_row))
         return True
 
-    def _rows_to_step(self) -> Any:
+    def _rows_to_step(self) -> Generator[Event, None, list[Row]]:
         """Those that have tokens to come, with the pages for a round. It pauses others for them."""
         while True:
             rows = [row for row in self._running if row.steps < row.task.budget]

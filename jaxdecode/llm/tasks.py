@@ -189,7 +189,8 @@ class Call:
             return np.zeros(2, np.uint32), places
         words, is_one = self._once(_key_words, options.get("key"))
         if is_one and "key" not in own:
-            # A request with a number of samples of its own must not take another's places.
+            # `generate` numbers a call's rows in order. If this request has another number of
+            # samples, its rows would repeat a neighbour's numbers, so it first folds in a negative.
             is_odd = samples != self._options.get("num_samples")
             places[:, 0] = -2 - index if is_odd else -1
             places[:, 1] = np.arange(len(places)) + (0 if is_odd else index * len(places))
@@ -202,11 +203,7 @@ class Call:
             given: Any = dict(zip(_FOR_THE_LOOP, values, strict=True))
             given |= {} if beams is None else {"top_n": samples or 1}
             request = LoopRequest.of(None, self._model, params, 1, given, self._drafter, beams)
-            if request.bias is not None and np.ndim(request.bias) > 1:
-                raise ValueError("bias must be [vocab]. A request's own is a jd.LogitBias.")
-            shared_size = 2 if request.method == "lossy_typical" else 1
-            if request.threshold is not None and request.threshold.size > shared_size:
-                raise ValueError("threshold must be the same for all prompts, or in each Request.")
+            request.check_shared("LLM")
             params = request.params
             if isinstance(params, SamplingParams):  # So that turning one on compiles nothing.
                 off = {name: value for name, value in BASIC.items() if vars(params)[name] is None}

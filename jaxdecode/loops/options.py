@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Literal, TypedDict
 
 import jax
+import numpy as np
 from jaxtyping import Array, Float, Float32, Int32, PRNGKeyArray, UInt32
 
 from jaxdecode._core.arguments import check_count
@@ -146,6 +147,16 @@ class LoopRequest:
 
     def _stated_axes(self) -> dict[str, Axes]:
         return {"threshold": SHARED, "bias": SHARED}
+
+    def check_shared(self, driver: str) -> None:
+        """Where requests come and go, one `bias` and one `threshold` serve them all."""
+        if self.bias is not None and np.ndim(self.bias) > 1:
+            raise ValueError(
+                f"In {driver}, bias must be [vocab]. A request's own is a jd.LogitBias."
+            )
+        shared_size = 2 if self.method == "lossy_typical" else 1
+        if self.threshold is not None and self.threshold.size > shared_size:
+            raise ValueError(f"In {driver}, threshold must be the same for all requests.")
 
     def prefill(self, prompts: Prompts) -> Prefill:
         """What the model is to read first. The prompts may still be padded on the left."""

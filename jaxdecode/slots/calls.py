@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int32, PRNGKeyArray
 
-from jaxdecode._core.arguments import as_int32, check_count, is_on_host, pad_to
+from jaxdecode._core.arguments import as_int32, check_count, is_on_host, pad_to, round_up
 from jaxdecode._core.keys import any_key, as_keys
 from jaxdecode._core.prompts import as_prompts
 from jaxdecode._core.pytrees import replace
@@ -257,7 +257,7 @@ def _as_rounded_prompts(prompts: Any, most: int) -> Int32[Array, "some width"]:
     if is_on_host(prompts):
         prompts = [prompt[prompt != -1] for prompt in map(np.asarray, prompts)]
         length = max(map(len, prompts), default=0)
-    width = min(max(_NARROWEST, 1 << (length - 1).bit_length()), most)
+    width = min(round_up(length, _NARROWEST), most)
     if is_on_host(prompts):
         return as_prompts([[*prompt, *[-1] * (width - len(prompt))] for prompt in prompts])
     return pad_to(as_prompts(prompts), (len(prompts), width))

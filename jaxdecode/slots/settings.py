@@ -32,11 +32,7 @@ class Settings(NamedTuple):
     @classmethod
     def defaults(cls, request: LoopRequest) -> "Settings":
         """The slots' own, from the arguments of `slots_init`."""
-        if request.bias is not None and jnp.ndim(request.bias) > 1:
-            raise ValueError("In slots, bias must be [vocab]. A request's own is a jd.LogitBias.")
-        shared_size = 2 if request.method == "lossy_typical" else 1
-        if request.threshold is not None and request.threshold.size > shared_size:
-            raise ValueError("In slots, threshold must be the same for all requests.")
+        request.check_shared("slots")
         params, tree = request.params, request.tree
         if request.num_beams is None:  # The basic filters are always compiled in.
             params = _over(params, SamplingParams(**dict[str, Any](BASIC)))
