@@ -1,10 +1,11 @@
 """Handing out the pages of the cache, and finding those that hold a prefix already."""
 
 import hashlib
+import itertools
+import struct
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-
-import numpy as np
+from typing import Any
 
 
 class Allocator:
@@ -73,7 +74,9 @@ class Allocator:
 
     def remember(self, pages: Sequence[int], tokens: Sequence[int]) -> None:
         """Lets later texts share the pages that these tokens fill."""
-        for page, digest in zip(pages, self._digests_of(tokens), strict=False):
+        known = list(itertools.takewhile(bool, map(self._digests.get, pages)))
+        digests = self._digests_of(tokens[len(known) * self.size :], *known[-1:])
+        for page, digest in zip(pages[len(known) :], digests, strict=False):
             if self._by_digest.setdefault(digest, page) == page:
                 self._digests[page] = digest
 
@@ -89,9 +92,8 @@ class Allocator:
         self._users[page] += 1
         self._free.pop(page, None)
 
-    def _digests_of(self, tokens: Sequence[int]) -> Iterator[bytes]:
-        full = np.array(tokens[: len(tokens) // self.size * self.size], np.int32)
-        running = hashlib.sha256()
-        for page in full.reshape(-1, self.size):
-            running.update(page.tobytes())
-            yield running.digest()
+    def _digests_of(self, tokens: Sequence[int], digest: Any = b"") -> Iterator[bytes]:
+        """One for each full page, after the page that has this digest."""
+        for end in range(self.size, len(tokens) + 1, self.size):
+            page = struct.pack(f"{self.size}i", *tokens[end - self.size : end])
+            yield (digest := hashlib.sha256(digest + page).digest())

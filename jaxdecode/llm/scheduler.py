@@ -75,9 +75,15 @@ class Scheduler:
             row.slot = self._free_slots.pop()
             if not self._pages:
                 self._queue(*self._engine.start([row]), steps=1)
-        for first in range(0, len(pieces), self._engine.pieces):
-            if ended := self._engine.read(pieces[first : first + self._engine.pieces]):
+            self._read(pieces, least=self._engine.pieces)
+        self._read(pieces, least=1)
+
+    def _read(self, pieces: list[Piece], least: int) -> None:
+        """Takes pieces off the list, a pass at a time, while it has so many."""
+        while len(pieces) >= least:
+            if ended := self._engine.read(pieces[: self._engine.pieces]):
                 self._queue(*self._engine.start(ended), steps=1)
+            del pieces[: self._engine.pieces]
 
     def _take_pages(self, row: Row, pieces: list[Piece]) -> bool:
         """Gives a row pages for what it has read, and lists the pieces that they lack."""

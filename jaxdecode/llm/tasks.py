@@ -80,6 +80,7 @@ class Call:
         self._model, self.tokenizer, self._drafter = model, tokenizer, drafter
         self.limits, self._options, self._count = limits, options, count
         self._own_settings, self._seen = own_settings, dict[Any, Any]()
+        self._vocab_size = getattr(model, "vocab_size", 2**31)
         texts.check(tokenizer, options)
         options = self._with_defaults(options)
         self._own_row(self._loop(options)[1], index=0)
@@ -107,7 +108,7 @@ class Call:
         if own:
             texts.check(self.tokenizer, options)
         tokens, samples = texts.encode(self.tokenizer, prompt, options), self._samples(options)
-        if max(tokens, default=0) >= (known := getattr(self._model, "vocab_size", 2**31)):
+        if max(tokens, default=0) >= (known := self._vocab_size):
             raise ValueError(f"The prompt has the token {max(tokens)}, and the model only {known}.")
         shared, settings = self._loop(options)
         settings = self._own_row(settings, index)

@@ -58,7 +58,7 @@ def encode(tokenizer: Tokenizer | None, prompt: Any, options: Mapping[str, Any])
             return tokenizer.encode(prompt)
         tools, variables = options.get("tools") or None, options.get("variables", {})
         return tokenizer.encode_chat(prompt, tools=tools, **variables)
-    ids = np.asarray(jax.device_get(prompt))
+    ids = np.asarray(prompt)
     if ids.ndim != 1 or (ids.size and not (ids.dtype.kind in "iu" and ids.max() < 2**31)):
         raise TypeError(
             f"A prompt must be a string, a list of token ids or a list of messages. "
