@@ -19,10 +19,12 @@ class PageTable:
     Attributes:
       pages: each row's pages in order, padded with -1.
       size: the entries in a page.
+      has_common_prefix: whether to look for first pages that all rows share, and read them once.
     """
 
     pages: Int32[Array, "rows most_pages"]
     size: int = static()
+    has_common_prefix: bool = static(default=False)
 
 
 class Segment(NamedTuple):
@@ -50,6 +52,24 @@ class Segment(NamedTuple):
         """The most entries that a row can have."""
         table = self.table
         return self.keys.shape[3] if table is None else table.pages.shape[1] * table.size
+
+    def split_common_prefix(self) -> tuple["Segment", "Segment"]:
+        """The full pages that every row with pages starts with, as one row, and the rest of each.
+
+        Attending to the two apart is cascade attention (Ye et al., 2024).
+        """
+        assert self.table is not None
+        pages, size = self.table.pages, self.table.size
+        places, first = jnp.indices(pages.shape, jnp.int32)[1], pages.max(0, keepdims=True)
+        is_same = (pages == first) & (places < self.lengths[:, None] // size)
+        is_common = (is_same | (pages[:, :1] < 0)).all(0) & (first[0] >= 0)
+        count = jnp.where(is_common, len(is_common), places[0]).min()
+        later = jnp.take_along_axis(pages, places + count, axis=1, fill_value=-1)
+        lengths, starts = jnp.maximum(self.lengths - count * size, 0), self.starts + count * size
+        return (
+            Segment(*self[:2], count[None] * size, self.starts[:1], PageTable(first, size)),
+            Segment(*self[:2], lengths, starts, PageTable(later, size)),
+        )
 
 
 class Past(NamedTuple):

@@ -214,15 +214,19 @@ def _in_parts(
         )
         return Partial(outputs, log_sums)
 
-    partials = []
-    if past.shared is not None:
-        together = Queries.of(query, past.positions, rows=len(query), groups=groups)
-        partials.append(over(past.shared, together))
+    def parts(segment: Segment, new_tokens: Any = None) -> list[Partial]:
+        if segment.table and segment.table.has_common_prefix:
+            common, rest = segment.split_common_prefix()
+            return parts(common) + parts(rest, new_tokens)
+        by_row = Queries.of(query, past.positions, rows=len(segment.lengths), groups=groups)
+        return [over(segment, by_row, new_tokens)]
+
+    partials = [] if past.shared is None else parts(past.shared)
     if kernel and past.own is not None and new <= kernel.MOST_NEW_TOKENS[query.shape[3]]:
         visible = xla.visible_among_new(queries, past.positions, past.mask, weighting)
-        return merge([*partials, over(past.own, queries, kernel.New(keys, values, visible))], query)
+        return merge(partials + parts(past.own, kernel.New(keys, values, visible)), query)
     if past.own is not None:
-        partials.append(over(past.own, queries))
+        partials += parts(past.own)
     if past.mask is not None:
         among_new = xla.over_masked(queries, keys, values, past.positions, past.mask, weighting)
     else:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Int32
 
 from jaxdecode._core.arguments import round_up
+from jaxdecode._core.pytrees import replace
 from jaxdecode.attention import PageTable
 from jaxdecode.llm import programs
 from jaxdecode.llm.batches import Batch, Sizes, pace
@@ -18,6 +19,7 @@ from jaxdecode.text.matcher import GrammarMatcher
 
 Rows: TypeAlias = Sequence[Row | None]
 _NARROWEST = 32  # Without pages, a prompt is read at this width times a power of two.
+_LEAST_COMMON_PAGES = 4  # Reading a shorter prefix once for all rows costs more than it saves.
 
 
 class Piece(NamedTuple):
@@ -43,6 +45,9 @@ class Engine:
         self.pieces = pace().pieces // (4 if sizes.slots == 1 else 1)
         self.most_per_step, self.matcher = 1, None
         self._is_paged = first.is_paged
+        prefix = first.prompt[: (least := _LEAST_COMMON_PAGES * pace().page)]
+        self._has_common_prefix = all(task.prompt[:least] == prefix for task in batch.tasks)
+        self._has_common_prefix &= len(prefix) == least
         self._starts = min(sizes.slots, self.pieces) if first.is_paged else 1
         # For a few rows, compiling a narrower step would take longer than it saves.
         widths = pace().widths if sizes.slots > pace().widths[1] else ()
@@ -90,6 +95,8 @@ class Engine:
     def step(self, rows: Sequence[Row], steps: int) -> tuple[Future[Any], Rows]:
         """Steps the rows, in the narrowest batch that holds them."""
         width = next(each for each in self._widths if each >= len(rows))
+        # A GPU starts the rows' attention in order, and so ends soonest if the longest are first.
+        rows = sorted(rows, key=lambda row: -len(row.pages))
         placed: Rows = [*rows, *[None] * (width - len(rows))]
         if not self._is_paged and width == self.sizes.slots:  # See `programs.step`.
             placed = list(map({row.slot: row for row in rows}.get, range(width)))
@@ -109,6 +116,8 @@ class Engine:
 
     def _step(self, order: Any, table: PageTable | None, steps: Any, bitmask: Any) -> Future[Any]:
         given = {"order": order, "table": table, "steps": steps, "bitmask": bitmask}
+        if table and len(order) > 1:
+            given["table"] = replace(table, has_common_prefix=self._has_common_prefix)
         static = {"most_steps": pace().steps if bitmask is None else 1}
         return self._device.call(programs.step, static, **given)
 

@@ -190,8 +190,11 @@ def _program(
     # The splits take turns at the blocks, so that they share the work at any length.
     length, layer = jnp.minimum(cached.lengths[row], cached.blocks * _TILE), cached.layer[0]
     first = split if inputs.first_blocks is None else inputs.first_blocks[row] + split
-    remaining = lax.div(length + _TILE - 1, jnp.int32(_TILE)) - first
-    steps = lax.div(jnp.maximum(remaining, 0) + splits - 1, jnp.int32(splits))
+
+    def steps_to(block: Int32[Array, ""]) -> Int32[Array, ""]:
+        return lax.div(jnp.maximum(block - first, 0) + splits - 1, jnp.int32(splits))
+
+    steps = steps_to(lax.div(length + _TILE - 1, jnp.int32(_TILE)))
 
     def fetch(step: Any, stage: Any) -> None:
         @pl.when(step < steps)
@@ -211,9 +214,10 @@ def _program(
     for stage in range(_STAGES):
         fetch(stage, stage)
     add = functools.partial(_add, queries=scratch.queries, scale=scale, softcap=softcap)
+    # The maximum starts far above an unseen key's score, whose weight is then 0 with no mask.
     softmax = _Softmax(
         plgpu.layout_cast(jnp.zeros((_TILE, size), jnp.float32), _MATRIX),
-        plgpu.layout_cast(jnp.full(_TILE, _UNSEEN, jnp.float32), _COLUMN),
+        plgpu.layout_cast(jnp.full(_TILE, _UNSEEN / 2, jnp.float32), _COLUMN),
         plgpu.layout_cast(jnp.zeros(_TILE, jnp.float32), _COLUMN),
     )
     first_entries, sees_new = None, None
@@ -231,28 +235,29 @@ def _program(
         visible = sees_new * (split == splits - 1).astype(jnp.int32) != 0
         softmax = add(softmax, scratch.new_keys, scratch.new_values, visible)
 
-    def read(step: Int32[Array, ""], softmax: _Softmax) -> _Softmax:
+    def read(step: Int32[Array, ""], softmax: _Softmax, is_full: bool) -> _Softmax:
         stage, start = lax.rem(step, jnp.int32(_STAGES)), (first + step * splits) * _TILE
         plgpu.barrier_wait(scratch.block_arrived.at[stage])
-        values = scratch.values.at[stage]
-
-        @pl.when(start + _TILE > length)
-        def _() -> None:  # A weight of 0 would not cancel a NaN left in an empty entry.
+        values, visible = scratch.values.at[stage], None
+        if not is_full:  # A weight of 0 would not cancel a NaN left in an empty entry.
             entry = start + plgpu.broadcasted_iota(jnp.int32, (_TILE, size), 0, layout=_MATRIX)
             values[...] = jnp.where(entry < length, values[...], 0)
             plgpu.commit_smem()
-
-        entry = start + plgpu.broadcasted_iota(jnp.int32, (_TILE, _TILE), 1, layout=_MATRIX)
-        visible = entry < length
-        if first_entries is not None:
-            visible &= entry >= _across(first_entries, _TILE)
+        if not is_full or first_entries is not None:
+            entry = start + plgpu.broadcasted_iota(jnp.int32, (_TILE, _TILE), 1, layout=_MATRIX)
+            visible = entry < length
+            if first_entries is not None:
+                visible &= entry >= _across(first_entries, _TILE)
         softmax = add(softmax, scratch.keys.at[stage], values, visible)
         # Every warp must be done with this stage before the next block overwrites it.
         plgpu.commit_smem()
         fetch(step + _STAGES, stage)
         return softmax
 
-    softmax = lax.fori_loop(0, steps, read, softmax)
+    # Only a row's last block can have empty entries, so the others need no mask.
+    full = steps_to(lax.div(length, jnp.int32(_TILE)))
+    softmax = lax.fori_loop(0, full, functools.partial(read, is_full=True), softmax)
+    softmax = lax.fori_loop(full, steps, functools.partial(read, is_full=False), softmax)
     total = jnp.maximum(
         softmax.total, 1.0
     )  # The best key has weight 1, so only an empty sum moves.
@@ -271,7 +276,7 @@ def _add(
     softmax: _Softmax,
     keys: Ref,
     values: Ref,
-    visible: Bool[Array, "tile keys"],
+    visible: Bool[Array, "tile keys"] | None,
     *,
     queries: Ref,
     scale: float,
@@ -282,9 +287,11 @@ def _add(
     if softcap is not None:
         # The hardware's own tanh has only 11 bits, which a cap of 50 would magnify.
         scores, scale = 1 - 2 / (jnp.exp(scores * (2 * scale / softcap)) + 1), softcap
-    scores = jnp.where(visible, scores * (scale * math.log2(math.e)), _UNSEEN)
+    scores *= scale * math.log2(math.e)
+    if visible is not None:
+        scores = jnp.where(visible, scores, _UNSEEN)
     maximum = jnp.maximum(softmax.maximum, scores.max(axis=1))
-    weights = jnp.where(visible, jnp.exp2(scores - _across(maximum, visible.shape[1])), 0.0)
+    weights = jnp.exp2(scores - _across(maximum, scores.shape[1]))
     shrink = jnp.exp2(softmax.maximum - maximum)
     weighted = softmax.weighted * _across(shrink, values.shape[1])
     weighted = _add_product(weighted, weights.astype(values.dtype), values)

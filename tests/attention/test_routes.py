@@ -33,8 +33,8 @@ def wide(array):
     return np.asarray(array).astype(np.float64)
 
 
-def paged(segment, size):
-    """The same entries, in pages that lie shuffled in one pool."""
+def paged(segment, size, common):
+    """The same entries, in pages that lie shuffled in one pool. All share the first few."""
     rows, layers, groups, entries, _ = segment.keys.shape
     order = np.random.default_rng(0).permutation(rows * entries // size)
 
@@ -44,7 +44,9 @@ def paged(segment, size):
 
     table = np.argsort(order).reshape(rows, -1).astype(np.int32)
     table[np.arange(0, entries, size) >= segment.lengths[:, None]] = -1
-    return Segment(pool(segment.keys), pool(segment.values), *segment[2:4], PageTable(table, size))
+    table[:, : common // size] = table[0, : common // size]
+    table = PageTable(table, size, has_common_prefix=common > 0)
+    return Segment(pool(segment.keys), pool(segment.values), *segment[2:4], table)
 
 
 def make(
@@ -59,6 +61,7 @@ def make(
     groups=2,
     size=64,
     page=None,
+    common=0,
     **how,
 ):
     """The operands of `attend`, with NaN in every empty entry, and what it must give."""
@@ -69,6 +72,7 @@ def make(
 
     def segment(lengths, entries, starts):
         parts = normal(2, len(lengths), LAYERS, groups, entries, size)
+        parts[..., :common, :] = parts[:, :1, ..., :common, :]
         for row, length in enumerate(lengths):
             parts[:, row, :, :, length:] = np.nan
         return Segment(parts[0], parts[1], np.int32(lengths), np.int32(starts))
@@ -103,7 +107,8 @@ def make(
             expected[row, i] = oracle(wide(query[row, i]), keys, values, offsets, 0.2, **how)
     operands = [part.reshape(batch, -1, *part.shape[2:]) for part in (query, key, value)]
     if page:  # Beams page only their prompt.
-        own, shared = (own, paged(shared, page)) if shared else (paged(own, page), None)
+        in_pages = paged(shared or own, page, common)
+        own, shared = (own, in_pages) if shared else (in_pages, None)
     past = Past(positions, mask if tree else None, own, shared)
     window = how.get("window") and np.int32(how["window"])
     weighting = Weighting(0.2, how.get("softcap"), window, how.get("bias"))
@@ -111,6 +116,8 @@ def make(
 
 
 RAGGED = [0, 1, 64, 131, 320]  # An empty cache, the edge of a block, and a full cache.
+BEAMS = {"lengths": [5] * 4, "entries": 64, "new": 1}
+COMMON = {"lengths": [128, 131, 320], "entries": 320, "page": 64, "common": 128}
 CASES = {
     "one token": {"lengths": RAGGED, "entries": 320, "new": 1},
     "chain": {"lengths": RAGGED, "entries": 320, "new": 5, "softcap": 2.0},
@@ -128,13 +135,9 @@ CASES = {
     "long": {"lengths": [1100], "entries": 1280, "new": 2, "heads": 3, "groups": 1, "size": 128},
     "pages": {"lengths": RAGGED, "entries": 320, "new": 1, "page": 64},
     "pages in a window": {"lengths": RAGGED, "entries": 320, "new": 64, "window": 70, "page": 64},
-    "beams on pages": {
-        "lengths": [5] * 4,
-        "entries": 64,
-        "new": 1,
-        "prompts": [192, 3],
-        "page": 64,
-    },
+    "beams on pages": BEAMS | {"prompts": [192, 3], "page": 64},
+    "a common prefix": COMMON | {"new": 2, "window": 150},
+    "beams with a common prefix": BEAMS | {"prompts": [192, 70], "page": 64, "common": 64},
     "long chain": {"lengths": [100, 7], "entries": 128, "new": 150},
     "wide heads": {"lengths": [70, 7], "entries": 128, "new": 16, "size": 256, "window": 50},
     "wide heads in a tree": {"lengths": [70], "entries": 128, "new": 64, "size": 256, "tree": True},

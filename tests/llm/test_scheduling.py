@@ -90,18 +90,18 @@ def test_a_request_that_fills_the_cache_with_nan_spoils_no_other():
 
 @pytest.mark.parametrize("samples", [None, 3])
 def test_a_list_gives_what_generate_gives_for_it_and_shares_its_prefixes(samples):
-    system = list(range(40))
+    system = list(range(36)) * 2  # Long enough to be read once for all rows.
     prompts, llm = [[*system, i] for i in range(5)], jd.LLM(MODEL)
     options = {"max_new_tokens": 9, "num_samples": samples}
     answers = np.ravel(llm.generate(KEY, prompts, PARAMS, **options))
     expected = jd.generate(KEY, MODEL, prompts, PARAMS, **options).tokens.reshape(-1, 9)
     assert [each.tokens for each in answers] == expected.tolist()
-    assert [each.cached_tokens for each in answers] == [0] + [32] * (len(answers) - 1)
+    assert [each.cached_tokens for each in answers] == [0] + [64] * (len(answers) - 1)
 
     # The next turn of a chat finds the last answer too.
     turn = prompts[0] + answers[0].tokens + [1, 2]
     [again] = llm.generate(KEY, [turn], PARAMS, max_new_tokens=NEW)
-    assert (again.cached_tokens, again.tokens) == (48, alone(turn, KEY)[0])
+    assert (again.cached_tokens, again.tokens) == (80, alone(turn, KEY)[0])
 
 
 def test_new_weights_drop_the_cache_and_a_second_job_compiles_nothing(compilations):
