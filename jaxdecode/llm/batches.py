@@ -30,7 +30,7 @@ class Pace(NamedTuple):
     Attributes:
       widths: the numbers of rows that a step is compiled for.
       page: the tokens in a page. The attention kernel reads 64 at once.
-      pieces: the pages of prompts that one pass reads. A lone request gets a quarter of them.
+      pieces: the pages of prompts that one pass reads.
       steps: those of a round, after which the host sees the tokens.
     """
 

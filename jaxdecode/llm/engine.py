@@ -19,6 +19,7 @@ from jaxdecode.text.matcher import GrammarMatcher
 
 Rows: TypeAlias = Sequence[Row | None]
 _NARROWEST = 32  # Without pages, a prompt is read at this width times a power of two.
+_FOR_ONE_ROW = 4  # A lone row reads so many times fewer pieces at once, and takes more steps.
 _LEAST_COMMON_PAGES = 4  # Reading a shorter prefix once for all rows costs more than it saves.
 
 
@@ -36,13 +37,15 @@ class Engine:
 
     Attributes:
       pieces: how many of them a pass reads.
+      most_steps: the most steps of a round.
       matcher: where each slot stands in its grammar, if the tasks have grammars.
       most_per_step: the most tokens that a step can give a row.
     """
 
     def __init__(self, device: Device, batch: Batch, sizes: Sizes) -> None:
         self.batch, self.sizes, self._device, first = batch, sizes, device, batch.tasks[0]
-        self.pieces = pace().pieces // (4 if sizes.slots == 1 else 1)
+        scale = _FOR_ONE_ROW if sizes.slots == 1 else 1
+        self.pieces, self.most_steps = pace().pieces // scale, pace().steps * scale
         self.most_per_step, self.matcher = 1, None
         self._is_paged = first.is_paged
         prefix = first.prompt[: (least := _LEAST_COMMON_PAGES * pace().page)]
@@ -118,7 +121,7 @@ class Engine:
         given = {"order": order, "table": table, "steps": steps, "bitmask": bitmask}
         if table and len(order) > 1:
             given["table"] = replace(table, has_common_prefix=self._has_common_prefix)
-        static = {"most_steps": pace().steps if bitmask is None else 1}
+        static = {"most_steps": self.most_steps if bitmask is None else 1}
         return self._device.call(programs.step, static, **given)
 
     def _prepare(self) -> None:

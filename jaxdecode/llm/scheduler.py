@@ -43,7 +43,8 @@ class Scheduler:
         self._paused: deque[Row] = deque()
         self._free_slots = list(range(engine.sizes.slots))[::-1]
         self._queued: deque[_Queued] = deque()
-        self._steps = 1 if engine.matcher else pace().steps
+        is_watched = streams or any(task.reading and task.reading.stop for task in tasks)
+        self._steps = 1 if engine.matcher else pace().steps if is_watched else engine.most_steps
 
     def run(self) -> Iterator[Event]:
         """The events of all rows."""
