@@ -66,7 +66,7 @@ def assert_decodes_like(
         logits = np.asarray(forward(jnp.asarray(tokens)), np.float32)
         lengths = np.array([[length - steps], [1]])
         prompts = jnp.where(np.arange(length - steps) < lengths, tokens[:, :-steps], -1)
-        prefill = Prefill(prompts, room=steps + 1, inputs=inputs)
+        prefill = Prefill(prompts, room=steps + 1, inputs=inputs, undo=steps)
         places = lengths + np.arange(-1, steps)
         following = np.take_along_axis(tokens, places[:, 1:], axis=1)
         try:

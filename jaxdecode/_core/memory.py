@@ -34,3 +34,8 @@ def _memory() -> float:
     if not hasattr(os, "sysconf"):  # Windows.
         return math.inf
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def size_in_bytes(tree: Any) -> int:
+    """That of all the arrays, or of their shapes."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

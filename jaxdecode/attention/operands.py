@@ -30,6 +30,8 @@ class PageTable:
 class Segment(NamedTuple):
     """Cached keys and values at consecutive positions. Entries past a row's length hold junk.
 
+    Under a window it is a ring: a row that is longer than its room goes on from the first entry.
+
     Attributes:
       keys: of every layer, so that a cache is two buffers however deep the model is.
       values: the same.
@@ -100,12 +102,14 @@ class Weighting:
       softcap: the score becomes `softcap * tanh(score / softcap)`.
       window: a token sees only the last so many positions, its own included.
       bias: is added last, by the key's position less the query's, clipped to `-reach` to `reach`.
+      sinks: a score for each head, which joins the softmax's sum and has no value.
     """
 
     scale: float = static()
     softcap: float | None = static(default=None)
     window: Int32[Array, ""] | None = None
     bias: Float[Array, "heads 2*reach+1"] | None = None
+    sinks: Float[Array, " heads"] | None = None
 
 
 class Queries(NamedTuple):
@@ -133,7 +137,7 @@ class Partial(NamedTuple):
     log_sums: Float32[Array, "parts rows groups queries"]
 
 
-def merge(partials: list[Partial], query: Heads) -> Heads:
+def merge(partials: list[Partial], query: Heads, sinks: Array | None = None) -> Heads:
     """Attention over all the keys, laid out as `query` is. This is the online softmax's merge."""
     batch, new, heads, _ = query.shape
 
@@ -143,7 +147,11 @@ def merge(partials: list[Partial], query: Heads) -> Heads:
         return by_token.reshape(parts, batch, new, heads, size)
 
     outputs = jnp.concatenate([as_heads(each.outputs).astype(jnp.float32) for each in partials])
-    if len(outputs) > 1:
-        log_sums = jnp.concatenate([as_heads(each.log_sums[..., None]) for each in partials])
-        outputs *= jax.nn.softmax(log_sums, axis=0)
+    log_sums = [as_heads(each.log_sums[..., None]) for each in partials]
+    if sinks is not None:
+        log_sums.append(
+            jnp.broadcast_to(sinks[:, None].astype(jnp.float32), (1, batch, new, heads, 1))
+        )
+    if len(outputs) > 1 or sinks is not None:
+        outputs *= jax.nn.softmax(jnp.concatenate(log_sums), axis=0)[: len(outputs)]
     return outputs.sum(0).astype(query.dtype)

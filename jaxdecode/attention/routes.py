@@ -50,12 +50,12 @@ def _on_each_device(
 ) -> Heads:
     """On a mesh each device attends with its own rows and heads, and needs nothing of another's."""
 
-    def local(operands: dict[str, Any], bias: Any) -> Heads:
-        return route(operands | {"weighting": replace(operands["weighting"], bias=bias)})
+    def local(operands: dict[str, Any], per_head: dict[str, Any]) -> Heads:
+        return route(operands | {"weighting": replace(operands["weighting"], **per_head)})
 
-    query, unbiased = operands["query"], replace(weighting, bias=None)
+    query, per_head = operands["query"], {"bias": weighting.bias, "sinks": weighting.sinks}
     run = by_rows_and_heads(local, batch=len(query), heads=groups, result_like=query)
-    return run(operands | {"weighting": unbiased}, weighting.bias)
+    return run(operands | {"weighting": replace(weighting, bias=None, sinks=None)}, per_head)
 
 
 def _by_best_route(operands: dict[str, Any], implementation: Implementation | None) -> Heads:
@@ -146,10 +146,11 @@ def _gpu_route(
     if weighting.bias is not None or set(mesh.axis_names) - set(mesh.manual_axes):
         return None
     if past.own is None:
-        is_plain = weighting.window is None and weighting.softcap is None
+        is_plain = all(x is None for x in (weighting.window, weighting.softcap, weighting.sinks))
         has_cudnn = min(backends.gpu_generations(), default=0) >= 8
         # PyTorch and cuDNN's own tests keep it away from a single key.
-        fits = size in range(8, 129, 8) and query.shape[1] > 1
+        fits = query.shape[1] > 1
+        fits &= size in range(8, 129, 8) or (size == 256 and backends.is_hopper())
         return _prompt_in_cudnn if has_cudnn and is_plain and fits else None
     # The kernel multiplies with `wgmma`, which GPUs after Hopper no longer have.
     is_default = backends.is_hopper() and backends.default_backend().name == "mosaic"
@@ -224,7 +225,8 @@ def _in_parts(
     partials = [] if past.shared is None else parts(past.shared)
     if kernel and past.own is not None and new <= kernel.MOST_NEW_TOKENS[query.shape[3]]:
         visible = xla.visible_among_new(queries, past.positions, past.mask, weighting)
-        return merge(partials + parts(past.own, kernel.New(keys, values, visible)), query)
+        partials += parts(past.own, kernel.New(keys, values, visible))
+        return merge(partials, query, weighting.sinks)
     if past.own is not None:
         partials += parts(past.own)
     if past.mask is not None:
@@ -233,4 +235,4 @@ def _in_parts(
         starts = past.positions[:, 0]
         chain = Segment(keys[:, None], values[:, None], jnp.full_like(starts, new), starts)
         among_new = xla.over_segment(queries, chain, 0, weighting, differentiable=differentiable)
-    return merge([*partials, among_new], query)
+    return merge([*partials, among_new], query, weighting.sinks)

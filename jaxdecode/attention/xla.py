@@ -63,14 +63,18 @@ def over_segment(
     # A turn of a loop costs a CPU almost nothing, and makes an accelerator wait for the host.
     key_block, query_block = (128, 768) if jax.default_backend() == "cpu" else (1024, 2048)
     key_block = min(key_block, entries)
-    blocks = -(-entries // key_block)
+    blocks, lengths = -(-entries // key_block), segment.lengths[:, None]
 
     def over_keys(queries: Queries, first_query: Int32[Array, ""] | int) -> Partial:
         def read(block: Int32[Array, ""] | int, softmax: _Softmax) -> _Softmax:
             # The last block may overlap the one before, and the entries read twice are masked.
             start = jnp.minimum(block * key_block, entries - key_block).astype(jnp.int32)
             entry = start + jnp.arange(key_block, dtype=jnp.int32)[None]
-            filled = (entry >= block * key_block) & (entry < segment.lengths[:, None])
+            filled = (entry >= block * key_block) & (entry < lengths)
+            if weighting.window is not None:
+                entry += jnp.maximum(lengths - 1 - entry, 0) // entries * entries
+                # In a ring, an entry that is out of every window may hold a dropped draft.
+                filled &= (lengths <= entries) | (entry >= lengths - weighting.window)
             keys, values = (
                 _block(cached, segment.table, layer, start, key_block)
                 for cached in (segment.keys, segment.values)
@@ -92,6 +96,7 @@ def over_segment(
         first = jnp.int32(0)
         if weighting.window is not None:
             first = jnp.maximum(places.min() - weighting.window + 1, 0) // key_block
+            first = jnp.where(lengths.max() > entries, 0, first)
         last = jnp.minimum(-(-ends.max() // key_block), blocks)
         return lax.fori_loop(first, last, read, softmax).finish()
 

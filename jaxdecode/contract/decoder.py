@@ -19,6 +19,7 @@ from jaxdecode._core.pytrees import pytree, reveal_constants, static
 from jaxdecode.contract import token_check, tracing
 from jaxdecode.contract.decoder_cache import DecoderCache, Layers
 from jaxdecode.contract.layer_caches import Places
+from jaxdecode.contract.marks import Attention
 from jaxdecode.contract.meetings import Kind, Meeting
 from jaxdecode.contract.runner import Pass, Prefill, Runner, check_fits
 from jaxdecode.contract.trials import once_per_shapes
@@ -63,10 +64,15 @@ class Decoder(Runner):
         return Pass(each_row(logits), jax.tree.map(each_row, hidden), cache)
 
     def read_pieces(
-        self, tokens: Int32[Array, "rows new"], cache: DecoderCache, ends: Int32[Array, " some"]
+        self,
+        tokens: Int32[Array, "rows new"],
+        cache: DecoderCache,
+        follows: Int32[Array, " rows"],
+        ends: Int32[Array, " some"],
     ) -> Pass:
         """Reads rows that are padded with -1, and gives what follows the last token of some."""
-        result, counts = self._read(tokens, cache), (tokens >= 0).sum(1, dtype=jnp.int32)
+        counts = (tokens >= 0).sum(1, dtype=jnp.int32)
+        result = self._read(tokens, cache, counts=counts, follows=follows)
         last = jnp.maximum(counts[ends] - 1, 0)
         found = jax.tree.map(lambda x: x[ends, last], (result.output, self._hidden(result)))
         (output, hidden), layers = lax.optimization_barrier((found, result.layers))
@@ -81,14 +87,17 @@ class Decoder(Runner):
             tokens = tokens if self.encode is not None else tokens[:, : request.width]
             counts = (tokens >= 0).sum(1, dtype=jnp.int32)
             result = self._read_afresh(tokens, context)
-            cache = DecoderCache.of(result.layers, counts, context, self.mesh_axes, room)
+            cache = DecoderCache.of(
+                result.layers, counts, context, self.mesh_axes, room, request.undo
+            )
+            cache = cache.keeping_states(request.undo) if request.undoes_steps else cache
         else:
             old, kept = request.resume
             offsets = jnp.arange(request.width or tokens.shape[1], dtype=jnp.int32)[None]
             tokens = jnp.take_along_axis(tokens, kept[:, None] + offsets, axis=1, fill_value=-1)
             counts = (tokens >= 0).sum(1, dtype=jnp.int32)
             old = dataclasses.replace(old, lengths=kept, context=context)
-            result = self._read(tokens, old)
+            result = self._read(tokens, old, counts=counts)
             cache = old.append(result.layers, counts)
 
         def at_last(array: Array) -> Array:
@@ -110,17 +119,21 @@ class Decoder(Runner):
         done: Bool[Array, " rows"] | None = None,
     ) -> Pass:
         counts = jnp.ones_like(cache.lengths) if done is None else (~done).astype(jnp.int32)
-        logits, hidden, cache = self._extend(tokens[:, None], cache, counts)
-        return Pass(logits[:, 0], None if hidden is None else hidden[:, 0], cache)
+        logits, hidden, new = self._read_chain(tokens[:, None], cache)
+        hidden = None if hidden is None else hidden[:, 0]
+        return Pass(logits[:, 0], hidden, cache.append(new, counts))
 
     def extend(self, tokens: Int32[Array, "rows new"], cache: DecoderCache) -> Pass:
-        return self._extend(tokens, cache, jnp.full_like(cache.lengths, tokens.shape[1]))
+        logits, hidden, new = self._read_chain(tokens, cache)
+        return Pass(
+            logits, hidden, cache.extend(new, jnp.full_like(cache.lengths, tokens.shape[1]))
+        )
 
     def drop(self, cache: DecoderCache, counts: Int32[Array, " rows"]) -> DecoderCache:
-        return dataclasses.replace(cache, lengths=cache.lengths - counts)
+        return cache.drop(counts)
 
     def extend_tree(self, tokens: Array, depths: Array, mask: Array, cache: DecoderCache) -> Pass:
-        result = self._read(tokens, cache, depths, mask)
+        result = self._read(tokens, cache, depths, mask=mask)
         cache = dataclasses.replace(cache, tree=result.layers)
         return Pass(self.logits(result.output), self._hidden(result), cache)
 
@@ -150,7 +163,8 @@ class Decoder(Runner):
         if tokens.shape[1] == 1:
             return first
         cache = DecoderCache.of(result.layers, counts, context, self.mesh_axes, prompts.shape[1])
-        later = self._read(tokens[:, :-1], cache.branch(copies, room=1)).output
+        counts = jnp.full(len(tokens), tokens.shape[1] - 1, jnp.int32)
+        later = self._read(tokens[:, :-1], cache.branch(copies, room=1), counts=counts).output
         return jnp.concatenate([first, later], axis=1)
 
     def _start(self, request: Prefill, more: str) -> tuple[Int32[Array, "batch length"], Any]:
@@ -171,7 +185,8 @@ class Decoder(Runner):
             fix = (
                 "Use the `positions` that it is given"
                 if meeting.kind is Kind.COUNTS
-                else "Tokens may meet only in the `attention` that it is given"
+                else "Tokens may meet only in the `attention` that it is given: for a convolution "
+                "use attention.previous, and for a recurrence attention.scan"
             )
             raise TokensMeet(
                 f"from_decoder cannot cache this model: {meeting}. {fix}. Or use jd.from_step, "
@@ -185,32 +200,32 @@ class Decoder(Runner):
         return self.encode(reveal_constants(self.weights), prompts, inputs)
 
     def _read_afresh(self, tokens: Int32[Array, "batch length"], context: Any) -> tracing.Result:
-        places = Places(jnp.indices(tokens.shape, jnp.int32)[1])
+        counts = (tokens >= 0).sum(1, dtype=jnp.int32)
+        places = Places(jnp.indices(tokens.shape, jnp.int32)[1], counts=counts)
         return self._run(tokens, context, {}, places, most_tokens=tokens.shape[1])
 
-    def _extend(
-        self, tokens: Int32[Array, "rows new"], cache: DecoderCache, counts: Int32[Array, " rows"]
-    ) -> Pass:
+    def _read_chain(self, tokens: Int32[Array, "rows new"], cache: DecoderCache) -> Pass:
+        """In the place of a cache, it gives the new tokens that are to be appended."""
         result = self._read(tokens, cache)
         # The write must wait for the last layer's read, or XLA would copy the cache to allow both.
         output, layers = lax.optimization_barrier((result.output, result.layers))
-        return Pass(self.logits(output), self._hidden(result), cache.append(layers, counts))
+        return Pass(self.logits(output), self._hidden(result), layers)
 
     def _read(
         self,
         tokens: Int32[Array, "rows new"],
         cache: DecoderCache,
         depths: Int32[Array, "rows new"] | None = None,
-        mask: Bool[Array, "rows new new"] | None = None,
+        **places: Array,
     ) -> tracing.Result:
-        """Runs the architecture after what the cache holds, and leaves the cache as it is."""
+        """Runs the architecture after the cache, which it leaves as it is. See `Places`."""
         depths = jnp.indices(tokens.shape, jnp.int32)[1] if depths is None else depths
         result = self._run(
             # A prompt's rows go side by side, so that they share its context.
             tokens.reshape(cache.batch, -1),
             cache.context,
             cache.layers,
-            cache.places(depths, mask),
+            cache.places(depths)._replace(**places),
             most_tokens=cache.most_tokens + tokens.shape[1],
         )
         by_row = jax.tree.map(lambda x: x.reshape(*tokens.shape, -1), result._replace(layers={}))
@@ -226,7 +241,7 @@ class Decoder(Runner):
     ) -> tracing.Result:
         def apply(arguments: Any) -> Array:
             decoder, tokens, positions, context = arguments
-            output = decoder._apply(tokens, positions, tracing.Attention(most_tokens), context)
+            output = decoder._apply(tokens, positions, Attention(most_tokens), context)
             return by_rows(output) if self.head else output
 
         # Padding may lie past the end of a table of positions, and a NaN from there would spread.
@@ -235,7 +250,7 @@ class Decoder(Runner):
         return tracing.run(apply, arguments, layers, places)
 
     def _apply(
-        self, tokens: Array, positions: Array, attention: tracing.Attention, context: Any
+        self, tokens: Array, positions: Array, attention: Attention, context: Any
     ) -> Float[Array, "batch new width"]:
         more = () if context is None else (context,)
         output = self.apply(reveal_constants(self.weights), tokens, positions, attention, *more)

@@ -35,7 +35,9 @@ class DecoderModel:
     def prefill(
         self, prompts: Int32[Array, "batch length"], max_new_tokens: int, inputs: Any = None
     ) -> tuple[Float[Array, "batch vocab"], Cache]:
-        return _call(self.decoder, "prefill", Prefill(prompts, max_new_tokens, inputs))[::2]
+        # A caller may drop any number of tokens, so sliding layers keep them all.
+        request = Prefill(prompts, max_new_tokens, inputs, undo=prompts.shape[1] + max_new_tokens)
+        return _call(self.decoder, "prefill", request)[::2]
 
     def decode(self, tokens: Int32[Array, " batch"], cache: Cache) -> tuple[Array, Cache]:
         return _call(self.decoder, "decode", tokens, cache)[::2]

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from jaxdecode._core.axes import Axes
 from jaxdecode._core.mesh import by_rows_and_heads
-from jaxdecode._core.pytrees import pytree, replace
+from jaxdecode._core.pytrees import pytree, replace, static
 from jaxdecode.attention import Heads, Past, Segment
 from jaxdecode.reductions import vary_like
 
@@ -27,19 +27,35 @@ class Places(NamedTuple):
       mask: in a tree, which new tokens each one sees. `None` means itself and those before it.
       lengths: how many tokens each row has cached, not counting a shared prompt.
       prompt_lengths: with beams or samples, those of the prompts that they share.
+      counts: how many of each row's new tokens will be kept, if they are a prompt's.
+      follows: where each row is a piece of a prompt, the earlier row that it goes on from, or -1.
     """
 
     positions: Int32[Array, "rows new"]
     mask: Bool[Array, "rows new new"] | None = None
     lengths: Int32[Array, " rows"] | None = None
     prompt_lengths: Int32[Array, " batch"] | None = None
+    counts: Int32[Array, " rows"] | None = None
+    follows: Int32[Array, " rows"] | None = None
+
+
+class NewTokens(abc.ABC):
+    """What a pass would add to all layers of one kind and shape, as `[rows, layers, ...]`."""
+
+    @abc.abstractmethod
+    def start(self, counts: Int32[Array, " rows"], room: int, undo: int) -> "LayerCache":
+        """The cache of these prompts. See `Prefill` for `undo`. `room` counts the prompts too."""
+
+    @abc.abstractmethod
+    def along(self, path: Int32[Array, "rows length"]) -> Self:
+        """Of the tokens of a tree, those on a path."""
 
 
 class LayerCache(abc.ABC):
     """A pytree for all layers of one kind and shape, whose arrays are `[rows, layers, ...]`.
 
-    A pass only reads it, and returns another of the same class that holds just the new tokens.
-    Those that are accepted are then appended, in one write for all the layers.
+    A pass only reads it, and returns `NewTokens`. Those that are accepted are then appended, in one
+    write for all the layers.
     """
 
     @abc.abstractmethod
@@ -47,18 +63,10 @@ class LayerCache(abc.ABC):
         """See `jaxdecode._core.axes`."""
 
     @abc.abstractmethod
-    def with_room(self, tokens: int) -> Self:
-        """The cache of these first tokens, with room for so many in all."""
-
-    @abc.abstractmethod
     def append(
-        self, new: Self, lengths: Int32[Array, " rows"], counts: Int32[Array, " rows"]
+        self, new: Any, lengths: Int32[Array, " rows"], counts: Int32[Array, " rows"]
     ) -> Self:
         """Adds the first `counts` new tokens after each row's first `lengths`."""
-
-    @abc.abstractmethod
-    def along(self, path: Int32[Array, "rows length"]) -> Self:
-        """Of the new tokens of a tree, those on a path."""
 
     @abc.abstractmethod
     def branch(self, rows: int, room: int) -> "LayerCache":
@@ -75,7 +83,7 @@ class LayerCache(abc.ABC):
 
 
 @pytree
-class KeysAndValues(LayerCache):
+class KeysAndValues(NewTokens, LayerCache):
     """The cache of attention.
 
     Attributes:
@@ -96,7 +104,7 @@ class KeysAndValues(LayerCache):
 
     def past(self, places: Places, new: "KeysAndValues | None" = None) -> Past:
         """What new tokens attend to. With pages, that can be the `new` tokens of other rows."""
-        positions, mask, lengths, prompt_lengths = places
+        positions, mask, lengths, prompt_lengths, *_ = places
         assert lengths is not None
         starts, shared = jnp.zeros_like(lengths), None
         if self.prompt is not None and prompt_lengths is not None:
@@ -108,8 +116,12 @@ class KeysAndValues(LayerCache):
         """Each row's first entries, for attention."""
         return Segment(self.keys, self.values, lengths, starts)
 
+    def start(self, counts: Array, room: int, undo: int) -> Self:
+        return self.with_room(room)
+
     def with_room(self, tokens: int) -> Self:
-        extra = -(-tokens // _ALIGNMENT) * _ALIGNMENT - self.keys.shape[3]
+        """These first tokens, with room for so many in all."""
+        extra = _aligned(tokens) - self.keys.shape[3]
         return self._map(lambda old: jnp.pad(old, [(0, extra * (axis == 3)) for axis in range(5)]))
 
     def append(self, new: Self, lengths: Array, counts: Array) -> Self:
@@ -141,12 +153,47 @@ class KeysAndValues(LayerCache):
             lambda given, _: _from_parents(*given), len(parents), self.keys.shape[2], own
         )
         keys, values = run((own, parents, agreed, lengths), None)
-        return type(self)(keys, values, self.prompt)
+        return replace(self, keys=keys, values=values)
 
     def _map(self, function: Callable[..., Array], *others: "KeysAndValues") -> Self:
         keys = function(self.keys, *(each.keys for each in others))
         values = function(self.values, *(each.values for each in others))
         return replace(self, keys=keys, values=values)
+
+
+@pytree
+class Window(KeysAndValues):
+    """The cache of sliding attention: a ring, in which each token takes the place of an old one.
+
+    Attributes:
+      size: how many of the last tokens it must hold.
+    """
+
+    size: int = static(default=0)
+
+    def start(self, counts: Array, room: int, undo: int) -> Self:
+        # Attention reads whole blocks, so the first one in the window must be as it was written.
+        ring = replace(self, size=_aligned(self.size + undo + _ALIGNMENT - 1))
+        if self.keys.shape[3] <= ring.size:
+            return ring.with_room(min(room, ring.size))
+        last = counts[:, None] - 1
+        return ring.along(last - (last - jnp.arange(ring.size, dtype=jnp.int32)[None]) % ring.size)
+
+    def append(self, new: Self, lengths: Array, counts: Array) -> Self:
+        if self.keys.shape[3] < self.size:
+            return super().append(new, lengths, counts)
+        offsets = jnp.arange(new.keys.shape[3], dtype=jnp.int32)[None]
+        is_kept = (offsets < counts[:, None]) & (offsets >= counts[:, None] - self.size)
+        places = (lengths[:, None] + offsets) % self.size
+        return self._written(new, jnp.where(is_kept, places, self.size + offsets))
+
+    def branch(self, rows: int, room: int) -> "Window":
+        own = super().branch(rows, min(room, self.size))
+        return Window(own.keys, own.values, prompt=self, size=self.size)
+
+
+def _aligned(tokens: int) -> int:
+    return -(-tokens // _ALIGNMENT) * _ALIGNMENT
 
 
 def _from_parents(
@@ -157,7 +204,7 @@ def _from_parents(
 
     def move(block: Int32[Array, ""], arrays: tuple[Array, Array]) -> tuple[Array, Array]:
         def gather(array: Array) -> Array:
-            start = block * _REORDERED_AT_ONCE
+            start = block * _REORDERED_AT_ONCE % array.shape[3]
             tokens = lax.dynamic_slice_in_dim(array, start, _REORDERED_AT_ONCE, axis=3)
             moved = jnp.take(tokens, rows, axis=0, mode="clip")
             return lax.dynamic_update_slice_in_dim(array, moved, start, axis=3)
@@ -167,4 +214,7 @@ def _from_parents(
     differs = agreed < lengths
     first = jnp.where(differs, agreed, lengths.max()).min() // _REORDERED_AT_ONCE
     last = -(-jnp.where(differs, lengths, 0).max() // _REORDERED_AT_ONCE)
+    first = jnp.maximum(
+        first, last - arrays[0].shape[3] // _REORDERED_AT_ONCE
+    )  # Once round a ring.
     return lax.fori_loop(first, last, move, vary_like(arrays, (parents, lengths)))

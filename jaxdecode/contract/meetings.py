@@ -19,13 +19,14 @@ from jax import lax
 from jax.extend.core import Literal, jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jaxdecode.contract.tracing import MARKS, Jaxpr, equations
+from jaxdecode.contract.marks import STAND_INS, scan_p
+from jaxdecode.contract.tracing import Jaxpr, equations
 
 _PRIMES = [n for n in range(7, 200) if all(n % factor for factor in range(2, n))]
 _CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "shard_map"}
 _CALLS |= {"cond", "while", "scan"}
 _HARMLESS = {"broadcast_in_dim", "transpose", "stack", "tile", "sharding_constraint", "reshard"}
-_HARMLESS |= {"name", "pvary", "optimization_barrier", *(mark.name for mark in MARKS)}
+_HARMLESS |= {"name", "pvary", "optimization_barrier", *(mark.name for mark in STAND_INS)}
 _CUTS = {"slice", "dynamic_slice", "dynamic_update_slice", "pad"}
 _LIBRARIES = ("jax", "flax", "equinox", "jaxdecode")
 
@@ -109,6 +110,9 @@ def _kind(eqn: Any, primes: Primes) -> Kind | None:
             for a, b in zip(eqn.outvars, params["jaxpr"].jaxpr.outvars, strict=True)
         )
         return Kind.MIXES if carries and primes.divide(params["length"]) else None
+    if eqn.primitive is scan_p:  # Its step may close over weights, but not over the tokens.
+        constants, initial, _ = jax.tree.unflatten(params["tree"], eqn.invars)
+        return Kind.MIXES if any(map(primes.axes, (*constants, *initial))) else None
     if name in _HARMLESS | _CALLS:
         return None
     if name == "iota":

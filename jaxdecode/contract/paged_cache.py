@@ -85,19 +85,24 @@ def with_pool(cache: Any, pool: Pool, table: PageTable | None) -> Any:
 
 
 def without_pool(cache: Any) -> tuple[Any, Pool]:
-    """What belongs to the rows, and the pool. Beams own their new tokens, and page the prompt."""
-    layers = {name: each.prompt or each for name, each in getattr(cache, "layers", {}).items()}
-    pool = {name: Pages(x.keys, x.values) for name, x in layers.items() if isinstance(x, Pages)}
+    """What belongs to the rows, and the pool."""
+    pool = {n: Pages(x.keys, x.values) for n, x in pageable(cache).items() if isinstance(x, Pages)}
     hollow: Any = {name: replace(each, keys=None, values=None) for name, each in pool.items()}
     return _with_pages(cache, hollow) if pool else cache, pool
 
 
-def _with_pages(cache: Any, pages: Pool) -> Any:
-    layers = {
-        name: pages[name] if each.prompt is None else replace(each, prompt=pages[name])
-        for name, each in cache.layers.items()
-    }
-    return replace(cache, layers=layers)
+def pageable(cache: Any) -> dict[str, KeysAndValues]:
+    """The part of a cache that can be in the pool. For beams that is only the prompt."""
+    layers = getattr(cache, "layers", {})
+    return {name: x.prompt or x for name, x in layers.items() if isinstance(x, KeysAndValues)}
+
+
+def _with_pages(cache: Any, pool: Pool) -> Any:
+    def placed(pages: Pages, old: Any) -> Any:
+        return pages if old.prompt is None else replace(old, prompt=pages)
+
+    paged = {name: placed(pages, cache.layers[name]) for name, pages in pool.items()}
+    return replace(cache, layers=cache.layers | paged)
 
 
 def _as_one_row(new: KeysAndValues) -> KeysAndValues:

@@ -68,7 +68,8 @@ class TreeModel(Model, Protocol):
     ) -> tuple[Float[Array, "batch nodes vocab"], Float[Array, "batch nodes width"] | None, Cache]:
         """Reads each node at its row's next position plus its depth.
 
-        A node attends to all that the cache holds, and to the nodes that its row of `mask` allows.
+        A node attends to all that the cache holds, and to the nodes that its row of `mask` allows,
+        which are itself and its ancestors. Those come before it.
         Returns logits, the last hidden states, which only Medusa needs, and the cache.
         """
         ...

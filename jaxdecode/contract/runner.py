@@ -35,6 +35,9 @@ class Prefill:
       copies: each prompt goes on as so many rows, side by side: its beams or its samples.
       reorders: whether those rows are beams, which `reorder` will move.
       in_slots: whether requests will be taken out of the batch and put back, as slots do.
+      undo: the most tokens that `drop` will forget. A sliding window keeps so many more.
+      undoes_steps: whether those can be from several calls of `decode`, and not from one `extend`.
+        A recurrent layer then keeps so many states.
       width: no prompt has more tokens to read than this.
       resume: what need not be read again.
       read: what follows each prompt, if a driver has had a `Decoder` read them already.
@@ -46,6 +49,8 @@ class Prefill:
     copies: int | None = static(default=None)
     reorders: bool = static(default=False)
     in_slots: bool = static(default=False)
+    undo: int = static(default=0)
+    undoes_steps: bool = static(default=False)
     width: int | None = static(default=None)
     resume: Resume | None = None
     read: "Pass | None" = None

@@ -10,9 +10,9 @@ from jaxtyping import Array, Float
 
 from jaxdecode._core.mesh import mesh_of, program
 from jaxdecode._core.pytrees import pytree
-from jaxdecode.attention import Heads
+from jaxdecode.contract.marks import STAND_INS, Attention
 from jaxdecode.contract.meetings import Kind, Meeting, Primes, find_meetings
-from jaxdecode.contract.tracing import Attention, check_marks
+from jaxdecode.contract.tracing import check_marks
 from jaxdecode.contract.trials import agree_in_trial, random_tokens
 
 # `(weights, tokens, positions, attention, context) -> logits`
@@ -92,13 +92,7 @@ def _treats_tokens_alone(
 
 @pytree
 class _OwnValue(Attention):
-    """Stands in for attention. A token's result depends on its own query, key and value alone."""
+    """Stands in for attention. A token's result depends on what that token passes alone."""
 
-    def __call__(self, query: Heads, key: Heads, value: Heads, **_: Any) -> Heads:
-        own = jnp.repeat(
-            value + key[..., :1].astype(value.dtype), query.shape[2] // key.shape[2], 2
-        )
-        return own.astype(query.dtype) + query[..., :1]
-
-    def tap(self, hidden: Array) -> Array:
-        return hidden
+    def _mark(self, primitive: Any, operands: Any, **params: Any) -> list[Array]:
+        return STAND_INS[primitive](operands, **params)

@@ -1,9 +1,7 @@
-"""Giving each of an architecture's attention calls its layer of the cache.
+"""Running an architecture's traced program, and giving each of its `marks` its layer of the cache.
 
-A Python object that counted the calls would break under `lax.scan` or `jax.jit`, which trace a
-layer once. So `attention` only leaves a mark in the traced program. `run` then evaluates that
-program, and at each mark attends to the next layer and collects the new keys and values. The hidden
-states that `attention.tap` marks are collected in the same way.
+At each mark, `run` reads the next layer of that kind and collects what the new tokens would add.
+The hidden states that `attention.tap` marks are collected in the same way.
 """
 
 import functools
@@ -13,105 +11,15 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal, Primitive, jaxprs_in_params
-from jax.interpreters import batching
-from jaxtyping import Array, ArrayLike, Float, Int32
+from jax.extend.core import Literal, jaxprs_in_params
+from jaxtyping import Array, Float, Int32
 
-from jaxdecode._core.pytrees import pytree, static
-from jaxdecode.attention import Heads, Past, Weighting, attend
-from jaxdecode.contract.decoder_cache import Layers
-from jaxdecode.contract.layer_caches import KeysAndValues, LayerCache, Places
+from jaxdecode.attention import Heads, Past, attend
+from jaxdecode.contract import marks, recurrence
+from jaxdecode.contract.decoder_cache import Layers, New
+from jaxdecode.contract.layer_caches import KeysAndValues, NewTokens, Places, Window
 
 Jaxpr: TypeAlias = Any
-
-
-@pytree
-class Attention:
-    """Causal self-attention, as `from_decoder` passes it. It can be an argument of `jax.jit`.
-
-    Attributes:
-      most_tokens: no row holds more, counting the new ones.
-    """
-
-    most_tokens: int = static(default=0)
-
-    def __call__(
-        self,
-        query: Heads,
-        key: Heads,
-        value: Heads,
-        *,
-        scale: ArrayLike | None = None,
-        window: ArrayLike | None = None,
-        softcap: float | None = None,
-        bias: Float[Array, "heads 2*reach+1"] | None = None,
-    ) -> Heads:
-        """See `from_decoder`."""
-        _check(query, key, value, window, softcap, bias)
-        scale = query.shape[3] ** -0.5 if scale is None else scale
-        if isinstance(scale, jax.Array):
-            query, scale = query * scale.astype(query.dtype), 1.0
-        window = None if window is None else jnp.asarray(window, jnp.int32)
-        weighting = Weighting(float(scale), softcap, window, bias)  # type: ignore[arg-type]
-        # Rotary positions in float32 often widen the query and the key. The cache need not follow.
-        leaves, tree = jax.tree.flatten(
-            (query.astype(value.dtype), key.astype(value.dtype), value, weighting)
-        )
-        return _attention_p.bind(*leaves, tree=tree).astype(query.dtype)
-
-    def tap(self, hidden: Float[Array, "batch new width"]) -> Float[Array, "batch new width"]:
-        """Marks a layer's input for EAGLE, and returns it. See `from_decoder`."""
-        if jnp.ndim(hidden) != 3:
-            raise ValueError(
-                f"attention.tap takes an array [batch, new, width], got shape {jnp.shape(hidden)}."
-            )
-        return _tap_p.bind(hidden)
-
-
-def _check(query: Heads, key: Heads, value: Heads, window: Any, softcap: Any, bias: Any) -> None:
-    if not (
-        query.ndim == key.ndim == value.ndim == 4
-        and key.shape[:3] == value.shape[:3]
-        and (query.shape[:2], query.shape[3]) == (key.shape[:2], key.shape[3])
-        and query.shape[2] % key.shape[2] == 0
-    ):
-        raise ValueError(
-            "attention takes a query, a key and a value of shape [batch, new, heads, size], where "
-            f"the key's heads divide the query's. Got {query.shape}, {key.shape} and {value.shape}."
-        )
-    if jnp.ndim(window) if isinstance(window, jax.Array) else window is not None and window < 1:
-        raise ValueError(f"window must be None or one positive integer, got {window}.")
-    if softcap is not None and not (isinstance(softcap, int | float) and softcap > 0):
-        raise ValueError(f"softcap must be None or a positive Python number, got {softcap}.")
-    if bias is not None and (
-        bias.ndim != 2 or len(bias) != query.shape[2] or not bias.shape[1] % 2
-    ):
-        raise ValueError(f"bias must have shape [heads, 2 * reach + 1], got {bias.shape}.")
-
-
-def _refuse(*_: Any, **__: Any) -> Any:
-    raise ValueError(
-        "attention must be called by `apply` itself, or under lax.scan, jax.jit or jax.checkpoint. "
-        "It cannot run under vmap, cond or while_loop, nor outside from_decoder. To vary a window "
-        "between scanned layers, pass it as an array."
-    )
-
-
-def _result_type(query: Any, key: Any, value: Any, *_: Any, tree: Any) -> Any:
-    return query.update(shape=(*query.shape[:3], value.shape[3]), weak_type=False)
-
-
-_attention_p = Primitive("jaxdecode_attention")
-_attention_p.def_abstract_eval(_result_type)
-_attention_p.def_impl(_refuse)
-batching.primitive_batchers[_attention_p] = _refuse
-
-_tap_p = Primitive("jaxdecode_tap")
-_tap_p.def_abstract_eval(lambda hidden: hidden)
-_tap_p.def_impl(_refuse)
-batching.primitive_batchers[_tap_p] = _refuse
-
-MARKS = (_attention_p, _tap_p)
 
 
 class Result(NamedTuple):
@@ -127,19 +35,22 @@ class Result(NamedTuple):
     output: Any
     last_operand: Float[Array, "batch new width"] | None
     taps: list[Float[Array, "batch new width"]]
-    layers: Layers
+    layers: New
 
 
 class _Collected(NamedTuple):
     """What the marks in a part of a program left. Each tap is a stack, as a scan leaves several."""
 
-    layers: Layers
+    layers: New
     taps: list[Float[Array, "count batch new width"]]
 
 
 def _has_marks(eqn: Any) -> bool:
-    inner = (each for body in jaxprs_in_params(eqn.params) for each in equations(body))
-    return any(each.primitive in MARKS for each in (eqn, *inner))
+    return eqn.primitive in _MARKS or any(map(_calls_marks, jaxprs_in_params(eqn.params)))
+
+
+def _calls_marks(jaxpr: Jaxpr) -> bool:
+    return any(eqn.primitive in _MARKS for eqn in equations(jaxpr))
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[Any]:
@@ -152,8 +63,11 @@ def equations(jaxpr: Jaxpr) -> Iterator[Any]:
 
 def check_marks(jaxpr: Jaxpr) -> None:
     """Refuses a program whose marks stand where `run` could not reach them."""
-    if any(eqn.primitive.name not in _RULES and _has_marks(eqn) for eqn in equations(jaxpr)):
-        _refuse()
+    for eqn in equations(jaxpr):
+        if eqn.primitive.name not in _CALLS and any(
+            map(_calls_marks, jaxprs_in_params(eqn.params))
+        ):
+            marks.refuse()
 
 
 def run(apply: Callable[[Any], Array], arguments: Any, layers: Layers, places: Places) -> Result:
@@ -191,11 +105,11 @@ def _last_operand(jaxpr: Jaxpr, tokens: int) -> list[Any]:
 class _Position(NamedTuple):
     """The cache, where the new tokens stand, and the index of the next layer of each kind."""
 
-    layers: Layers
+    layers: dict[str, Any]
     places: Places
     indices: dict[str, Int32[Array, ""]]
 
-    def after(self, new: Layers) -> "_Position":
+    def after(self, new: New) -> "_Position":
         counts = {name: jax.tree.leaves(each)[0].shape[1] for name, each in new.items()}
         return self._replace(indices={n: i + counts.get(n, 0) for n, i in self.indices.items()})
 
@@ -208,7 +122,7 @@ def _evaluate(
 ) -> tuple[list[Any], _Collected]:
     """`jax.core.eval_jaxpr`, but for the equations that hold a mark."""
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], operands, strict=True))
-    collected: dict[str, list[LayerCache]] = {}
+    collected: dict[str, list[NewTokens]] = {}
     taps: list[Array] = []
 
     def read(atom: Any) -> Any:
@@ -218,8 +132,7 @@ def _evaluate(
         given, primitive = [read(atom) for atom in eqn.invars], eqn.primitive
         with eqn.ctx.manager:
             if _has_marks(eqn):
-                rule = _RULES.get(primitive.name, _refuse)
-                results, found = rule(eqn, position, given)
+                results, found = _with_cache(eqn, position, given)
                 position, taps = position.after(found.layers), taps + found.taps
                 for shape, each in found.layers.items():
                     collected.setdefault(shape, []).append(each)
@@ -234,28 +147,97 @@ def _evaluate(
     return [read(atom) for atom in wanted], _Collected(stacked, taps)
 
 
-def _attend(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any], _Collected]:
-    query, key, value, weighting = jax.tree.unflatten(eqn.params["tree"], given)
+def _with_cache(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any], _Collected]:
+    if eqn.primitive not in _MARKS:
+        return _CALLS.get(eqn.primitive.name, marks.refuse)(eqn, position, given)
+    params = dict(eqn.params)
+    return _MARKS[eqn.primitive](position, jax.tree.unflatten(params.pop("tree"), given), **params)
+
+
+def _by_row(position: _Position, arrays: Any) -> Any:
+    """An architecture sees a prompt's beams or samples side by side, as one row."""
+    shape = position.places.positions.shape
+
+    def reshaped(array: Array) -> Array:
+        if array.shape[0] * array.shape[1] != shape[0] * shape[1]:
+            raise ValueError(
+                "attention needs a value for each of the tokens that `apply` was given, in the "
+                f"axes [batch, new]. Got shape {array.shape} for {shape[0] * shape[1]} tokens."
+            )
+        return array.reshape(*shape, *array.shape[2:])
+
+    return jax.tree.map(reshaped, arrays)
+
+
+def _keys_and_values(
+    position: _Position, key: Heads, value: Heads, window: int | None
+) -> tuple[str, KeysAndValues]:
+    """The name of their kind of layer, and one layer of it."""
     name = f"{key.shape[2]} heads of {key.shape[3]} and {value.shape[3]} in {key.dtype}"
-    cache, (positions, *_) = position.layers.get(name), position.places
-    if key.shape[0] * key.shape[1] != positions.size:
-        raise ValueError(
-            "attention needs a query for each of the tokens that `apply` was given, in the axes "
-            f"[batch, new]. Got shape {query.shape} for {positions.size} tokens."
-        )
-    new = KeysAndValues.of_layer(*(x.reshape(*positions.shape, *x.shape[2:]) for x in (key, value)))
-    past = Past(positions, mask=None, own=None, shared=None)
-    if isinstance(cache, KeysAndValues):
-        past = cache.past(position.places, new)
-    output = attend(query, key, value, past, jnp.int32(position.indices.get(name, 0)), weighting)
-    if past.own is None:
+    new = KeysAndValues.of_layer(*_by_row(position, (key, value)))
+    if window is None:
+        return name, new
+    return f"{name}, within {window}", Window(new.keys, new.values, size=window)
+
+
+def _cache(position: _Position, operands: Any, window: int | None) -> tuple[list[Any], _Collected]:
+    name, new = _keys_and_values(position, *operands, window)  # type: ignore[call-arg]
+    if name not in position.layers:
         # With the barrier, XLA packs a long prompt's scratch memory on a GPU into half as much.
         new = lax.optimization_barrier(new)
-    return [output], _Collected({name: new}, taps=[])
+    return [jnp.int32(position.indices.get(name, 0))], _Collected({name: new}, taps=[])
 
 
-def _tap(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[Any], _Collected]:
-    return given, _Collected(layers={}, taps=[given[0][None]])
+def _attend(position: _Position, operands: Any, window: int | None) -> tuple[list[Any], _Collected]:
+    query, key, value, layer, weighting = operands
+    name, new = _keys_and_values(position, key, value, window)
+    past = Past(position.places.positions, mask=None, own=None, shared=None)
+    if name in position.layers:
+        past = position.layers[name].past(position.places, new)
+    return [attend(query, key, value, past, layer, weighting)], _Collected({}, taps=[])
+
+
+def _recur(
+    position: _Position, rule: recurrence.Recurrence, initial: Any, inputs: Any
+) -> tuple[list[Any], _Collected]:
+    """Runs a recurrent layer from its cached states. `initial` is one row's before any token."""
+    shapes = (f"{x.dtype}{list(x.shape)}" for x in jax.tree.leaves(initial))
+    name, places = f"{type(rule).__name__} of {', '.join(shapes)}", position.places
+    shape, inputs = jax.tree.leaves(inputs)[0].shape[:2], _by_row(position, inputs)
+    states = fresh = jax.tree.map(lambda x: lax.broadcast(x, places.positions.shape[:1]), initial)
+    if name in position.layers:
+        states = jax.tree.map(lambda x: x[:, position.indices[name]], position.layers[name].arrays)
+    if places.counts is None:
+        new, outputs = rule.over_drafts(states, inputs, places.mask)
+    else:
+        states = recurrence.where(places.positions[:, 0] == 0, fresh, states)
+        states, outputs = rule.over_prompts(states, inputs, places.counts, places.follows)
+        new = recurrence.States(states)
+    results = [each.reshape(*shape, *each.shape[2:]) for each in jax.tree.leaves(outputs)]
+    return results, _Collected({name: jax.tree.map(lambda x: x[:, None], new)}, taps=[])
+
+
+def _previous(position: _Position, x: Array, count: int) -> tuple[list[Any], _Collected]:
+    return _recur(position, recurrence.Previous(), jnp.zeros((count, *x.shape[2:]), x.dtype), x)
+
+
+def _scan_tokens(position: _Position, operands: Any, step: Jaxpr) -> tuple[list[Any], _Collected]:
+    constants, initial, inputs = operands
+
+    def one_token(state: list[Array], token: list[Array]) -> tuple[list[Array], list[Array]]:
+        results = jax.core.eval_jaxpr(step, constants, *state, *token)
+        return results[: len(state)], results[len(state) :]
+
+    return _recur(position, recurrence.Scan(one_token), initial, inputs)
+
+
+def _delta_rule(position: _Position, tokens: Any) -> tuple[list[Any], _Collected]:
+    initial = jnp.zeros((*tokens.key.shape[2:], tokens.value.shape[3]), jnp.float32)
+    return _recur(position, recurrence.DeltaRule(), initial, tokens)
+
+
+def _tap(position: _Position, hidden: Array) -> tuple[list[Any], _Collected]:
+    return [hidden], _Collected(layers={}, taps=[hidden[None]])
 
 
 def _call(body: Jaxpr, position: _Position, given: list[Any]) -> tuple[list[Any], _Collected]:
@@ -306,9 +288,15 @@ def _checkpoint(eqn: Any, position: _Position, given: list[Any]) -> tuple[list[A
     return jax.checkpoint(body, policy=eqn.params["policy"])(position, given)
 
 
-_RULES: dict[str, Callable[..., tuple[list[Any], _Collected]]] = {
-    _attention_p.name: _attend,
-    _tap_p.name: _tap,
+_MARKS: dict[Any, Callable[..., tuple[list[Any], _Collected]]] = {
+    marks.cache_p: _cache,
+    marks.attend_p: _attend,
+    marks.previous_p: _previous,
+    marks.scan_p: _scan_tokens,
+    marks.delta_rule_p: _delta_rule,
+    marks.tap_p: _tap,
+}
+_CALLS: dict[str, Callable[..., tuple[list[Any], _Collected]]] = {
     "scan": _scan,
     "jit": lambda eqn, *rest: _jitted_call(eqn.params["jaxpr"], *rest),
     "remat2": _checkpoint,

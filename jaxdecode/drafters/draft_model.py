@@ -69,7 +69,7 @@ class ModelDrafter:
         **read: Cache,
     ) -> _DraftState:
         """See `Drafter`. Outside a loop, it reads the prompts itself."""
-        prefill = Prefill(prompts, room=max_new_tokens, inputs=inputs)
+        prefill = Prefill(prompts, room=max_new_tokens, inputs=inputs, undo=max_new_tokens)
         cache = read["cache"] if read else read_prompts(self.spec, prefill)
         tokens = jnp.full((len(prompts), max_new_tokens), -1, jnp.int32)
         return _DraftState(cache, tokens, count=jnp.zeros(len(tokens), jnp.int32))
@@ -139,7 +139,9 @@ def read_prompts(spec: DrafterSpec, request: Prefill) -> Cache:
     """The cache of a drafter's model, from what the target reads. It keeps no earlier turn."""
     runner, inputs = as_runner(spec.model), request.inputs if spec.use_inputs else None
     width = request.width if request.resume is None else None
-    request = dataclasses.replace(request, inputs=inputs, width=width, resume=None)
+    request = dataclasses.replace(
+        request, inputs=inputs, width=width, resume=None, undoes_steps=True
+    )
     vocab = jax.eval_shape(runner.prefill, request).logits.shape[-1]
     known = dataclasses.replace(request, prompts=_known(request.prompts, vocab))
     return runner.prefill(known).cache

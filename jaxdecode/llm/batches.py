@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from jaxdecode._core.arguments import round_up
-from jaxdecode._core.memory import free_memory
+from jaxdecode._core.memory import free_memory, size_in_bytes
 from jaxdecode._core.mesh import agreed
 from jaxdecode._core.pytrees import replace
+from jaxdecode.contract.paged_cache import pageable
 from jaxdecode.llm import programs
 from jaxdecode.llm.limits import Limits
 from jaxdecode.llm.tasks import Settings, Task
@@ -112,11 +113,9 @@ class Batch:
         request, prompts = self.request([first], sizes.room), np.zeros((1, sizes.length), np.int32)
         given = request, prompts, first.places[:1], None
         state = programs.start.eval_shape(method, {}, None, *given, width=None)[0]["started"]  # type: ignore[attr-defined]
-        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
-        beams = first.shared.num_beams or 0
-        if first.is_paged:  # Those keys and values will be in the pool.
-            paged = sizes.length + (0 if beams else sizes.room)
-            size -= paged * limits.of_model(None).token_bytes
+        size, beams = size_in_bytes(state), first.shared.num_beams or 0
+        if first.is_paged:
+            size -= size_in_bytes(pageable(state.cache))
         elif limits.cache_tokens is not None:
             return limits.cache_tokens // (sizes.length + max(beams, 1) * sizes.room)
         return int(agreed(method, min(_ROWS_SHARE * free_memory() / size, 2**20)))

@@ -25,7 +25,8 @@ class Device:
 
     def __init__(self, method: Method, is_first: bool) -> None:
         self.is_first = is_first
-        self.arrays: dict[str, Any] = {"pool": {}, "prompts_read": None, "proposal": None}
+        self.arrays: dict[str, Any] = {"pool": {}, "saved": {}}
+        self.arrays |= {"prompts_read": None, "proposal": None}
         self.method, self._is_sharded = method, mesh_of(method) is not None
         self._compiled: dict[Any, tuple[Any, list[str]]] = {}
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="jaxdecode")

@@ -24,12 +24,17 @@ _LEAST_COMMON_PAGES = 4  # Reading a shorter prefix once for all rows costs more
 
 
 class Piece(NamedTuple):
-    """A page of a row's text that is to be read, and whether the row's first token follows it."""
+    """A page of a row's text that is to be read, and whether the row's first token follows it.
+
+    `state_before` and `state_after` are the places of its saved recurrent states, or -1.
+    """
 
     row: Row
     start: int
     tokens: list[int]
     starts_row: bool
+    state_before: int
+    state_after: int
 
 
 class Engine:
@@ -70,6 +75,7 @@ class Engine:
             lengths=_padded([[piece.start for piece in pieces]], 1, self.pieces)[0].clip(0),
             table=self._table([piece.row for piece in pieces], self.pieces),
             ends=_padded([ends], 1, self._starts)[0].clip(0),
+            links=programs.Links(*_padded(_links(pieces), 3, self.pieces)),
         )
         return [pieces[place].row for place in ends]
 
@@ -147,6 +153,16 @@ class Engine:
         most = -(-(self.sizes.length + self.sizes.room) // page)
         pages: Any = _padded([row.pages if row else [] for row in rows], count, most)
         return PageTable(pages, page)
+
+
+def _links(pieces: Sequence[Piece]) -> list[list[int]]:
+    """The fields of `programs.Links`, which give what reading the pieces in turn would."""
+    follows, writers = [], dict[int, int]()
+    for index, piece in enumerate(pieces):
+        follows.append(writers.get(piece.state_before, -1) if piece.state_before >= 0 else -1)
+        writers[piece.state_after] = index
+    writes = [x.state_after if writers[x.state_after] == i else -1 for i, x in enumerate(pieces)]
+    return [[piece.state_before for piece in pieces], follows, writes]
 
 
 def _slots(rows: Rows) -> Int32[np.ndarray, " rows"]:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jaxdecode._core.stopping import FinishReason
-from jaxdecode.contract.paged_cache import Pool
 from jaxdecode.llm import programs
 from jaxdecode.llm.batches import Batch, Sizes, batches, pace
 from jaxdecode.llm.device import Device
@@ -22,9 +21,9 @@ _FEWEST_TEXTS = 4  # The pool has room for so many, so that a lone chat keeps it
 
 
 class Cache(NamedTuple):
-    """The pool, who holds what in it, and the version of the weights that wrote it."""
+    """The pool and the saved states, who holds what, and the version of the weights behind them."""
 
-    pool: Pool
+    arrays: dict[str, Any]
     pages: Allocator
     version: int
 
@@ -88,8 +87,10 @@ class Job:
         self._kept.pool_tokens = self._limits.pool_tokens
         tokens = self._limits.cache_tokens or min(tokens, self._limits.pool_tokens)
         if (count := -(-tokens // pages.size)) > pages.count:
-            device.call(programs.grow, {"tokens": count * pages.size})
+            states = min(count, self._limits.saved_states)
+            device.call(programs.grow, {"tokens": count * pages.size, "states": states})
             pages.grow(count)
+            pages.states.grow(states)
         try:
             yield from Scheduler(Engine(device, batch, sizes), pages, self._streams).run()
         except GeneratorExit:  # At an event, every page that is known has been written.
@@ -101,12 +102,13 @@ class Job:
         cache, self._kept.cache = self._kept.cache, None
         if cache is None or cache.version != self._version or self._version == UNKNOWN:
             return Allocator(pace().page)
-        device.arrays["pool"] = cache.pool
+        device.arrays |= cache.arrays
         return cache.pages
 
     def _keep_cache(self, device: Device, pages: Allocator) -> None:
         device.wait()
-        self._kept.cache = Cache(device.arrays["pool"], pages, self._version)
+        arrays = {name: device.arrays[name] for name in ("pool", "saved")}
+        self._kept.cache = Cache(arrays, pages, self._version)
 
     def _refusals(self, index: int, samples: int | None, error: Exception) -> list[Event]:
         text = None if self._call.tokenizer is None else ""

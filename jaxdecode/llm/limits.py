@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxdecode._core.arguments import round_up
-from jaxdecode._core.memory import free_memory
+from jaxdecode._core.memory import free_memory, size_in_bytes
 from jaxdecode._core.mesh import agreed
 from jaxdecode._core.pytrees import replace
 from jaxdecode.contract.decoder import Decoder
@@ -23,6 +23,7 @@ from jaxdecode.speculative.policies import is_auto
 # pages so has its cache.
 _PAGED_NEW_TOKENS, _UNPAGED_NEW_TOKENS = 32_768, 1024
 _POOLS_SHARE = 0.7  # Of the free memory.
+_FEWEST_STATES = 8
 
 
 class ModelShape(NamedTuple):
@@ -32,12 +33,14 @@ class ModelShape(NamedTuple):
       has_encoder: whether the answer is a text of its own.
       start: how many tokens the decoder starts from, if the prompt goes to an encoder.
       token_bytes: what its cache takes for each token, if it can be paged.
+      state_bytes: what its recurrent layers take for each row.
     """
 
     vocab_size: int
     has_encoder: bool
     start: int | None
     token_bytes: int
+    state_bytes: int
 
 
 class Limits:
@@ -68,12 +71,16 @@ class Limits:
         if (key := (structure, *(leaf.shape for leaf in leaves))) not in self._shapes:
             runner = self.method.runner
             start, (logits, _, cache) = programs.probe.eval_shape(runner, inputs)  # type: ignore[attr-defined]
-            layers = jax.tree.leaves(cache.layers) if isinstance(runner, Decoder) else []
+            layers, states = (
+                (cache.layers, cache.states) if isinstance(runner, Decoder) else ({}, {})
+            )
+            paged = jax.tree.leaves([each for name, each in layers.items() if name not in states])
             self._shapes[key] = ModelShape(
                 vocab_size=logits.shape[-1],
                 has_encoder=getattr(runner, "encode", None) is not None,
                 start=None if start.shape[1] == 2 else start.shape[1],
-                token_bytes=sum(x.size // x.shape[3] * x.dtype.itemsize for x in layers),
+                token_bytes=sum(x.size // x.shape[3] * x.dtype.itemsize for x in paged),
+                state_bytes=size_in_bytes(states),
             )
         return self._shapes[key]
 
@@ -82,8 +89,16 @@ class Limits:
         """The most tokens that the pool of pages may hold."""
         if self.cache_tokens is not None:
             return self.cache_tokens
-        fitting = _POOLS_SHARE * free_memory() / max(self.of_model(None).token_bytes, 1)
-        return int(agreed(self.method, fitting))
+        model = self.of_model(None)
+        share = _POOLS_SHARE / (2 if model.state_bytes else 1)  # The rest is for states.
+        return int(agreed(self.method, share * free_memory() / max(model.token_bytes, 1)))
+
+    @property
+    def saved_states(self) -> int:
+        """The most recurrent states to save. They take a third as much memory as the pool may."""
+        model = self.of_model(None)
+        memory = self.pool_tokens * max(model.token_bytes, 1) // 3
+        return model.state_bytes and max(memory // model.state_bytes, _FEWEST_STATES)
 
     def places_for_drafts(self, request: LoopRequest) -> int:
         """What a pass over drafts takes beyond the answer, in a cache where that counts."""

@@ -5,7 +5,22 @@ import itertools
 import struct
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+from jaxdecode.llm.saved_states import SavedStates
+
+
+class Taken(NamedTuple):
+    """A text's pages, and how many of its tokens they hold already.
+
+    Attributes:
+      states: where the recurrent state is saved before the other tokens, and is to be saved after
+        each page of them. -1 is nowhere.
+    """
+
+    pages: list[int]
+    cached: int
+    states: list[int]
 
 
 class Allocator:
@@ -16,11 +31,13 @@ class Allocator:
     """
 
     def __init__(self, size: int) -> None:
-        self.size = size
+        self.size, self.states = size, SavedStates()
         self._users: list[int] = []
         self._free: OrderedDict[int, None] = OrderedDict()  # The next to be used comes first.
         self._by_digest: dict[bytes, int] = {}
         self._digests: dict[int, bytes] = {}
+        self._ages: dict[int, int] = {}  # A page that became known later has a greater number.
+        self._clock = itertools.count()
 
     @property
     def count(self) -> int:
@@ -38,19 +55,16 @@ class Allocator:
         self._users += [0] * len(added)
         self._free = OrderedDict.fromkeys([*added, *self._free])
 
-    def take(
-        self, tokens: Sequence[int], reusable: int, spare: int
-    ) -> tuple[list[int], int] | None:
-        """Pages for a text, and how many of its first `reusable` tokens they hold already.
+    def take(self, tokens: Sequence[int], reusable: int, spare: int) -> Taken | None:
+        """Pages for a text, which may hold up to `reusable` of its tokens already.
 
         It takes none unless `spare` pages would be left. The caller must write the other tokens
         before it reads any later text, since that may share them.
         """
-        pages = []
-        for digest in self._digests_of(tokens[:reusable]):
-            if digest not in self._by_digest:
-                break
-            pages.append(self._by_digest[digest])
+        pages = self._holding(tokens[:reusable])
+        parting = len(pages)
+        while self.states.count and pages and self._digests[pages[-1]] not in self.states:
+            pages.pop()
         known, revived = len(pages), sum(page in self._free for page in pages)
         if -(-len(tokens) // self.size) - known + revived + spare > self.free:
             return None
@@ -58,7 +72,25 @@ class Allocator:
             self._use(page)
         self.extend(pages, len(tokens))
         self.remember(pages, tokens)
-        return pages, known * self.size
+        states, wanted = [-1] * (len(pages) + 1), (known, parting, reusable // self.size)
+        for end, digest in enumerate(self._digests_of(tokens) if self.states.count else (), 1):
+            if end >= known:
+                states[end] = self.states.place(digest, is_wanted=end in wanted)
+        return Taken(pages, known * self.size, states[known:])
+
+    def _holding(self, tokens: Sequence[int]) -> list[int]:
+        """The known pages that a text starts with."""
+        pages: list[int] = []
+        for digest in self._digests_of(tokens):
+            if (page := self._by_digest.get(digest)) is None:
+                break
+            # A page can outlast the one before it, which is then read again. A pass needs a text's
+            # pages to be written in order, so this one is forgotten.
+            if pages and self._ages[page] < self._ages[pages[-1]]:
+                del self._by_digest[self._digests.pop(page)]
+                break
+            pages.append(page)
+        return pages
 
     def extend(self, pages: list[int], tokens: int) -> bool:
         """Adds to a row's pages until they have room for so many tokens, if enough are free."""
@@ -78,7 +110,7 @@ class Allocator:
         digests = self._digests_of(tokens[len(known) * self.size :], *known[-1:])
         for page, digest in zip(pages[len(known) :], digests, strict=False):
             if self._by_digest.setdefault(digest, page) == page:
-                self._digests[page] = digest
+                self._digests[page], self._ages[page] = digest, next(self._clock)
 
     def release(self, pages: list[int]) -> None:
         """Empties a row's list. Its last pages will be used again first: fewer texts share them."""

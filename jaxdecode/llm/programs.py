@@ -4,10 +4,11 @@ Each returns the arrays that stay there, by the names that later programs take t
 what the host is to read.
 """
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Int32, UInt32
 
 from jaxdecode._core.axes import put_rows, take_rows
@@ -17,10 +18,12 @@ from jaxdecode._core.pytrees import replace
 from jaxdecode.attention import PageTable
 from jaxdecode.contract.decoder_cache import DecoderCache
 from jaxdecode.contract.paged_cache import Pages, Pool, with_pool, without_pool
+from jaxdecode.contract.recurrence import States
 from jaxdecode.contract.runner import Pass, Prefill, Runner
 from jaxdecode.loops.method import Method, State, unshared
 from jaxdecode.loops.options import LoopRequest
 
+Saved: TypeAlias = dict[str, States]  # The states after some pages, where rows would be.
 Results: TypeAlias = tuple[dict[str, Any], Any]
 
 
@@ -31,38 +34,63 @@ def probe(runner: Runner, inputs: Any) -> tuple[Array, Pass]:
     return runner.decoder_prompts(prefill), runner.prefill(prefill)
 
 
-@program("tokens")
-def grow(method: Method, pool: Pool, tokens: int) -> Results:
-    """A pool of so many tokens, which keeps what the old one held."""
+class Links(NamedTuple):
+    """Where each row of a pass over prompts gets its recurrent state, and where it leaves it.
 
-    def grown(array: Array) -> Array:
-        return jnp.pad(array, [(0, (tokens - array.shape[3]) * (axis == 3)) for axis in range(5)])
+    Attributes:
+      reads: the saved state that it starts from.
+      follows: or else the earlier row of this pass whose state it starts from. -1 is none.
+      writes: where its own is saved. -1 is nowhere.
+    """
 
-    if not pool:
-        layers = probe(method.runner, None)[1].cache.layers
-        pool = {name: Pages(x.keys, x.values) for name, x in layers.items()}
-        pool = jax.tree.map(lambda array: array[:, :, :, :0], pool)
-    return {"pool": jax.tree.map(grown, pool)}, None
+    reads: Int32[Array, " rows"]
+    follows: Int32[Array, " rows"]
+    writes: Int32[Array, " rows"]
 
 
-@program("most_tokens", donate="pool")
+@program("tokens", "states")
+def grow(method: Method, pool: Pool, saved: Saved, tokens: int, states: int) -> Results:
+    """A pool of so many tokens and so many saved states, which keep what the old ones held."""
+
+    def resized(tree: Any, axis: int, size: int) -> Any:
+        def one(array: Array) -> Array:
+            more = [(0, (size - array.shape[axis]) * (i == axis), 0) for i in range(array.ndim)]
+            return lax.pad(array, jnp.zeros((), array.dtype), more)
+
+        return jax.tree.map(one, tree)
+
+    if not pool and not saved:
+        cache = probe(method.runner, None)[1].cache
+        pool = {
+            n: Pages(x.keys, x.values) for n, x in cache.layers.items() if n not in cache.states
+        }
+        pool, saved = jax.tree.map(jnp.zeros_like, (resized(pool, 3, 0), cache.states))
+    return {"pool": resized(pool, 3, tokens), "saved": resized(saved, 0, states)}, None
+
+
+@program("most_tokens", donate=("pool", "saved"))
 def read(
     method: Method,
     pool: Pool,
+    saved: Saved,
     tokens: Int32[Array, "rows page"],
     lengths: Int32[Array, " rows"],
     table: PageTable,
+    links: Links,
     ends: Int32[Array, " some"],
     most_tokens: int,
 ) -> Results:
     """Reads a page of some prompt in each row, and keeps what follows the rows that end one."""
     runner: Any = method.runner
+    count = max(map(len, jax.tree.leaves(saved)), default=0)
     layers: Any = {name: replace(x, table=table).packed(lengths) for name, x in pool.items()}
+    layers |= take_rows(saved, links.reads, count)
     cache = DecoderCache(layers, lengths, None, runner.mesh_axes, most_tokens)
-    logits, hidden, cache = runner.read_pieces(tokens, cache, ends)
+    logits, hidden, cache = runner.read_pieces(tokens, cache, links.follows, ends)
     cache, pool = without_pool(cache)
-    cache = replace(cache, lengths=cache.lengths[ends])
-    return {"pool": pool, "prompts_read": Pass(logits, hidden, cache)}, None
+    saved = put_rows(saved, links.writes, count, cache.states, with_shared=False)
+    cache = take_rows(cache, ends, len(tokens))
+    return {"pool": pool, "saved": saved, "prompts_read": Pass(logits, hidden, cache)}, None
 
 
 @program("width")
@@ -126,7 +154,7 @@ def step(
     they are stepped where they are, and the caller must list them in that order.
     """
     slots, info = len(state.done), None
-    in_place = not pool and len(order) == slots
+    in_place = table is None and len(order) == slots
     before = (state if in_place else take_rows(state, order, slots))._stop(order < 0)
     before = replace(before, cache=with_pool(before.cache, pool, table))
     if bitmask is None:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -95,11 +96,11 @@ class Scheduler:
         found = self._pages.take(tokens, len(tokens) - is_new, spare=len(self._running))
         if found is None:
             return False
-        row.pages, cached = found
+        row.pages, cached, states = found
         row.cached_tokens = cached if is_new else row.cached_tokens
-        for start in range(cached, len(tokens), size):
+        for start, saved in zip(range(cached, len(tokens), size), pairwise(states), strict=True):
             starts_row = is_new and start + size >= len(tokens)
-            pieces.append(Piece(row, start, tokens[start : start + size], starts_row))
+            pieces.append(Piece(row, start, tokens[start : start + size], starts_row, *saved))
         return True
 
     def _rows_to_step(self) -> Generator[Event, None, list[Row]]:

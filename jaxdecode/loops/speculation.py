@@ -1,6 +1,5 @@
 """The method that drafts several tokens, and verifies them in one pass of the target."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -263,7 +262,7 @@ class Speculative(Sampling):
                 f"{request.max_new_tokens} and {extra} places for drafts "
                 f"are too long for a model that reads at most {limit} tokens. Shorten one."
             )
-        prefill = dataclasses.replace(prefill.aligned(), room=request.max_new_tokens + extra)
+        prefill = replace(prefill.aligned(), room=request.max_new_tokens + extra, undo=extra)
         return replace(request, tree=tree, drafts=None), prefill, controller
 
     def _blank_hidden(self, state: GenerateState) -> Float[Array, "batch width"] | None:

@@ -52,11 +52,7 @@ def over_chain(
 ) -> Outcome:
     """Runs the model over the newest token and the drafts, and keeps what is accepted."""
     request, drafts = state._request, fed[:, 1:]
-    if drafts.size:
-        logits, hidden, cache = runner.extend(fed, state.cache)
-    else:
-        *one, cache = runner.decode(fed[:, 0], state.cache)
-        logits, hidden = jax.tree.map(lambda array: array[:, None], one)
+    logits, hidden, cache = runner.extend(fed, state.cache)
     raw, processed = _process(state, logits, drafts, None, bitmask)
     vocab, limits = request.vocab_options._asdict(), _limits(state)._asdict()
     if drafts.size and is_matched(state, draft_logits):

@@ -10,7 +10,7 @@ from jaxdecode._core.mesh import MeshAxes
 from jaxdecode._core.pytrees import hide_constants, reveal_constants
 from jaxdecode.contract.decoder import Decoder
 from jaxdecode.contract.decoder_model import DecoderModel
-from jaxdecode.contract.tracing import Attention
+from jaxdecode.contract.marks import Attention
 from jaxdecode.models.architectures.layers import Dense, Hidden
 from jaxdecode.models.io.origin import Origin
 from jaxdecode.models.weight_names import by_name

@@ -15,6 +15,7 @@ from jaxdecode._core.mesh import program
 from jaxdecode._core.prompts import pad_on_the_right
 from jaxdecode._core.pytrees import pytree, replace
 from jaxdecode._core.stopping import FinishReason
+from jaxdecode.contract.decoder_cache import ends_at
 from jaxdecode.contract.runner import Prefill, Resume
 from jaxdecode.loops.drafting import Proposal
 from jaxdecode.loops.method import Method, State, unshared
@@ -150,9 +151,14 @@ def resumed(
 ) -> Resumed:
     """What the host must know before these slots go on with these further tokens."""
     places = chosen.ravel()
-    whole = jnp.concatenate([_conversations(slots, places), prompts], axis=1)
+    whole = jnp.concatenate([before := _conversations(slots, places), prompts], axis=1)
     lengths = (whole >= 0).sum(1, dtype=jnp.int32)
-    return Resumed(_is_own(slots, places, resume), lengths, slots._versions[places])
+    # A cache can run past its text, as after a stop sequence among drafts. A recurrent state could
+    # not be cut back to it, so that text is read afresh.
+    cached = (before >= 0).sum(1, dtype=jnp.int32) - 1
+    is_level = ends_at(slots._take(places).cache, jnp.maximum(cached, 0))
+    versions = jnp.where(is_level, slots._versions[places], UNKNOWN)
+    return Resumed(_is_own(slots, places, resume), lengths, versions)
 
 
 @program("steps", donate="slots")

@@ -35,7 +35,8 @@ class Cached(NamedTuple):
     """A layer of the cache.
 
     Attributes:
-      first_entries: under a window, each query sees only the entries from this one on.
+      first_entries: under a window, each query sees only the entries from this one on. The cache is
+        then a ring, so a row can be longer than its room.
       pages: where each row's blocks of 64 entries lie, if the cache is one row that all share.
     """
 
@@ -188,7 +189,8 @@ def _program(
         )
 
     # The splits take turns at the blocks, so that they share the work at any length.
-    length, layer = jnp.minimum(cached.lengths[row], cached.blocks * _TILE), cached.layer[0]
+    length, layer, is_ring = cached.lengths[row], cached.layer[0], inputs.first_blocks is not None
+    length = length if is_ring else jnp.minimum(length, cached.blocks * _TILE)
     first = split if inputs.first_blocks is None else inputs.first_blocks[row] + split
 
     def steps_to(block: Int32[Array, ""]) -> Int32[Array, ""]:
@@ -200,6 +202,7 @@ def _program(
         @pl.when(step < steps)
         def _() -> None:
             owner, index = row, first + step * splits
+            index = lax.rem(index, jnp.int32(cached.blocks)) if is_ring else index
             if cached.pages is not None:
                 owner, index = jnp.int32(0), cached.pages[row, index]
             block = pl.ds(index * _TILE, _TILE)

@@ -219,7 +219,7 @@ def test_on_a_mesh(kind):
     cases = list(random_requests(0, 4))
     answers = llm.generate(KEY, [jd.Request(prompt, **own) for prompt, own in cases])
     assert [each.tokens for each in answers] == [alone(prompt, **own)[0] for prompt, own in cases]
-    for array in jax.tree.leaves(llm._kept.cache.pool):
+    for array in jax.tree.leaves(llm._kept.cache.arrays):
         assert array.addressable_shards[0].data.shape[2] == 1  # Of two heads.
 
 

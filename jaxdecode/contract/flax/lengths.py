@@ -18,8 +18,9 @@ from jaxtyping import Array, Int32
 from jaxdecode._core.mesh import mesh_of
 from jaxdecode.attention import Heads
 from jaxdecode.contract.flax.module import AttentionCall, Bound, Hooks
+from jaxdecode.contract.marks import Attention
 from jaxdecode.contract.token_check import devices, with_rows
-from jaxdecode.contract.tracing import Attention, collect_taps
+from jaxdecode.contract.tracing import collect_taps
 from jaxdecode.contract.trials import once_per_shapes, outside_jit
 
 FIRST_LENGTH = 2048  # A loop that reads more looks at the masks again.

@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from jaxdecode._core.pytrees import pytree, reveal_constants, static
 from jaxdecode.attention import Heads
+from jaxdecode.contract.marks import Attention
 from jaxdecode.contract.protocols import Cache
-from jaxdecode.contract.tracing import Attention
 
 Keywords: TypeAlias = dict[str, Any]
 Logits: TypeAlias = Float[Array, "batch length vocab"]

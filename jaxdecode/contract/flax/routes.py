@@ -15,9 +15,9 @@ from jaxdecode.contract.flax.module import Bound, Keywords, Logits, Module
 from jaxdecode.contract.flax.step_route import stepwise
 from jaxdecode.contract.flax.survey import survey
 from jaxdecode.contract.forward import Forward, checked_to_be_causal
+from jaxdecode.contract.marks import Attention
 from jaxdecode.contract.stepwise import Stepwise
 from jaxdecode.contract.token_check import with_rows
-from jaxdecode.contract.tracing import Attention
 
 FlaxModel: TypeAlias = DecoderModel | Stepwise | Forward
 

@@ -10,9 +10,9 @@ from jaxdecode.attention import Heads
 from jaxdecode.contract import token_check
 from jaxdecode.contract.flax import step_route
 from jaxdecode.contract.flax.module import AttentionCall, Bound, Hooks, Logits
+from jaxdecode.contract.marks import Attention
 from jaxdecode.contract.meetings import Kind, Meeting, Primes, find_meetings
 from jaxdecode.contract.token_check import Sizes, with_rows
-from jaxdecode.contract.tracing import Attention
 from jaxdecode.contract.trials import agree_in_trial, once_per_shapes, random_tokens
 
 _SHORTEST_TRIAL, _LONGEST_TRIAL = 12, 1024

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
 from jaxdecode._core.pytrees import pytree, static
-from jaxdecode.contract.tracing import Attention
+from jaxdecode.contract.marks import Attention
 from jaxdecode.models.architectures import encoder_decoder
 from jaxdecode.models.architectures.encoder_decoder import EMBEDDINGS, Block, Context, layer_norm
 from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, Vocabulary

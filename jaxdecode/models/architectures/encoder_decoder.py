@@ -9,7 +9,7 @@ from jaxdecode._core.arguments import jitted
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.attention import Heads, Weighting, attend_to_all
 from jaxdecode.contract.layer_caches import KeysAndValues
-from jaxdecode.contract.tracing import Attention
+from jaxdecode.contract.marks import Attention
 from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, merge_heads, split_heads
 from jaxdecode.models.io.config import ACTIVATIONS, Config
 from jaxdecode.models.io.layout import Weights

@@ -4,7 +4,7 @@ from jaxtyping import Array, Int32
 
 from jaxdecode._core.arguments import jitted
 from jaxdecode._core.pytrees import pytree, static
-from jaxdecode.contract.tracing import Attention
+from jaxdecode.contract.marks import Attention
 from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, Vocabulary
 from jaxdecode.models.architectures.llama import GatedMLP, SelfAttention, Variant
 from jaxdecode.models.architectures.rotary import Rope, Rotation

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int32
 from jaxdecode._core.arguments import jitted
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.contract.layer_caches import KeysAndValues
-from jaxdecode.contract.tracing import Attention
+from jaxdecode.contract.marks import Attention
 from jaxdecode.models.architectures.encoder_decoder import (
     EMBEDDINGS,
     Bias,

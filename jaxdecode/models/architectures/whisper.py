@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int32
 
 from jaxdecode._core.pytrees import pytree, static
-from jaxdecode.contract.tracing import Attention
+from jaxdecode.contract.marks import Attention
 from jaxdecode.models.architectures import encoder_decoder
 from jaxdecode.models.architectures.encoder_decoder import Block, Context, layer_norm
 from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, Vocabulary

@@ -1,0 +1,139 @@
+"""The gated delta rule (Yang et al., 2024), for many tokens at once.
+
+Each head has a state `S[key, value]`. A token decays it, corrects what it recalls for the token's
+key, and reads it:
+
+    S = exp(log_decay) S;   update = beta (value - key S);   S += key^T update;   output = query S
+
+An update depends linearly on those before it, so one triangular solve gives the updates of a whole
+chunk. A tree is the same, with its mask of ancestors in the place of the triangle.
+"""
+
+import functools
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Float32
+
+from jaxdecode.reductions import vary_like
+
+State: TypeAlias = Float32[Array, "rows heads key value"]
+Values: TypeAlias = Float32[Array, "rows heads new value"]
+CHUNK = 64
+
+
+class Tokens(NamedTuple):
+    """The rule's inputs. A token whose `log_decay` and `beta` are 0 changes no state."""
+
+    query: Float[Array, "rows heads new key"]
+    key: Float[Array, "rows heads new key"]
+    value: Float[Array, "rows heads new value"]
+    log_decay: Float32[Array, "rows heads new"]
+    beta: Float32[Array, "rows heads new"]
+
+
+class Chunk(NamedTuple):
+    """All that can be computed of some tokens before the state that they start from is known.
+
+    Attributes:
+      decays: the log of how far that state has decayed at each token.
+      solve: takes the errors in what that state recalls to the updates.
+      scores: how much of each update each token's query reads.
+    """
+
+    tokens: Tokens
+    decays: Float32[Array, "rows heads new"]
+    solve: Float32[Array, "rows heads new new"]
+    scores: Float32[Array, "rows heads new new"]
+
+    @classmethod
+    def of(cls, tokens: Tokens, mask: Bool[Array, "rows new new"] | None = None) -> "Chunk":
+        """By default a chain. In a tree, each token's ancestors must come before it."""
+        query, key, _, log_decay, beta = tokens
+        dot, new = _product_for(key), key.shape[2]
+        sees = jnp.tri(new, dtype=bool)[None, None] if mask is None else mask[:, None]
+        decays = jnp.where(sees, log_decay[:, :, None], 0).sum(3)
+        between = jnp.exp(jnp.where(sees, decays[..., None] - decays[:, :, None], -jnp.inf))
+        overlaps = beta[..., None] * between * dot("rhik,rhjk->rhij", key, key)
+        solve = _inverse(overlaps, dot) * beta[:, :, None]
+        return cls(tokens, decays, solve, between * dot("rhik,rhjk->rhij", query, key))
+
+    def read(self, state: State) -> tuple[Values, Values]:
+        """Each token's output, and its update."""
+        dot, (query, key, value, *_) = _product_for(self.tokens.key), self.tokens
+
+        def recalled(vectors: Array) -> Values:
+            return jnp.exp(self.decays)[..., None] * dot("rhik,rhkv->rhiv", vectors, state)
+
+        updates = dot("rhij,rhjv->rhiv", self.solve, value.astype(jnp.float32) - recalled(key))
+        return recalled(query) + dot("rhij,rhjv->rhiv", self.scores, updates), updates
+
+    def advance(self, state: State) -> tuple[State, tuple[Values, Values]]:
+        """For a chain: the state after it, and what `read` gives."""
+        outputs, updates = self.read(state)
+        return updated(state, self.tokens.key, self.tokens.log_decay, updates), (outputs, updates)
+
+
+def updated(
+    state: Float32[Array, "*heads key value"],
+    keys: Float[Array, "*heads new key"],
+    log_decay: Float32[Array, "*heads new"],
+    updates: Float32[Array, "*heads new value"],
+) -> Float32[Array, "*heads key value"]:
+    """The state after a chain of tokens whose updates are known."""
+    later = lax.cumsum(log_decay, log_decay.ndim - 1, reverse=True)
+    decayed = jnp.exp(later - log_decay)[..., None] * updates
+    added = _product_for(keys)("...ik,...iv->...kv", keys, decayed)
+    return jnp.exp(later[..., :1, None]) * state + added
+
+
+def over_chain(state: State, tokens: Tokens) -> tuple[State, tuple[Values, Values]]:
+    """`Chunk.advance` for any number of tokens, in linear time."""
+    rows, heads, new = tokens.beta.shape
+    if new <= CHUNK:
+        return Chunk.of(tokens).advance(state)
+    count = -(-new // CHUNK)
+
+    def chunked(array: Array) -> Array:
+        padding = [(0, (count * CHUNK - new) * (axis == 2)) for axis in range(array.ndim)]
+        shape = rows, heads, count, CHUNK, *array.shape[3:]
+        return jnp.moveaxis(jnp.pad(array, padding).reshape(shape), 2, 0)
+
+    def joined(array: Array) -> Array:
+        return lax.collapse(jnp.moveaxis(array, 0, 2), 2, 4)[:, :, :new]
+
+    chunks = jax.vmap(Chunk.of)(jax.tree.map(chunked, tokens))
+    state, results = lax.scan(
+        lambda old, chunk: chunk.advance(old), vary_like(state, tokens), chunks
+    )
+    return state, jax.tree.map(joined, results)
+
+
+def _inverse(overlaps: Float32[Array, "rows heads new new"], dot: Any) -> Array:
+    """That of the identity plus the part below the diagonal, from blocks that double in size.
+
+    It takes only matrix products, which a GPU runs far faster than a solver's many small steps.
+    """
+    i, j = jnp.indices(overlaps.shape, jnp.int32)[2:]
+    inverse = (i == j).astype(jnp.float32)
+    for level in range((overlaps.shape[3] - 1).bit_length()):
+        # These entries join two neighbouring blocks, each of which is inverted already.
+        joining = jnp.where((i > j) & ((i ^ j) >> level == 1), overlaps, 0)
+        if level:
+            joining = dot("rhij,rhjk->rhik", dot("rhij,rhjk->rhik", inverse, joining), inverse)
+        inverse -= joining
+    return inverse
+
+
+def _product_for(keys: Array) -> Any:
+    """`einsum` into float32. Beside half-precision keys, a GPU's 10-bit mantissas lose nothing."""
+    precision = lax.Precision.HIGHEST if keys.dtype.itemsize > 2 else lax.Precision.DEFAULT
+    einsum = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
+
+    def product(formula: str, a: Array, b: Array) -> Array:
+        a, b = (a, b) if a.dtype == b.dtype else (a.astype(jnp.float32), b.astype(jnp.float32))
+        return einsum(formula, a, b)
+
+    return product
