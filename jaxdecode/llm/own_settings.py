@@ -69,6 +69,7 @@ def _models() -> Any:
 
 def _dtype(config: Mapping[str, Any]) -> Any:
     """The checkpoint's, if the device has it. Models do not run in float16, so that is widened."""
+    config = {**(config.get("text_config") or {}), **config}
     stored = config.get("dtype") or config.get("torch_dtype")
     has_it = jax.default_backend() == "tpu" or min(backends.gpu_generations(), default=0) >= 8
     return jnp.bfloat16 if stored == "bfloat16" and has_it else jnp.float32

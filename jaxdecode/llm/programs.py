@@ -64,7 +64,7 @@ def grow(method: Method, pool: Pool, saved: Saved, tokens: int, states: int) -> 
         pool = {
             n: Pages(x.keys, x.values) for n, x in cache.layers.items() if n not in cache.states
         }
-        pool, saved = jax.tree.map(jnp.zeros_like, (resized(pool, 3, 0), cache.states))
+        pool, saved = resized(pool, 3, 0), resized(cache.states, 0, 0)
     return {"pool": resized(pool, 3, tokens), "saved": resized(saved, 0, states)}, None
 
 

@@ -3,6 +3,7 @@
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
@@ -20,6 +21,7 @@ class Architecture(Protocol):
     """A pytree of weights whose `__call__` is `from_decoder`'s `apply`.
 
     One with an encoder also has its `encode`. With no `head`, the embedding gives the logits.
+    One with a `logit_cap` turns them into `logit_cap * tanh(logits / logit_cap)`.
     """
 
     @property
@@ -122,8 +124,10 @@ def _output(architecture: Architecture) -> Dense:
 
 def _output_matrix(architecture: Architecture) -> Float[Array, "vocab width"] | None:
     output = _output(architecture)
-    return output.weight if output.bias is None else None
+    is_linear = output.bias is None and not getattr(architecture, "logit_cap", None)
+    return output.weight if is_linear else None
 
 
 def _logits(architecture: Architecture, hidden: Hidden) -> Float[Array, "batch new vocab"]:
-    return _output(architecture)(hidden)
+    logits, cap = _output(architecture)(hidden), getattr(architecture, "logit_cap", None)
+    return logits if cap is None else cap * jnp.tanh(logits / cap)

@@ -13,13 +13,15 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxdecode._core.mesh import MeshAxes
-from jaxdecode.models.architectures import mistral, qwen
+from jaxdecode.models.architectures import mistral, qwen, qwen3_5
 from jaxdecode.models.architectures.bart import Bart
 from jaxdecode.models.architectures.gemma3 import Gemma3
+from jaxdecode.models.architectures.gemma4 import Gemma4
 from jaxdecode.models.architectures.gpt2 import GPT2
 from jaxdecode.models.architectures.llama import Llama
 from jaxdecode.models.architectures.t5 import T5
 from jaxdecode.models.architectures.whisper import Whisper
+from jaxdecode.models.io.adapter import Adapted
 from jaxdecode.models.io.checkpoint import Checkpoint
 from jaxdecode.models.io.config import Config
 from jaxdecode.models.io.hub import Name, Repository
@@ -31,11 +33,15 @@ from jaxdecode.models.language_model import LanguageModel
 _KINDS: dict[str, Callable[[Config, Weights], Any]] = {
     "bart": Bart.load,
     "gemma3_text": Gemma3.load,
+    "gemma4_text": Gemma4.load,
     "gpt2": GPT2.load,
     "llama": Llama.load,
     "mistral": mistral.load,
     "qwen2": qwen.load_qwen2,
     "qwen3": qwen.load_qwen3,
+    "qwen3_5_moe_text": qwen3_5.load,
+    "qwen3_5_text": qwen3_5.load,
+    "qwen3_moe": qwen.load_qwen3_moe,
     "t5": T5.load,
     "whisper": Whisper.load,
 }
@@ -46,7 +52,16 @@ _DERIVED = (
     ".rotary_emb.inv_freq",
     ".EncDecAttention.relative_attention_bias.weight",
 )
-_VISION = ("vision_tower.", "multi_modal_projector.")  # Of Gemma 3, whose text needs neither.
+# Models that also read images or audio, and Transformers' class for their text model alone.
+_TEXT_CLASSES = {
+    "gemma3": "Gemma3ForCausalLM",
+    "gemma4": "Gemma4ForCausalLM",
+    "qwen3_5": "Qwen3_5ForCausalLM",
+    "qwen3_5_moe": "Qwen3_5MoeForCausalLM",
+}
+# Their other parts, and Qwen3.5's layer for drafting.
+_NOT_FOR_TEXT = ("vision_tower.", "multi_modal_projector.", "embed_vision.", "visual.")
+_NOT_FOR_TEXT += ("audio_tower.", "embed_audio.", "mtp.")  # type: ignore[assignment]
 
 
 def load_model(
@@ -55,6 +70,7 @@ def load_model(
     dtype: DTypeLike = jnp.float32,
     revision: str | None = None,
     subfolder: str | None = None,
+    adapter: Name | None = None,
     mesh: Mesh | None = None,
     mesh_axes: tuple[str, str] = ("data", "model"),
 ) -> LanguageModel:
@@ -67,6 +83,7 @@ def load_model(
       dtype: float32 or bfloat16, for the weights, the cache and the logits.
       revision: a branch, tag or commit on the Hub.
       subfolder: where in the repository or folder the files lie.
+      adapter: a PEFT LoRA adapter, as a folder or a name on the Hub, to merge into the weights.
       mesh: splits the weights over its model axis, one array at a time as it is read.
       mesh_axes: the names of the mesh's axes for the batch and for the weights.
 
@@ -77,7 +94,10 @@ def load_model(
       ValueError: for an architecture, a setting or a tensor that is not supported.
     """
     devices, repository = _Devices.of(mesh, mesh_axes), Repository(name, revision, subfolder)
-    checkpoint, dtype = Checkpoint(repository), _check_dtype(dtype)
+    dtype = _check_dtype(dtype)
+    checkpoint = (
+        Checkpoint(repository) if adapter is None else Adapted(repository, Repository(adapter))
+    )
     config = _text_model(repository.settings("config.json", required=True))
     layout, names = _layout(config, devices.shards, checkpoint)
 
@@ -85,7 +105,9 @@ def load_model(
         return checkpoint.read(name, shape).astype(dtype, copy=False)
 
     architecture = _filled(layout, read, devices)
-    checkpoint.check_all_used(names, lambda name: _is_derived(name) or name.startswith(_VISION))
+    checkpoint.check_all_used(
+        names, lambda name: _is_derived(name) or name.startswith(_NOT_FOR_TEXT)
+    )
     eos, vocabulary = eos_and_vocabulary(repository)
     origin = Origin(config, jax.tree.leaves(layout), read_companions(repository), eos)
     return LanguageModel(architecture, origin, devices.axes, vocabulary)
@@ -118,7 +140,7 @@ def random_model(
         """Matrices scaled by their fan-in, and vectors near 1 for gains and near 0 for biases."""
         noise = jax.random.normal(jax.random.fold_in(key, names.index(name)), shape, dtype)
         if len(shape) > 1:
-            return noise * math.prod(shape[1:]) ** -0.5
+            return noise * math.prod(shape[2 if ".experts." in name else 1 :]) ** -0.5
         return 0.1 * noise + (0 if name.endswith("bias") else 1)
 
     origin = Origin(config, jax.tree.leaves(layout), companions={}, eos=())
@@ -159,14 +181,14 @@ class _Devices(NamedTuple):
 
 
 def _text_model(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Gemma 3's larger models also read images, and keep the text model's config inside theirs."""
-    if config.get("model_type") != "gemma3" or not isinstance(config.get("text_config"), dict):
+    """A model that also reads images keeps its text model's config inside its own."""
+    kind = str(config.get("model_type"))
+    if kind not in _TEXT_CLASSES or not isinstance(config.get("text_config"), dict):
         return config
-    shared = {
-        name: config[name] for name in ("eos_token_id", "quantization_config") if name in config
-    }
-    kind = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
-    return config["text_config"] | shared | kind
+    names = "eos_token_id", "quantization_config", "tie_word_embeddings"
+    shared = {name: config[name] for name in names if name in config}
+    kinds = {"model_type": f"{kind}_text", "architectures": [_TEXT_CLASSES[kind]]}
+    return config["text_config"] | shared | kinds
 
 
 def _layout(
@@ -183,7 +205,7 @@ def _layout(
     # Transformers' masks and caches heed these on any model, whatever its own code says.
     config.choice("is_causal", True)
     config.choice("attention_chunk_size", None)
-    return _KINDS[kind](config, weights), weights.names
+    return _KINDS[kind](config, weights), weights.names + weights.unused
 
 
 def _filled(layout: Any, read: Callable[[str, tuple[int, ...]], Any], devices: _Devices) -> Any:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from jaxdecode.text.tokenizer import Tokenizer
 
-# Those of Qwen3 and DeepSeek-R1, and those of Mistral's models.
-_MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+# Those of Qwen3 and DeepSeek-R1, of Mistral's models, and of Gemma 4.
+_MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>"))
+_LABELS = {"<|channel>": "thought\n"}  # What follows a first mark, and is no part of the reasoning.
 _PROMPTS_END = 8  # Tokens, which is enough for a mark and the space after it.
 
 
@@ -34,7 +35,8 @@ class Reasoning(NamedTuple):
         ending = tokenizer.decode(prompt[-_PROMPTS_END:], special=True, clean_up=False).rstrip()
         if ending.endswith(end):
             return None
-        return cls(start, end, ids[marks] if known else None, ending.endswith(start))
+        is_open = ending.removesuffix(_LABELS.get(start, "").strip()).endswith(start)
+        return cls(start, end, ids[marks] if known else None, is_open)
 
     def split(self, text: str, is_whole: bool) -> tuple[str | None, str]:
         """The reasoning and the rest. More text can only add to each."""
@@ -46,4 +48,6 @@ class Reasoning(NamedTuple):
         reasoning, end, rest = text.partition(self.end)
         if not end and not is_whole:
             reasoning = reasoning[: -len(self.end)]  # Those letters could be part of the mark.
+        label = _LABELS.get(self.start, "")
+        reasoning = "" if label.startswith(reasoning) else reasoning.removeprefix(label)
         return reasoning.strip(), rest.lstrip("\n")

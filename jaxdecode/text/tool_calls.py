@@ -11,8 +11,12 @@ from jaxdecode.text.stream import hold_back
 from jaxdecode.text.tools import Tool, tool_schema
 
 _HERMES, _MISTRAL, _LLAMA = "<tool_call>", "[TOOL_CALLS]", "<|python_tag|>"
+_GEMMA, _GEMMA_END, _GEMMA_QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 MARKS = (_HERMES, "</tool_call>", _MISTRAL, "[CALL_ID]", "[ARGS]", _LLAMA)
-_BETWEEN_CALLS = re.compile(r"(\s|;|</?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>)*")
+MARKS += (_GEMMA, _GEMMA_END, _GEMMA_QUOTE)  # type: ignore[assignment]
+_GEMMA_CALL = re.compile(r"call:([\w.-]+)(\{.*?\})<tool_call\|>", re.DOTALL)
+_BARE_KEY = re.compile(r"(?<=[{,])\s*([^\s{}\[\],:\"]+)(?=\s*:)")
+_BETWEEN_CALLS = re.compile(r"(\s|;|<[/|]?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>)*")
 _NAME_FIRST = re.compile(r"([\w.-]+)\s*(\[CALL_ID\]\s*\w+\s*)?\[ARGS\]\s*")
 _XML_CALL = re.compile(r"<function=([^>\n]+)>(.*?)</function>", re.DOTALL)
 _XML_ARGUMENT = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
@@ -46,7 +50,7 @@ class Tools(NamedTuple):
         if not all(isinstance(each, Mapping) and "name" in each for each in functions):
             raise ValueError("Each of tools needs a name.")
         parameters = {each["name"]: each.get("parameters") or {} for each in functions}
-        mark = next((each for each in (_HERMES, _MISTRAL) if each in template), _LLAMA)
+        mark = next((each for each in (_GEMMA, _HERMES, _MISTRAL) if each in template), _LLAMA)
         return cls(parameters, mark, in_list=mark == _MISTRAL or f"{_HERMES}[" in template)
 
     def split(self, text: str, is_whole: bool) -> tuple[str, list[ToolCall]]:
@@ -91,6 +95,9 @@ class Tools(NamedTuple):
             if found := _XML_CALL.match(text, at):
                 yield self._from_xml(*found.groups())
                 at = found.end()
+            elif found := _GEMMA_CALL.match(text, at):
+                yield self._from_json({"name": found[1], "arguments": _gemma_as_json(found[2])})
+                at = found.end()
             elif found := _NAME_FIRST.match(text, at):
                 arguments, at = json.JSONDecoder().raw_decode(text, found.end())
                 yield self._from_json({"name": found[1], "arguments": arguments})
@@ -118,6 +125,14 @@ class Tools(NamedTuple):
             in_json = {"True": "true", "False": "false", "None": "null"}.get(value, value)
             arguments[argument] = value if is_text else json.loads(in_json)
         return self._from_json({"name": name, "arguments": arguments})
+
+
+def _gemma_as_json(arguments: str) -> str:
+    """Gemma 4 leaves keys bare, and puts a string between two special tokens with no escapes."""
+    parts = arguments.split(_GEMMA_QUOTE)
+    parts[::2] = [_BARE_KEY.sub(r'"\1"', re.sub(r"\bNone\b", "null", x)) for x in parts[::2]]
+    parts[1::2] = map(json.dumps, parts[1::2])
+    return "".join(parts)
 
 
 def _with_nulls(schema: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxdecode as jd
+from jaxdecode.text.reasoning import Reasoning
 from jaxdecode.text.tool_calls import ToolCall
 from tests import folders
 from tests.references import text
@@ -17,6 +18,7 @@ from tests.references import text
 KEY, GREEDY, ROOM = jax.random.key(0), jd.SamplingParams(temperature=0), 256
 ADDED = {"<think>": False, "</think>": False, "<tool_call>": False, "</tool_call>": False}
 ADDED |= dict.fromkeys(["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"], True)
+ADDED |= dict.fromkeys(["<|tool_call>", "<tool_call|>", '<|"|>'], True)
 VOCAB = len(text.llama2_tokenizer()["model"]["vocab"]) + len(ADDED)
 WEATHER = {"type": "object", "properties": {"city": {"$ref": "#/$defs/city"}}, "required": ["city"]}
 WEATHER["$defs"] = {"city": {"enum": ["Oslo", "Rome"]}}
@@ -84,6 +86,14 @@ def test_reasoning_is_split_from_the_answer(speaker, prompt, script, reasoning, 
     assert (answer.reasoning, answer.text) == (reasoning, said)
 
 
+def test_the_label_of_gemmas_reasoning_is_no_part_of_it():
+    reasoning, whole = Reasoning("<|channel>", "<channel|>", None, False), "thought\nthough so"
+    whole = f"<|channel>{whole}<channel|>yes"
+    assert reasoning.split(whole, is_whole=True) == ("though so", "yes")
+    for end in range(len(whole)):
+        assert "though so".startswith(reasoning.split(whole[:end], is_whole=False)[0] or "")
+
+
 @pytest.mark.parametrize("drafter", [None, jd.PromptLookup()], ids=["plain", "drafts"])
 def test_a_budget_ends_reasoning_and_nothing_else(speaker, drafter):
     def split(script, **more):
@@ -120,6 +130,13 @@ def test_a_grammar_starts_after_the_reasoning(speaker, drafter):
             "<tool_call>\n<function=days>\n<parameter=n>\n2\n</parameter>\n</function>\n</tool_call>",
             "",
             [DAY],
+        ),
+        (
+            "<|tool_call>",
+            'A<|tool_call>call:weather{city:<|"|>{a:"b"}<|"|>,at:[{x:None}]}<tool_call|>'
+            "<|tool_call>call:days{n:2}<tool_call|>",
+            "A",
+            [ToolCall("weather", {"city": '{a:"b"}', "at": [{"x": None}]}), DAY],
         ),
         ("[TOOL_CALLS]", f"[TOOL_CALLS] [{CALL}]", "", [OSLO]),
         ("[TOOL_CALLS]", 'Hm[TOOL_CALLS]days[ARGS]{"n": 2}', "Hm", [DAY]),

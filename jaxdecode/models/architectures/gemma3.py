@@ -23,7 +23,7 @@ _DEFAULTS = {
     "rope_theta": 1e6,
     "rope_local_base_freq": 1e4,
 }
-_NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")
+NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")
 
 
 @pytree
@@ -38,7 +38,7 @@ class _Block:
         return cls(
             SelfAttention.load(config, weights, variant, layer),
             GatedMLP.load(config, weights, layer, activation),
-            tuple(variant.norm(config, weights, f"layers.{layer}.{n}_layernorm") for n in _NORMS),
+            tuple(variant.norm(config, weights, f"layers.{layer}.{n}_layernorm") for n in NORMS),
         )
 
     @jitted()  # So that it is traced once for each kind of layer.

@@ -182,15 +182,20 @@ class Norm:
     has_offset: bool = static(default=False)
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        wide = x.astype(jnp.float32)
-        if self.bias is not None:
-            wide -= wide.mean(-1, keepdims=True)
-        wide *= lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
+        wide = self.without_gain(x.astype(jnp.float32))
         if self.has_offset:
             gain = jnp.broadcast_to(1 + self.gain.astype(jnp.float32), x.shape)
             return (wide * gain).astype(x.dtype)
         y = wide.astype(x.dtype) * jnp.broadcast_to(self.gain, x.shape)
         return y if self.bias is None else y + jnp.broadcast_to(self.bias, y.shape)
+
+    def without_gain(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        """Nor does it add the bias."""
+        wide = x.astype(jnp.float32)
+        if self.bias is not None:
+            wide -= wide.mean(-1, keepdims=True)
+        wide *= lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
+        return wide.astype(x.dtype)
 
 
 def split_heads(x: Hidden, size: int) -> Float[Array, "batch new heads size"]:

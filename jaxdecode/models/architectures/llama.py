@@ -1,8 +1,9 @@
 """Llama 1 to 3 and SmolLM2, and the parts that Mistral, Qwen and Gemma share with them."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import jax
 from jaxtyping import Array, Int32
 
 from jaxdecode._core.arguments import jitted
@@ -31,6 +32,10 @@ class Variant(NamedTuple):
       has_qk_norm: whether each head of the queries and keys is normed.
       has_gain_offset: see `Norm`.
       scale: of the attention scores, if not the usual one.
+      has_output_gate: whether each head's query comes with a gate for that head's output.
+      has_partial_rope: whether the config may rotate just a part of each head.
+      load_attention: takes the place of `SelfAttention.load`.
+      load_mlp: takes the place of `GatedMLP.load`.
     """
 
     windows: Sequence[int | None] | None = None
@@ -38,6 +43,10 @@ class Variant(NamedTuple):
     has_qk_norm: bool = False
     has_gain_offset: bool = False
     scale: float | None = None
+    has_output_gate: bool = False
+    has_partial_rope: bool = False
+    load_attention: Callable[..., Any] | None = None
+    load_mlp: Callable[..., Any] | None = None
 
     def norm(self, config: Config, weights: Weights, name: str, size: int | None = None) -> Norm:
         """An RMSNorm, by default of the model's width."""
@@ -56,6 +65,7 @@ class SelfAttention:
     head_size: int = static()
     window: int | None = static()
     scale: float | None = static()
+    has_gate: bool = static()
 
     @classmethod
     def load(
@@ -72,7 +82,7 @@ class SelfAttention:
         if heads % groups:
             raise ValueError(f"num_key_value_heads={groups} must divide {heads} heads.")
         has_bias = config.get("attention_bias", False) and not variant.has_qkv_bias
-        counts = {"q": heads, "k": groups, "v": groups}
+        counts = {"q": heads * (1 + variant.has_output_gate), "k": groups, "v": groups}
         outputs = {f"{prefix}.{name}_proj": count * size for name, count in counts.items()}
         query_norm, key_norm = (
             variant.norm(config, weights, f"{prefix}.{name}", size) if variant.has_qk_norm else None
@@ -88,14 +98,17 @@ class SelfAttention:
             head_size=size,
             window=variant.windows[layer] if variant.windows else None,
             scale=variant.scale,
+            has_gate=variant.has_output_gate,
         )
 
     def __call__(self, x: Hidden, rotate: Rotation, attention: Attention) -> Hidden:
         query, key, value = (split_heads(part, self.head_size) for part in self.qkv(x))
+        if self.has_gate:
+            query, gate = query[:, :, ::2], query[:, :, 1::2]
         if self.query_norm and self.key_norm:
             query, key = self.query_norm(query), self.key_norm(key)
         seen = attention(rotate(query), rotate(key), value, scale=self.scale, window=self.window)
-        return self.output(merge_heads(seen))
+        return self.output(merge_heads(seen * jax.nn.sigmoid(gate) if self.has_gate else seen))
 
 
 @pytree
@@ -109,8 +122,15 @@ class GatedMLP:
     @classmethod
     def load(cls, config: Config, weights: Weights, layer: int, activation: str) -> "GatedMLP":
         """From Transformers' config and tensors."""
-        width, inner = config.size("hidden_size"), config.size("intermediate_size")
-        prefix, has_bias = f"layers.{layer}.mlp", config.get("mlp_bias", False)
+        inner = config.size("intermediate_size")
+        return cls.named(config, weights, f"layers.{layer}.mlp", inner, activation)
+
+    @classmethod
+    def named(
+        cls, config: Config, weights: Weights, prefix: str, inner: int, activation: str
+    ) -> "GatedMLP":
+        """From the tensors under any name, of any inner size."""
+        width, has_bias = config.size("hidden_size"), config.get("mlp_bias", False)
         outputs = {f"{prefix}.gate_proj": inner, f"{prefix}.up_proj": inner}
         return cls(
             Fused.load(weights, outputs, width, has_bias=has_bias),
@@ -137,9 +157,11 @@ class _Block:
         activation = config.choice("hidden_act", "silu", *ACTIVATIONS)
         return cls(
             attention_norm=variant.norm(config, weights, f"layers.{layer}.input_layernorm"),
-            attention=SelfAttention.load(config, weights, variant, layer),
+            attention=(variant.load_attention or SelfAttention.load)(
+                config, weights, variant, layer
+            ),
             mlp_norm=variant.norm(config, weights, f"layers.{layer}.post_attention_layernorm"),
-            mlp=GatedMLP.load(config, weights, layer, activation),
+            mlp=(variant.load_mlp or GatedMLP.load)(config, weights, layer, activation),
         )
 
     @jitted()  # So that it is traced once for all layers.
@@ -162,7 +184,8 @@ class Llama:
     @classmethod
     def load(cls, config: Config, weights: Weights, variant: Variant | None = None) -> "Llama":
         """From Transformers' config and tensors."""
-        variant, rope = variant or Variant(), Rope.of(config)
+        variant = variant or Variant()
+        rope = Rope.of(config, may_be_partial=variant.has_partial_rope)
         if variant.windows is None:
             config.refuse_windows()
         depth, tied = config.size("num_hidden_layers"), config.get("tie_word_embeddings", False)

@@ -12,14 +12,15 @@ from jaxdecode.models.io.config import Config
 
 
 class Rotation(NamedTuple):
-    """The rotation at the new tokens' positions."""
+    """The rotation at the new tokens' positions. A head's last numbers may be left as they are."""
 
     cos: Float32[Array, "batch new 1 half"]
     sin: Float32[Array, "batch new 1 half"]
 
     def __call__(self, x: Heads) -> Heads:
-        a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        turned = [a * self.cos - b * self.sin, b * self.cos + a * self.sin]
+        half = self.cos.shape[3]
+        a, b, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
+        turned = [a * self.cos - b * self.sin, b * self.cos + a * self.sin, rest]
         return jnp.concatenate(turned, axis=-1).astype(x.dtype)
 
 
@@ -37,16 +38,22 @@ class Rope(NamedTuple):
     length: int = 0
 
     @classmethod
-    def of(cls, config: Config) -> "Rope":
+    def of(cls, config: Config, may_be_partial: bool = False) -> "Rope":
         """From Transformers' config."""
         # Transformers 5 gathers under one name what earlier versions spread over three.
         given = config.get("rope_scaling") or config.get("rope_parameters", {})
         rope = Config({**config.values, "rope_type": given.get("type"), **given})
-        rope.choice("partial_rotary_factor", 1.0)
+        kind = rope.choice("rope_type", "default", "linear", "llama3", "yarn", "proportional")
+        if not may_be_partial and kind != "proportional":
+            rope.choice("partial_rotary_factor", 1.0)
         rope.choice("rope_interleaved", False)
-        size = head_size(config)
+        turning = int(head_size(config) * rope.number("partial_rotary_factor", 1.0))
+        size = head_size(config) if kind == "proportional" else turning
         frequencies = rope.number("rope_theta", 10000.0) ** (-np.arange(0, size, 2) / size)
-        match rope.choice("rope_type", "default", "linear", "llama3", "yarn"):
+        match kind:
+            case "proportional":  # The frequencies are a whole head's, and the slow ones are 0.
+                frequencies[turning // 2 :] = 0
+                frequencies /= rope.number("factor", 1.0)
             case "linear":
                 frequencies /= rope.number("factor")
             case "llama3":

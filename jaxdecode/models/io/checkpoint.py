@@ -12,7 +12,7 @@ from jaxdecode.models.io.hub import Repository
 from jaxdecode.models.io.tensor_files import Stored, open_safetensors
 
 # What only some exports put before a tensor's name.
-_PREFIXES = re.compile(r"^(model\.|transformer\.|language_model\.)+")
+PREFIXES = re.compile(r"^(model\.|transformer\.|language_model\.)+")
 _EMBEDDINGS = ("wte.weight", "embed_tokens.weight", "shared.weight")
 
 
@@ -55,11 +55,12 @@ class Checkpoint:
         return self._tensors()[name].read_weights(name)
 
     def _tensors(self) -> dict[str, Stored]:
-        if not self._index:
-            for path in weight_files(self._repository):
-                for name, tensor in open_safetensors(path)[0].items():
-                    self._index[_PREFIXES.sub("", name)] = tensor
+        self._index = self._index or self._open()
         return self._index
+
+    def _open(self) -> dict[str, Stored]:
+        files = (open_safetensors(path)[0] for path in weight_files(self._repository))
+        return {PREFIXES.sub("", name): x for file in files for name, x in file.items()}
 
 
 def weight_files(repository: Repository) -> list[Path]:

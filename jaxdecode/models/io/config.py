@@ -54,19 +54,23 @@ class Config:
     def windows(self, slides: Callable[[int], bool]) -> list[int | None]:
         """Each layer's sliding window. `slides` picks the layers, unless `layer_types` does."""
         # Only an explicit null turns the window off.
-        is_off = self.values.get("sliding_window", 4096) is None
-        window, depth = (
-            None if is_off else self.size("sliding_window", 4096),
-            self.size("num_hidden_layers"),
+        if self.values.get("sliding_window", 4096) is None:
+            return [None] * len(self.layer_types("full_attention", slides))
+        window, kinds = (
+            self.size("sliding_window", 4096),
+            self.layer_types("sliding_attention", slides),
         )
-        if (kinds := self.get("layer_types")) is None:
-            return [window if slides(layer) else None for layer in range(depth)]
-        if not isinstance(kinds, list) or len(kinds) != depth:
-            raise ValueError(f"layer_types must list the types of {depth} layers, got {kinds!r}.")
-        for kind in kinds:
-            others = () if is_off else ("sliding_attention",)
-            Config({"layer_types": kind}).choice("layer_types", "full_attention", *others)
         return [window if kind == "sliding_attention" else None for kind in kinds]
+
+    def layer_types(self, other: str, is_other: Callable[[int], bool]) -> list[str]:
+        """Each is `"full_attention"` or the other type, by `is_other` if the config has no list."""
+        depth = self.size("num_hidden_layers")
+        usual = [other if is_other(layer) else "full_attention" for layer in range(depth)]
+        if not isinstance(kinds := self.get("layer_types", usual), list) or len(kinds) != depth:
+            raise ValueError(f"layer_types must list the types of {depth} layers, got {kinds!r}.")
+        return [
+            Config({"layer_types": x}).choice("layer_types", "full_attention", other) for x in kinds
+        ]
 
     def refuse_windows(self) -> None:
         """For a model that has none. Transformers' cache would heed one, and its layers not."""

@@ -26,6 +26,7 @@ class Tensor:
       groups: a section of several parts, as grouped queries are, holds so many groups. Each part
         takes one head of every group, so a device's share of the rows is whole groups.
       is_transposed: whether a matrix is stored with its inputs first.
+      shape: if given, that of the array, whose values are those of the stored tensors in order.
     """
 
     shapes: dict[str, tuple[int, ...]]
@@ -33,20 +34,26 @@ class Tensor:
     sections: tuple[int, ...] = ()
     groups: int = 1
     is_transposed: bool = False
+    shape: tuple[int, ...] | None = None
 
     def join(self, stored: Sequence[Any]) -> Any:
         """The array, from NumPy or JAX arrays in the order of `shapes`."""
         xp, parts = stored[0].__array_namespace__(), [self._oriented(each) for each in stored]
         array = parts[0] if len(parts) == 1 else xp.concatenate(parts)
-        return array[self._order()] if self.sections else array
+        return array[self._order()] if self.sections else array.reshape(self.shape or array.shape)
 
     def separate(self, array: np.ndarray) -> dict[str, np.ndarray]:
         """The inverse of `join`."""
         if self.sections:
             array = array.reshape(-1, *array.shape[2:])[np.argsort(self._order(), axis=None)]
-        parts = [array] if len(self.shapes) == 1 else np.split(array, np.cumsum(self.sections)[:-1])
-        pairs = zip(self.shapes, parts, strict=True)
-        return {name: np.ascontiguousarray(self._oriented(part)) for name, part in pairs}
+        ends = np.cumsum([math.prod(shape) for shape in self.shapes.values()])
+        found = {}
+        for (name, shape), part in zip(
+            self.shapes.items(), np.split(array.ravel(), ends), strict=False
+        ):
+            part = part.reshape(shape[::-1] if self.is_transposed else shape)
+            found[name] = np.ascontiguousarray(self._oriented(part))
+        return found
 
     def _oriented(self, array: Any) -> Any:
         return array.T if self.is_transposed else array
@@ -64,11 +71,12 @@ class Weights:
 
     Attributes:
       names: all that were asked for, in order.
+      unused: those that a checkpoint may hold, though the architecture never reads them.
     """
 
     def __init__(self, shards: int, stored: Checkpoint | None) -> None:
         """`shards` devices share the weights. A random model has no checkpoint."""
-        self.names: list[str] = []
+        self.names, self.unused = list[str](), list[str]()
         self._shards, self._stored = shards, stored
 
     def __call__(
@@ -89,6 +97,11 @@ class Weights:
             groups=groups,
             is_transposed=parts[0].is_transposed,
         )
+
+    def stacked(self, shapes: dict[str, Any], shape: tuple[int, ...], split: int) -> Any:
+        """One array of this shape from all these tensors, such as those of a layer's experts."""
+        self.names += shapes
+        return Tensor(shapes, None if shape[split] % self._shards else split, shape=shape)
 
     def differs(self, name: str, other: str) -> bool:
         """Whether the checkpoint holds both tensors, with different values."""

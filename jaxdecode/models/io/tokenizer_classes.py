@@ -4,6 +4,7 @@ For the classes here it keeps only the file's vocabulary, and brings its own rul
 and joining text. They differ from many published files, so equal ids need the same rules.
 """
 
+import functools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
@@ -15,6 +16,10 @@ _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Qwen3.5 counts a combining mark as a part of its word.
+_QWEN3_5_WORDS = _QWEN2_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(
+    r"[^\s\p{L}", r"[^\s\p{L}\p{M}"
+)
 _BYTE_FALLBACK: tuple[Json, ...] = (
     {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
     {"type": "ByteFallback"},
@@ -22,7 +27,7 @@ _BYTE_FALLBACK: tuple[Json, ...] = (
 )
 # The class of a model whose files name none.
 _USUAL_CLASS = {"gpt2": "GPT2", "qwen2": "Qwen2", "qwen3": "Qwen2", "t5": "T5"}
-_USUAL_CLASS |= {"gemma3": "Gemma", "gemma3_text": "Gemma"}
+_USUAL_CLASS |= {"gemma3": "Gemma", "gemma3_text": "Gemma", "qwen3_moe": "Qwen2"}
 
 
 def rebuild(spec: Json, config: Json, model_config: Mapping[str, Any]) -> Json:
@@ -45,6 +50,8 @@ def _class_of(spec: Json, config: Json, model_config: Mapping[str, Any]) -> str 
     # Files in a later format were saved from a tokenizer that already had its rules.
     if model_type == "mistral" or spec.get("version", "1.0") != "1.0":
         return None
+    if model_type.startswith("qwen3_5"):  # Its published files name Qwen2's class.
+        return "Qwen3_5"
     if model_type == "qwen2" or not declared:
         return _USUAL_CLASS.get(model_type)
     kind = declared.removesuffix("Fast").removesuffix("Tokenizer")
@@ -62,8 +69,8 @@ def _gpt2(spec: Json, config: Json) -> Json:
     }
 
 
-def _qwen2(spec: Json, config: Json) -> Json:
-    pattern = {"Regex": _QWEN2_WORDS}
+def _qwen(regex: str, spec: Json, config: Json) -> Json:
+    pattern = {"Regex": regex}
     words = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
     steps = [words, _byte_level(config, use_regex=False)]
     return _gpt2(spec, config) | {
@@ -121,11 +128,13 @@ def _metaspace(scheme: str, split: bool) -> Json:
     return {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": split}
 
 
+_QWEN_TOKENS = dict.fromkeys(["eos", "unk", "pad"], "<|endoftext|>")
 # Each class's rules, and the special tokens that it has unless the settings name others.
 _CLASSES: dict[str | None, tuple[Callable[[Json, Json], Json], dict[str, str]]] = {
     "Gemma": (_gemma, {name: f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}),
     "GPT2": (_gpt2, dict.fromkeys(["bos", "eos", "unk"], "<|endoftext|>")),
     "Llama": (_llama, {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}),
-    "Qwen2": (_qwen2, dict.fromkeys(["eos", "unk", "pad"], "<|endoftext|>")),
+    "Qwen2": (functools.partial(_qwen, _QWEN2_WORDS), _QWEN_TOKENS),
+    "Qwen3_5": (functools.partial(_qwen, _QWEN3_5_WORDS), _QWEN_TOKENS),
     "T5": (_t5, {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"}),
 }

@@ -149,9 +149,10 @@ def _eos(
     token_to_id: Callable[[str], int | None],
 ) -> tuple[int, ...]:
     """The ids that the model's settings list, and the tokenizer's own if it ends chat turns."""
-    listed = repository.settings("generation_config.json").get("eos_token_id")
-    listed = repository.settings("config.json").get("eos_token_id") if listed is None else listed
+    generation, model = map(repository.settings, ("generation_config.json", "config.json"))
     with repository.expecting("eos_token_id"):
+        found = (x.get("eos_token_id") for x in (generation, model, model.get("text_config") or {}))
+        listed = next((each for each in found if each is not None), None)
         ids = [] if listed is None else list(map(operator.index, np.atleast_1d(listed).tolist()))
     if own := _named_special_tokens(config).get("eos_token"):
         template = templates.get("default", "")
