@@ -15,19 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import multihost_utils
-from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxdecode._core import explicit
 from jaxdecode._core.axes import Axes, map_with_axes
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-
-_ANNOTATED = (
-    "jaxdecode runs a model with every mesh axis automatic, and its weights stay where they are. "
-    "Leave out `out_sharding=` and `jax.reshard` in the function that you give it, or use "
-    "`jax.lax.with_sharding_constraint`."
-)
 
 
 @jax.tree_util.register_static
@@ -152,13 +147,9 @@ def mesh_of(tree: Any) -> AbstractMesh | None:
 
 
 def _run_on(mesh: AbstractMesh, function: Callable[..., Any], args: Any, keywords: Any) -> Any:
-    automatic = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+    automatic = explicit.automatic(mesh)
     nodes = jax.tree.leaves((args, keywords), is_leaf=lambda node: isinstance(node, MeshAxes))
     on = Placement(automatic, next((n for n in nodes if isinstance(n, MeshAxes)), MeshAxes()))
-
-    def enter(leaf: Any) -> Any:
-        is_typed = isinstance(leaf, jax.Array) and mesh.explicit_axes
-        return jax.reshard(leaf, NamedSharding(automatic, P())) if is_typed else leaf
 
     def pin(axes: Axes, leaf: Any) -> Any:
         # A large array that states no model axis may still have heads, so the compiler decides.
@@ -172,13 +163,11 @@ def _run_on(mesh: AbstractMesh, function: Callable[..., Any], args: Any, keyword
         return jax.reshard(leaf, NamedSharding(mesh, spec))
 
     with jax.sharding.use_abstract_mesh(automatic), _axes(on.axes):
-        args, keywords = jax.tree.map(enter, (args, keywords))
-        try:
-            result = map_with_axes(pin, function(*args, **keywords))
-        except ValueError as error:
-            if mesh.explicit_axes and "AxisType.Auto" in str(error):
-                error.add_note(_ANNOTATED)
-            raise
+        if mesh.explicit_axes:
+            args, keywords = explicit.retyped(
+                explicit.noting((args, keywords), mesh, on.axes.data), on.mesh
+            )
+        result = map_with_axes(pin, function(*args, **keywords))
     if not mesh.explicit_axes:
         return result
     with jax.sharding.use_abstract_mesh(mesh):

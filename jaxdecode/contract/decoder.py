@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
+from jaxdecode._core import explicit
 from jaxdecode._core.arguments import check_scores
 from jaxdecode._core.indexing import get_in_rows
 from jaxdecode._core.mesh import MeshAxes, by_rows
@@ -18,6 +19,7 @@ from jaxdecode._core.prompts import pad_on_the_right
 from jaxdecode._core.pytrees import pytree, reveal_constants, static
 from jaxdecode.contract import token_check, tracing
 from jaxdecode.contract.decoder_cache import DecoderCache, Layers
+from jaxdecode.contract.explicit_attention import suited
 from jaxdecode.contract.layer_caches import Places
 from jaxdecode.contract.marks import Attention
 from jaxdecode.contract.meetings import Kind, Meeting
@@ -37,7 +39,7 @@ class _Taps(NamedTuple):
 
 
 @pytree
-class Decoder(Runner):
+class Decoder(Runner, explicit.HoldsFunctions):
     """The arguments of `from_decoder`, as a `Runner`.
 
     Attributes:
@@ -54,6 +56,7 @@ class Decoder(Runner):
     taps: _Taps | None = static(default=None)
     output_matrix: Callable[[Any], Array | None] | None = static(default=None)
     is_proven: bool = static(default=False)
+    shardings: explicit.Shardings | None = static(default=None)
     mesh_axes: MeshAxes = dataclasses.field(default_factory=MeshAxes)
 
     def prefill(self, request: Prefill) -> Pass:
@@ -197,7 +200,11 @@ class Decoder(Runner):
         prompts, inputs = jax.tree.map(by_rows, (request.prompts, request.inputs))
         if self.encode is None:
             return prompts, inputs
-        return self.encode(reveal_constants(self.weights), prompts, inputs)
+
+        def encode(decoder: Any, *given: Any) -> Any:
+            return decoder.encode(reveal_constants(decoder.weights), *given)
+
+        return explicit.on_rows(encode, self, prompts, inputs)
 
     def _read_afresh(self, tokens: Int32[Array, "batch length"], context: Any) -> tracing.Result:
         counts = (tokens >= 0).sum(1, dtype=jnp.int32)
@@ -252,21 +259,25 @@ class Decoder(Runner):
     def _apply(
         self, tokens: Array, positions: Array, attention: Attention, context: Any
     ) -> Float[Array, "batch new width"]:
+        def apply(decoder: Decoder, given: Array, positions: Array, *more: Any) -> Array:
+            weights, suitable = reveal_constants(decoder.weights), suited(attention, len(tokens))
+            output = self.apply(weights, given, positions, suitable, *more)
+            if getattr(output, "shape", ())[:-1] != given.shape:
+                raise ValueError(
+                    "apply must return one array of shape [batch, new, width]. For tokens of "
+                    f"shape {given.shape} it gave {jax.tree.map(jnp.shape, output)}."
+                )
+            return output
+
         more = () if context is None else (context,)
-        output = self.apply(reveal_constants(self.weights), tokens, positions, attention, *more)
-        if getattr(output, "shape", ())[:-1] != tokens.shape:
-            raise ValueError(
-                "apply must return one array of shape [batch, new, width]. For tokens of "
-                f"shape {tokens.shape} it gave {jax.tree.map(jnp.shape, output)}."
-            )
-        return output
+        return explicit.on_rows(apply, self, tokens, positions, *more)
 
     def logits(self, output: Float[Array, "rows new width"]) -> Float[Array, "rows new vocab"]:
         """From what `apply` returned."""
         if self.head is None:
             check_scores("The logits from apply", output, None)
             return output
-        logits = self.head(reveal_constants(self.weights), output)
+        logits = explicit.on_rows(lambda d, x: d.head(reveal_constants(d.weights), x), self, output)
         check_scores("The logits from head", logits, None)
         if logits.shape[:-1] != output.shape[:-1]:
             raise ValueError(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
+from jaxdecode._core import explicit
 from jaxdecode._core.arguments import check_count, check_scores
 from jaxdecode._core.indexing import get_in_rows, set_in_rows
 from jaxdecode._core.mesh import program
@@ -29,7 +30,7 @@ class _Text(NamedTuple):
 
 
 @pytree
-class Forward:
+class Forward(explicit.HoldsFunctions):
     """A `SpeculativeModel` whose cache is the text itself.
 
     Attributes:
@@ -46,6 +47,7 @@ class Forward:
     reason: str = static(default="it was built from a forward pass")
     is_padded: bool = static(default=False)
     fault: Float32[Array, ""] | None = None
+    shardings: explicit.Shardings | None = static(default=None)
     route: ClassVar[str] = "forward"
 
     def prefill(
@@ -81,7 +83,12 @@ class Forward:
         length, more = tokens.shape[1], () if inputs is None else (inputs,)
         if self.is_padded and self.max_length:
             tokens = jnp.pad(tokens, ((0, 0), (0, self.max_length - length)))
-        logits = self.apply(reveal_constants(self.weights), tokens, *more)
+        logits = explicit.on_rows(
+            lambda model, *given: self.apply(reveal_constants(model.weights), *given),
+            self,
+            tokens,
+            *more,
+        )
         check_scores("The logits from apply", logits, None)
         if logits.shape[:-1] != tokens.shape:
             raise ValueError(

@@ -1,6 +1,7 @@
 """Running a model that meets the public contracts with a cache of its own."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
+from jaxdecode._core import explicit
 from jaxdecode._core.arguments import check_scores
 from jaxdecode._core.axes import UNCLEAR, WithRows, find_rows, take_rows
 from jaxdecode._core.pytrees import pytree, reveal_constants, static
@@ -26,7 +28,7 @@ class _Apart:
 
 
 @pytree
-class OwnCache(Runner):
+class OwnCache(Runner, explicit.HoldsFunctions):
     """A `Model` as a `Runner`. It checks what the model returns, and finds its cache's rows.
 
     Attributes:
@@ -38,6 +40,7 @@ class OwnCache(Runner):
     max_length: int | None = static(default=None)
     vocabulary: str | None = static(default=None)
     needs_hidden: bool = static(default=False)
+    shardings: explicit.Shardings | None = static(default=None)
 
     @property
     def model(self) -> Any:
@@ -98,13 +101,13 @@ class OwnCache(Runner):
         return result._replace(cache=self.keep_path(result.cache, places))
 
     def drop(self, cache: Cache, counts: Int32[Array, " rows"]) -> Cache:
-        return _on_own(lambda *given: (None, self.model.drop(*given)), cache, counts)[1]
+        return self._on_own(lambda own, *given: (None, own.model.drop(*given)), cache, counts)[1]
 
     def extend_tree(self, tokens: Array, depths: Array, mask: Array, cache: Cache) -> Pass:
         return self._pass("extend_tree", cache, tokens, depths, mask)
 
     def keep_path(self, cache: Cache, path: Int32[Array, "rows length"]) -> Cache:
-        return _on_own(lambda *given: (None, self.model.keep_path(*given)), cache, path)[1]
+        return self._on_own(lambda own, *given: (None, own.model.keep_path(*given)), cache, path)[1]
 
     def reorder(self, cache: Cache, parents: Int32[Array, "batch copies"]) -> Cache:
         rows = jnp.indices(parents.shape, jnp.int32)[0] * parents.shape[1] + parents
@@ -126,17 +129,19 @@ class OwnCache(Runner):
             raise TypeError(
                 "inputs= was given, so model.prefill needs an argument named `inputs`."
             ) from None
-        logits, cache = self.model.prefill(prompts, room, **more)
+        logits, cache = explicit.start(
+            lambda own, prompts, more: own.model.prefill(prompts, room, **more), self, prompts, more
+        )
         _check_logits("prefill", logits, prompts.shape[:1])
         return logits, cache
 
     def _pass(self, method: str, cache: Cache, tokens: Array, *more: Array) -> Pass:
-        def read(cache: Cache, tokens: Array, *more: Array) -> tuple[Any, Cache]:
-            logits, *hidden, cache = getattr(self.model, method)(tokens, *more, cache)
+        def read(own: OwnCache, cache: Cache, tokens: Array, *more: Array) -> tuple[Any, Cache]:
+            logits, *hidden, cache = getattr(own.model, method)(tokens, *more, cache)
             _check_logits(method, logits, tokens.shape)
             return (logits, hidden[0] if hidden else None), cache
 
-        (logits, hidden), cache = _on_own(read, cache, jnp.maximum(tokens, 0), *more)
+        (logits, hidden), cache = self._on_own(read, cache, jnp.maximum(tokens, 0), *more)
         return Pass(logits, hidden, cache)
 
     def _find_rows(self, given: tuple[Array, Any], room: int) -> dict[str, int | None]:
@@ -150,16 +155,16 @@ class OwnCache(Runner):
                 "prompt, pass them to the loop as inputs= instead."
             ) from error
 
-
-def _on_own(function: Callable[..., Any], cache: Cache, *arrays: Array) -> tuple[Any, Cache]:
-    """`function(cache, *arrays) -> (results, cache)`, on the cache as the model made it."""
-    if isinstance(cache, WithRows):
-        results, tree = function(cache.tree, *arrays)
-        return results, WithRows(tree, cache.rows)
-    if isinstance(cache, _Apart):
-        results, tree = jax.vmap(function)(cache.tree, *(array[:, None] for array in arrays))
-        return jax.tree.map(lambda array: array[:, 0], results), _Apart(tree)
-    return function(cache, *arrays)
+    def _on_own(self, call: Callable[..., Any], cache: Cache, *arrays: Array) -> tuple[Any, Cache]:
+        """`call(self, cache, *arrays) -> (results, cache)`, on the cache as the model made it."""
+        function = functools.partial(explicit.advance, call, self)
+        if isinstance(cache, WithRows):
+            results, tree = function(cache.tree, *arrays)
+            return results, WithRows(tree, cache.rows)
+        if isinstance(cache, _Apart):
+            results, tree = jax.vmap(function)(cache.tree, *(array[:, None] for array in arrays))
+            return jax.tree.map(lambda array: array[:, 0], results), _Apart(tree)
+        return function(cache, *arrays)
 
 
 def _check_logits(method: str, logits: Float[Array, "..."], batch: tuple[int, ...]) -> None:

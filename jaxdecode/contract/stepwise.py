@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
+from jaxdecode._core import explicit
 from jaxdecode._core.pytrees import hide_functions, pytree, reveal_constants, static
 from jaxdecode.contract.protocols import Cache
 from jaxdecode.contract.token_check import with_rows
@@ -35,7 +36,7 @@ class CannotDrop(ValueError):
 
 
 @pytree
-class Stepwise:
+class Stepwise(explicit.HoldsFunctions):
     """A `SpeculativeModel` whose cache is each row's position, and each row's own cache.
 
     Attributes:
@@ -48,6 +49,7 @@ class Stepwise:
     init_cache: Callable[..., Cache] | None = static()
     rewind: Rewind | None = static()
     reason: str = static(default="it was built from a step")
+    shardings: explicit.Shardings | None = static(default=None)
     route: ClassVar[str] = "step"
 
     def prefill(
@@ -57,11 +59,14 @@ class Stepwise:
         if inputs is not None and self.init_cache is None:
             raise ValueError("inputs= needs from_step's `init_cache(weights, max_length, inputs)`.")
 
+        def init(model: Stepwise, inputs: Any) -> tuple[None, Cache]:
+            weights, more = reveal_constants(model.weights), () if inputs is None else (inputs,)
+            return None, self.init_cache and self.init_cache(
+                weights, length + max_new_tokens, *more
+            )
+
         def empty_row(inputs: Any) -> Cache:
-            if self.init_cache is None:
-                return jnp.int32(0), None
-            weights, more = reveal_constants(self.weights), () if inputs is None else (inputs,)
-            return jnp.int32(0), self.init_cache(weights, length + max_new_tokens, *more)
+            return jnp.int32(0), explicit.start(init, self, inputs)[1]
 
         cache = jax.vmap(empty_row, axis_size=batch)(inputs)
         logits = jnp.zeros_like(jax.eval_shape(self.decode, prompts[:, 0], cache)[0])
@@ -77,8 +82,13 @@ class Stepwise:
         self, tokens: Int32[Array, " batch"], cache: Cache
     ) -> tuple[Float[Array, "batch vocab"], Cache]:
         positions, own = cache
-        step = functools.partial(self.step, reveal_constants(self.weights))
-        logits, own = jax.vmap(step)(tokens, positions, own)
+
+        def step(model: Stepwise, own: Cache, token: Array, position: Array) -> tuple[Array, Cache]:
+            return self.step(reveal_constants(model.weights), token, position, own)
+
+        logits, own = jax.vmap(functools.partial(explicit.advance, step, self))(
+            own, tokens, positions
+        )
         return logits, (positions + 1, own)
 
     def extend(
@@ -93,7 +103,10 @@ class Stepwise:
             raise CannotDrop(
                 "Speculation must drop tokens from the cache: give from_step `rewind=`."
             )
-        return positions - counts, jax.vmap(self.rewind)(own, counts) if self.rewind else own
+        if self.rewind:
+            rewind = functools.partial(explicit.advance, lambda m, *x: (None, m.rewind(*x)), self)
+            own = jax.vmap(rewind)(own, counts)[1]
+        return positions - counts, own
 
     def check_rewind(self, inputs: Any, length: int) -> None:
         """Refuses a `rewind` that leaves a trace of dropped tokens in a text of this length."""

@@ -14,6 +14,7 @@ from jax import lax
 from jax.extend.core import Literal, jaxprs_in_params
 from jaxtyping import Array, Float, Int32
 
+from jaxdecode._core import explicit
 from jaxdecode.attention import Heads, Past, attend
 from jaxdecode.contract import marks, recurrence
 from jaxdecode.contract.decoder_cache import Layers, New
@@ -130,15 +131,16 @@ def _evaluate(
 
     for eqn in jaxpr.eqns:
         given, primitive = [read(atom) for atom in eqn.invars], eqn.primitive
-        with eqn.ctx.manager:
-            if _has_marks(eqn):
-                results, found = _with_cache(eqn, position, given)
-                position, taps = position.after(found.layers), taps + found.taps
-                for shape, each in found.layers.items():
-                    collected.setdefault(shape, []).append(each)
-            else:
+        if _has_marks(eqn):  # Our part runs on our mesh, though the architecture's may be explicit.
+            results, found = _with_cache(eqn, position, explicit.as_in_loop(given))
+            results = explicit.as_in_program(results, eqn.outvars)
+            position, taps = position.after(found.layers), taps + found.taps
+            for shape, each in found.layers.items():
+                collected.setdefault(shape, []).append(each)
+        else:
+            with eqn.ctx.manager:
                 results = primitive.bind(*given, **primitive.get_bind_params(eqn.params))
-                results = results if primitive.multiple_results else [results]
+            results = results if primitive.multiple_results else [results]
         known.update(zip(eqn.outvars, results, strict=True))
     stacked = {
         shape: jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *layers)
@@ -225,7 +227,8 @@ def _scan_tokens(position: _Position, operands: Any, step: Jaxpr) -> tuple[list[
     constants, initial, inputs = operands
 
     def one_token(state: list[Array], token: list[Array]) -> tuple[list[Array], list[Array]]:
-        results = jax.core.eval_jaxpr(step, constants, *state, *token)
+        typed = explicit.as_in_program(constants, step.constvars)
+        results = jax.core.eval_jaxpr(step, typed, *state, *token)
         return results[: len(state)], results[len(state) :]
 
     return _recur(position, recurrence.Scan(one_token), initial, inputs)
@@ -243,7 +246,9 @@ def _tap(position: _Position, hidden: Array) -> tuple[list[Any], _Collected]:
 def _call(body: Jaxpr, position: _Position, given: list[Any]) -> tuple[list[Any], _Collected]:
     jaxpr: Jaxpr = getattr(body, "jaxpr", body)
     constants = getattr(body, "consts", ())
-    return _evaluate(jaxpr, tuple(jaxpr.outvars), position, [*constants, *given])
+    operands = [*constants, *explicit.as_in_program(given, jaxpr.invars)]
+    results, found = _evaluate(jaxpr, tuple(jaxpr.outvars), position, operands)
+    return explicit.as_in_loop(results), found
 
 
 # Layers that share a jitted function share its traced body, and so are evaluated once too.

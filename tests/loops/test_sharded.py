@@ -114,16 +114,11 @@ def test_a_users_decoder_with_medusa_and_eagle(tmp_path, pretend_costs):
     after = decoders.next_logits(decoders.full_pass(weights))
     expected = [decoders.greedy(after, prompt, 6) for prompt in decoders.PROMPTS]
 
-    def annotated(w, *arguments):
-        return jax.reshard(decoders.scanned(w, *arguments), P("data"))
-
     eagle, _ = test_eagle.load(tmp_path, jd.DynamicTree(num_nodes=3, depth=1, width=2))
     medusa = jd.MedusaDrafter(toys.random_heads(decoders.WIDTH, decoders.VOCAB), TREE)
     with jax.set_mesh(mesh):
         weights = jax.device_put(weights, P())
         weights["layers"]["out"] = jax.device_put(weights["layers"]["out"], P(None, "model"))
-        with pytest.raises(ValueError, match="every mesh axis automatic"):
-            jd.generate(KEY, jd.from_decoder(annotated, weights), [[1], [2]], max_new_tokens=2)
         model = jd.from_decoder(eagles.tapped, weights, head=decoders.head)
         for drafter in jax.device_put((eagle, medusa), P()):
             output = jd.speculative_generate(
