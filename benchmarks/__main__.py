@@ -6,7 +6,7 @@ import os
 import sys
 
 NAMES = ("steps", "loops", "ratios", "scaling", "scoring", "speculation", "logits")
-NAMES_FOR_A_GPU = ("jobs", "whole_loop", "speculative_steps", "wrong_drafters")
+NAMES_FOR_A_GPU = ("jobs", "whole_loop", "speculative_steps", "wrong_drafters", "families")
 
 
 def main() -> None:

@@ -32,7 +32,8 @@ _8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 CONFIGS = {"1B": CONFIG, "8B": CONFIG | _8B | {"tie_word_embeddings": False}}
 
 
-def _medusa(model: Any, config: Any, nodes: int, is_dynamic: bool = False) -> Any:
+def medusa(model: Any, config: Any, nodes: int, is_dynamic: bool = False) -> Any:
+    """Random heads, on a tree that suits usual ones."""
     accuracies = np.outer(0.7 ** np.arange(4), 0.5 / np.arange(1, 11) ** 1.5)
     tree = jd.DynamicTree(nodes, 4) if is_dynamic else jd.Tree.from_accuracies(accuracies, nodes)
     return random_drafters.medusa(model, tree, _DRAFT_VOCAB)
@@ -55,23 +56,21 @@ class _Case(NamedTuple):
 _PLAIN = "A plain pass"
 _CASES = [
     _Case("1B", _PLAIN, None),
-    _Case("1B", "Medusa, 16 nodes", functools.partial(_medusa, nodes=16)),
-    _Case("1B", "Medusa, 64 nodes", functools.partial(_medusa, nodes=64)),
-    _Case("1B", "Medusa, 16 dynamic nodes", functools.partial(_medusa, nodes=16, is_dynamic=True)),
+    _Case("1B", "Medusa, 16 nodes", functools.partial(medusa, nodes=16)),
+    _Case("1B", "Medusa, 64 nodes", functools.partial(medusa, nodes=64)),
+    _Case("1B", "Medusa, 16 dynamic nodes", functools.partial(medusa, nodes=16, is_dynamic=True)),
     _Case("1B", "EAGLE-3, 16 nodes, depth 4", functools.partial(_eagle, nodes=16)),
     _Case("1B", _PLAIN, None, batch=16),
-    _Case("1B", "Medusa, 16 nodes", functools.partial(_medusa, nodes=16), batch=16),
+    _Case("1B", "Medusa, 16 nodes", functools.partial(medusa, nodes=16), batch=16),
     _Case("8B", _PLAIN, None),
-    _Case("8B", "Medusa, 64 nodes", functools.partial(_medusa, nodes=64)),
+    _Case("8B", "Medusa, 64 nodes", functools.partial(medusa, nodes=64)),
     _Case("8B", "EAGLE-3, 32 nodes, depth 5", functools.partial(_eagle, nodes=32)),
 ]
 
 
-@functools.cache
-def _compiled(index: int) -> Callable[[int], Any]:
-    """A case's loop, as a function of the budget."""
-    case = _CASES[index]
-    model = random_llama(CONFIGS[case.model])
+def compiled(config: Any, make_drafter: Any, batch: int) -> Callable[[], float]:
+    """Compiles a loop on a random model, and gives what times one of its steps."""
+    model = random_llama(config)
 
     def loop(model: Any, drafter: Any, prompts: Any, params: Any, budget: Any) -> Any:
         given: dict[str, Any] = {"prompts": prompts, "params": params, "budget": budget}
@@ -80,21 +79,32 @@ def _compiled(index: int) -> Callable[[int], Any]:
             return jd.generate(**given)
         return jd.speculative_generate(drafter=drafter, **given)
 
-    drafter = case.drafter and case.drafter(model, CONFIGS[case.model])
-    fixed = model, drafter, jnp.asarray(prompts_of(case.batch)), sampling()
+    drafter = make_drafter and make_drafter(model, config)
+    fixed = model, drafter, jnp.asarray(prompts_of(batch)), sampling()
     program = jax.jit(loop).lower(*fixed, np.int32(1)).compile()
 
-    return lambda budget: program(*fixed, np.int32(budget))
+    def run(budget: int) -> Any:
+        return program(*fixed, np.int32(budget))
+
+    def seconds() -> float:
+        passes = int(run(MANY).target_calls.max() - run(FEW).target_calls.max())
+        return per_pass(run) * (MANY - FEW) / passes
+
+    return seconds
+
+
+@functools.cache
+def _prepared(index: int) -> Callable[[], float]:
+    case = _CASES[index]
+    return compiled(CONFIGS[case.model], case.drafter, case.batch)
 
 
 def _compile(index: int) -> None:
-    _compiled(index)
+    _prepared(index)
 
 
 def _seconds(index: int) -> float:
-    run = _compiled(index)
-    passes = int(run(MANY).target_calls.max() - run(FEW).target_calls.max())
-    return per_pass(run) * (MANY - FEW) / passes
+    return _prepared(index)()
 
 
 def add_arguments(add: Any) -> None:

@@ -42,8 +42,8 @@ def prompts_of(batch: int, length: int = PROMPT) -> np.ndarray:
 
 
 def random_llama(sizes: dict[str, Any] = CONFIG) -> Any:
-    """In bfloat16."""
-    config = sizes | {"model_type": "llama"}
+    """In bfloat16. The sizes may name another architecture."""
+    config = {"model_type": "llama"} | sizes
     return jd.models.random_model(jax.random.key(0), config, dtype=jnp.bfloat16)
 
 

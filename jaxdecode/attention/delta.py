@@ -10,6 +10,8 @@ chunk. A tree is the same, with its mask of ancestors in the place of the triang
 """
 
 import functools
+import importlib
+from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -17,6 +19,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32
 
+from jaxdecode.attention import platforms
 from jaxdecode.reductions import vary_like
 
 State: TypeAlias = Float32[Array, "rows heads key value"]
@@ -91,24 +94,71 @@ def updated(
 
 def over_chain(state: State, tokens: Tokens) -> tuple[State, tuple[Values, Values]]:
     """`Chunk.advance` for any number of tokens, in linear time."""
-    rows, heads, new = tokens.beta.shape
-    if new <= CHUNK:
+    if (new := tokens.beta.shape[2]) <= CHUNK:
         return Chunk.of(tokens).advance(state)
-    count = -(-new // CHUNK)
+    chunks = jax.vmap(Chunk.of, in_axes=2)(jax.tree.map(_chunked, tokens))
+    state, results = lax.scan(lambda old, x: x.advance(old), vary_like(state, tokens), chunks)
+    return state, jax.tree.map(lambda x: _joined(jnp.moveaxis(x, 0, 2), new), results)
 
-    def chunked(array: Array) -> Array:
-        padding = [(0, (count * CHUNK - new) * (axis == 2)) for axis in range(array.ndim)]
-        shape = rows, heads, count, CHUNK, *array.shape[3:]
-        return jnp.moveaxis(jnp.pad(array, padding).reshape(shape), 2, 0)
 
-    def joined(array: Array) -> Array:
-        return lax.collapse(jnp.moveaxis(array, 0, 2), 2, 4)[:, :, :new]
+def over_prompt(state: State, tokens: Tokens) -> tuple[State, Float[Array, "rows heads new value"]]:
+    """The state after a chain, and its outputs. On Hopper a kernel goes from chunk to chunk."""
+    *_, new, key_size = tokens.key.shape
+    suits = new > CHUNK and tokens.key.dtype == jnp.bfloat16 and platforms.is_on_one_device(state)
+    if not (suits and platforms.has_tensor_core_kernels()):
+        return _in_xla(state, tokens)
+    if key_size not in _kernel().KEY_SIZES or tokens.value.shape[3] % _kernel().TILE:
+        return _in_xla(state, tokens)
 
-    chunks = jax.vmap(Chunk.of)(jax.tree.map(chunked, tokens))
-    state, results = lax.scan(
-        lambda old, chunk: chunk.advance(old), vary_like(state, tokens), chunks
+    def fastest(given: dict[str, Any]) -> tuple[State, Array]:
+        like = given["state"], given["tokens"].value
+        return platforms.by_platform(_in_mosaic, _in_xla, like, **given)
+
+    run = platforms.differentiated_as(fastest, lambda given: _in_xla(**given))
+    return run({"state": state, "tokens": tokens})
+
+
+def _in_xla(state: State, tokens: Tokens) -> tuple[State, Array]:
+    state, (outputs, _) = over_chain(state, tokens)
+    return state, outputs.astype(tokens.value.dtype)
+
+
+def _in_mosaic(state: State, tokens: Tokens) -> tuple[State, Array]:
+    """XLA does what it can for all chunks at once. The kernel's heads are those of all rows."""
+    rows, heads, new = tokens.beta.shape
+    chunks = Chunk.of(jax.tree.map(lambda x: lax.collapse(_chunked(x), 0, 2), tokens))
+    (query, key, value, *_), decays, solve, scores = chunks
+
+    def scaled(array: Array, factors: Array) -> Array:
+        return (array.astype(jnp.float32) * factors).astype(key.dtype)
+
+    since_start, until_end = jnp.exp(decays), jnp.exp(decays[..., -1:] - decays)
+    prepared = _kernel().Chunks(
+        values=jnp.einsum("hcjv,hcij->hcvi", value, solve.astype(key.dtype)),
+        corrections=scaled(solve, -since_start[:, :, None]) @ key,
+        queries=scaled(query, since_start[..., None]),
+        scores=scores.astype(key.dtype),
+        keys=scaled(key, until_end[..., None]),
     )
-    return state, jax.tree.map(joined, results)
+    after, outputs = _kernel().advance(lax.collapse(state, 0, 2).mT, prepared, since_start[..., -1])
+    outputs = outputs.mT.reshape(rows, heads, -1, CHUNK, value.shape[3])
+    return after.mT.reshape(state.shape), _joined(outputs, new)
+
+
+def _kernel() -> ModuleType:
+    return importlib.import_module("pallas_kernels.mosaic.delta")
+
+
+def _chunked(
+    array: Float[Array, "rows heads new ..."],
+) -> Float[Array, "rows heads chunks chunk ..."]:
+    padding = [(0, -size % CHUNK * (axis == 2)) for axis, size in enumerate(array.shape)]
+    return jnp.pad(array, padding).reshape(*array.shape[:2], -1, CHUNK, *array.shape[3:])
+
+
+def _joined(array: Array, new: int) -> Array:
+    """The inverse of `_chunked`."""
+    return lax.collapse(array, 2, 4)[:, :, :new]
 
 
 def _inverse(overlaps: Float32[Array, "rows heads new new"], dot: Any) -> Array:

@@ -8,16 +8,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import batching, mlir
 from jaxtyping import Array, Int32
 
 from jaxdecode._core.arguments import jitted
 from jaxdecode._core.mesh import by_rows_and_heads
 from jaxdecode._core.pytrees import replace
-from jaxdecode.attention import xla
+from jaxdecode.attention import platforms, xla
 from jaxdecode.attention.operands import Heads, Partial, Past, Queries, Segment, Weighting, merge
-from jaxdecode.reductions import Implementation, backends, vary_like
+from jaxdecode.reductions import Implementation, backends
 
 _HALF_PRECISION = (jnp.bfloat16, jnp.float16)
 
@@ -66,15 +64,12 @@ def _by_best_route(operands: dict[str, Any], implementation: Implementation | No
             return _in_xla(**operands)
         if implementation == "mosaic":
             return on_gpu(**operands)
-        leaves, tree = jax.tree.flatten((vary_like(operands["query"], operands), operands))
-        # Traced here, since JAX must see cuDNN's call before lowering, to tell it the devices.
-        traced = jax.make_jaxpr(_on_leaves(on_gpu, tree))(*leaves)
-        return _by_platform_p.bind(*leaves, tree=tree, on_gpu=traced)
+        return platforms.by_platform(on_gpu, _in_xla, operands["query"], **operands)
 
     def with_derivative(operands: dict[str, Any]) -> Heads:
         return _in_xla(**operands, differentiable=True)
 
-    return _differentiated_as(fastest, with_derivative)(operands)
+    return platforms.differentiated_as(fastest, with_derivative)(operands)
 
 
 @jitted()
@@ -99,38 +94,8 @@ def attend_to_all(
         return merge([partial], query)
 
     segment = Segment(keys[:, None], values[:, None], lengths, starts=jnp.zeros_like(lengths))
-    route = _differentiated_as(run, functools.partial(run, differentiable=True))
+    route = platforms.differentiated_as(run, functools.partial(run, differentiable=True))
     return _on_each_device(route, {"query": query, "segment": segment}, weighting, keys.shape[1])
-
-
-def _on_leaves(route: Callable[..., Heads], tree: Any) -> Callable[..., Heads]:
-    return lambda *leaves: route(**jax.tree.unflatten(tree, leaves)[1])
-
-
-def _lower(context: Any, *leaves: Any, tree: Any, on_gpu: Any) -> Any:
-    module = context.module_context
-    is_gpu = tuple(module.platforms) == ("cuda",) and not module.lowering_parameters.for_export
-    route = jaxpr_as_fun(on_gpu) if is_gpu else _on_leaves(_in_xla, tree)
-    return mlir.lower_fun(route, multiple_results=is_gpu)(context, *leaves)
-
-
-# As `lax.platform_dependent`, but it also keeps cuDNN and the kernel out of `jax.export`, whose
-# programs must run elsewhere. Its first operand has the type of its result.
-_by_platform_p = Primitive("jaxdecode_attention_by_platform")
-_by_platform_p.def_abstract_eval(lambda query, *_, **__: query)
-_by_platform_p.def_impl(lambda *leaves, tree, on_gpu: _on_leaves(_in_xla, tree)(*leaves))
-batching.primitive_batchers[_by_platform_p] = lambda leaves, axes, *, tree, on_gpu: (
-    jax.vmap(_on_leaves(_in_xla, tree), in_axes=tuple(axes))(*leaves),
-    0,
-)
-mlir.register_lowering(_by_platform_p, _lower)
-
-
-def _differentiated_as(fast: Callable[[Any], Heads], plain: Callable[[Any], Heads]) -> Any:
-    """`fast`, whose loops and kernels have no derivative, with that of its equal, `plain`."""
-    function = jax.custom_jvp(lambda operands: fast(operands))
-    function.defjvp(functools.partial(jax.jvp, plain))
-    return function
 
 
 def _gpu_route(
@@ -141,9 +106,7 @@ def _gpu_route(
     size = query.shape[3]
     if query.dtype not in _HALF_PRECISION or operands["value"].shape[3] != size:
         return None
-    # The compiler would gather the operands of a call that it cannot look into.
-    mesh = jax.typeof(query).sharding.mesh
-    if weighting.bias is not None or set(mesh.axis_names) - set(mesh.manual_axes):
+    if weighting.bias is not None or not platforms.is_on_one_device(query):
         return None
     if past.own is None:
         is_plain = all(x is None for x in (weighting.window, weighting.softcap, weighting.sinks))
@@ -152,9 +115,7 @@ def _gpu_route(
         fits = query.shape[1] > 1
         fits &= size in range(8, 129, 8) or (size == 256 and backends.is_hopper())
         return _prompt_in_cudnn if has_cudnn and is_plain and fits else None
-    # The kernel multiplies with `wgmma`, which GPUs after Hopper no longer have.
-    is_default = backends.is_hopper() and backends.default_backend().name == "mosaic"
-    if implementation != "mosaic" and not is_default:
+    if implementation != "mosaic" and not platforms.has_tensor_core_kernels():
         return None
     return _in_mosaic if size in _kernel().MOST_NEW_TOKENS else None
 

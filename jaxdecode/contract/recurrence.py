@@ -178,7 +178,7 @@ class DeltaRule(Recurrence):
         is_token = jnp.indices(inputs.beta.shape[:2], jnp.int32)[1] < counts[:, None]
         tokens = _by_head(_zero_unless(is_token, inputs))
         if follows is None:
-            states, (outputs, _) = delta.over_chain(states, tokens)
+            states, outputs = delta.over_prompt(states, tokens)
         else:
             chunks = delta.Chunk.of(tokens)
             states, (outputs, _) = _in_turn(lambda old, x: x.advance(old), states, chunks, follows)

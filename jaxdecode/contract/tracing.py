@@ -79,7 +79,7 @@ def run(apply: Callable[[Any], Array], arguments: Any, layers: Layers, places: P
     values, collected = _evaluate(
         jaxpr, wanted, position, [*closed.consts, *jax.tree.leaves(arguments)]
     )
-    count = len(jaxpr.outvars)
+    count, values = len(jaxpr.outvars), explicit.as_in_loop(values)
     output = jax.tree.unflatten(jax.tree.structure(output_type), values[:count])
     taps = [tap for stack in collected.taps for tap in jnp.unstack(stack)]
     return Result(output, next(iter(values[count:]), None), taps, collected.layers)

@@ -16,7 +16,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
-from pallas_kernels.mosaic.primitives import Ref, is_interpreted
+from pallas_kernels.mosaic.primitives import Ref
+from pallas_kernels.mosaic.tensor_cores import (
+    MATRIX,
+    add_product,
+    matrix_buffer,
+    store,
+    times_transpose,
+)
 
 __all__ = ["MOST_NEW_TOKENS", "Cached", "New", "attend"]
 
@@ -27,7 +34,6 @@ _TILE = 64  # Queries in a program, and keys in a block.
 _STAGES = 2  # Blocks in flight. With more, fewer programs fit on a multiprocessor.
 _PROGRAMS, _MOST_SPLITS = 264, 16  # Two programs for each multiprocessor of an H100.
 _UNSEEN = -1e30  # Finite, so that seeing no key at all gives no NaN.
-_MATRIX = plgpu.Layout.WGMMA
 _COLUMN = plgpu.Layout.WGMMA.reduce(1)
 
 
@@ -119,8 +125,7 @@ def attend(
     )
 
     def matrix(*shape: int, swizzle: int = 128) -> Any:
-        transforms = plgpu.TilingTransform((8, swizzle // 2)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
-        return plgpu.SMEM((*shape, size), queries.dtype, transforms=transforms)
+        return matrix_buffer((*shape, size), queries.dtype, swizzle)
 
     scratch = _Scratch(
         queries=matrix(_TILE),
@@ -219,7 +224,7 @@ def _program(
     add = functools.partial(_add, queries=scratch.queries, scale=scale, softcap=softcap)
     # The maximum starts far above an unseen key's score, whose weight is then 0 with no mask.
     softmax = _Softmax(
-        plgpu.layout_cast(jnp.zeros((_TILE, size), jnp.float32), _MATRIX),
+        plgpu.layout_cast(jnp.zeros((_TILE, size), jnp.float32), MATRIX),
         plgpu.layout_cast(jnp.full(_TILE, _UNSEEN / 2, jnp.float32), _COLUMN),
         plgpu.layout_cast(jnp.zeros(_TILE, jnp.float32), _COLUMN),
     )
@@ -231,7 +236,7 @@ def _program(
             optimized=False,
         )
     if inputs.visible is not None:
-        sees_new = plgpu.load(inputs.visible.at[row, whole_tile], layout=_MATRIX, optimized=False)
+        sees_new = plgpu.load(inputs.visible.at[row, whole_tile], layout=MATRIX, optimized=False)
     plgpu.barrier_wait(scratch.packed_arrived)
     if sees_new is not None:
         # Only the last split, which has the fewest blocks, counts the new tokens.
@@ -243,11 +248,11 @@ def _program(
         plgpu.barrier_wait(scratch.block_arrived.at[stage])
         values, visible = scratch.values.at[stage], None
         if not is_full:  # A weight of 0 would not cancel a NaN left in an empty entry.
-            entry = start + plgpu.broadcasted_iota(jnp.int32, (_TILE, size), 0, layout=_MATRIX)
+            entry = start + plgpu.broadcasted_iota(jnp.int32, (_TILE, size), 0, layout=MATRIX)
             values[...] = jnp.where(entry < length, values[...], 0)
             plgpu.commit_smem()
         if not is_full or first_entries is not None:
-            entry = start + plgpu.broadcasted_iota(jnp.int32, (_TILE, _TILE), 1, layout=_MATRIX)
+            entry = start + plgpu.broadcasted_iota(jnp.int32, (_TILE, _TILE), 1, layout=MATRIX)
             visible = entry < length
             if first_entries is not None:
                 visible &= entry >= _across(first_entries, _TILE)
@@ -265,8 +270,8 @@ def _program(
         softmax.total, 1.0
     )  # The best key has weight 1, so only an empty sum moves.
     result = (softmax.weighted / _across(total, size)).astype(outputs.dtype)
-    _store(scratch.outputs, result)
-    _store(scratch.log_sums, softmax.maximum * math.log(2) + jnp.log(total))
+    store(scratch.outputs, result)
+    store(scratch.log_sums, softmax.maximum * math.log(2) + jnp.log(total))
     plgpu.commit_smem()
     for buffer, target in ((scratch.outputs, outputs), (scratch.log_sums, log_sums)):
         count = min(target.shape[3], _TILE)
@@ -286,7 +291,7 @@ def _add(
     softcap: float | None,
 ) -> _Softmax:
     """The softmax after one more block of keys."""
-    scores = _times_transpose(queries, keys)
+    scores = times_transpose(queries, keys)
     if softcap is not None:
         # The hardware's own tanh has only 11 bits, which a cap of 50 would magnify.
         scores, scale = 1 - 2 / (jnp.exp(scores * (2 * scale / softcap)) + 1), softcap
@@ -297,35 +302,8 @@ def _add(
     weights = jnp.exp2(scores - _across(maximum, scores.shape[1]))
     shrink = jnp.exp2(softmax.maximum - maximum)
     weighted = softmax.weighted * _across(shrink, values.shape[1])
-    weighted = _add_product(weighted, weights.astype(values.dtype), values)
+    weighted = add_product(weighted, weights.astype(values.dtype), values)
     return _Softmax(weighted, maximum, softmax.total * shrink + weights.sum(axis=1))
-
-
-def _times_transpose(a: Ref, b: Ref) -> Float32[Array, "tile keys"]:
-    if is_interpreted():  # The interpreter has no tensor cores.
-        return jnp.dot(a[...], b[...].T, preferred_element_type=jnp.float32)
-
-    def multiply(products: Ref) -> Array:
-        plgpu.wgmma(products, a, b.transpose((1, 0)))
-        return products[...]
-
-    return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[0]), jnp.float32))
-
-
-def _add_product(
-    sums: Float32[Array, "tile size"], a: Array, b: Ref
-) -> Float32[Array, "tile size"]:
-    if is_interpreted():
-        return sums + jnp.dot(a, b[...], preferred_element_type=jnp.float32)
-    return pl.run_state(lambda sums: plgpu.wgmma(sums, a, b))(plgpu.ACC.init(sums))
-
-
-def _store(buffer: Ref, value: Array) -> None:
-    """Allows bank conflicts, which an assignment does in JAX 0.11 and refuses in later ones."""
-    if is_interpreted() or (store := getattr(plgpu, "store", None)) is None:
-        buffer[...] = value
-    else:
-        store(buffer, value, optimized=False)
 
 
 def _across(column: Array, width: int) -> Array:

@@ -14,7 +14,7 @@ from tests.backends import HAS_KERNELS, ON_HOPPER
 LAYERS, LAYER = 2, 1
 
 
-def oracle(query, keys, values, offsets, scale, window=None, softcap=None, bias=None):
+def oracle(query, keys, values, offsets, scale, window=None, softcap=None, bias=None, sinks=None):
     """One token's heads, over the keys that its mask allows."""
     if window is not None:
         keys, values, offsets = (part[-offsets < window] for part in (keys, values, offsets))
@@ -25,6 +25,8 @@ def oracle(query, keys, values, offsets, scale, window=None, softcap=None, bias=
     if bias is not None:
         reach = bias.shape[1] // 2
         scores += bias[:, offsets.clip(-reach, reach) + reach]
+    if sinks is not None:
+        scores, values = np.c_[scores, sinks], np.concatenate([values, 0 * values[:1]])
     weights = np.exp(scores - scores.max(1, keepdims=True))
     return np.einsum("hk,khd->hd", weights / weights.sum(1, keepdims=True), values)
 
@@ -62,6 +64,7 @@ def make(
     size=64,
     page=None,
     common=0,
+    ring=None,
     **how,
 ):
     """The operands of `attend`, with NaN in every empty entry, and what it must give."""
@@ -109,13 +112,19 @@ def make(
     if page:  # Beams page only their prompt.
         in_pages = paged(shared or own, page, common)
         own, shared = (own, in_pages) if shared else (in_pages, None)
+    if ring:  # Each entry holds the latest token that falls on it.
+        last = np.int32(lengths)[:, None] - 1
+        held = np.maximum(last - (last - np.arange(ring)) % ring, np.arange(ring))
+        keys, values = (np.take_along_axis(x, held[:, None, None, :, None], 3) for x in own[:2])
+        own = own._replace(keys=keys, values=values)
     past = Past(positions, mask if tree else None, own, shared)
     window = how.get("window") and np.int32(how["window"])
-    weighting = Weighting(0.2, how.get("softcap"), window, how.get("bias"))
+    weighting = Weighting(0.2, how.get("softcap"), window, how.get("bias"), how.get("sinks"))
     return (*operands, past, np.int32(LAYER), weighting), expected.reshape(operands[0].shape)
 
 
 RAGGED = [0, 1, 64, 131, 320]  # An empty cache, the edge of a block, and a full cache.
+RING = {"entries": 640, "new": 3, "window": 100, "ring": 192}
 BEAMS = {"lengths": [5] * 4, "entries": 64, "new": 1}
 COMMON = {"lengths": [128, 131, 320], "entries": 320, "page": 64, "common": 128}
 CASES = {
@@ -138,10 +147,13 @@ CASES = {
     "beams on pages": BEAMS | {"prompts": [192, 3], "page": 64},
     "a common prefix": COMMON | {"new": 2, "window": 150},
     "beams with a common prefix": BEAMS | {"prompts": [192, 70], "page": 64, "common": 64},
+    "sinks": {"lengths": RAGGED, "entries": 320, "new": 2, "sinks": np.float32([3, -1, 0, 6])},
+    "a ring": RING | {"lengths": [5, 192, 193, 500, 640]},
     "long chain": {"lengths": [100, 7], "entries": 128, "new": 150},
     "wide heads": {"lengths": [70, 7], "entries": 128, "new": 16, "size": 256, "window": 50},
     "wide heads in a tree": {"lengths": [70], "entries": 128, "new": 64, "size": 256, "tree": True},
     "prompt": {"lengths": [0, 0], "entries": 0, "new": 37},
+    "prompt with wide heads": {"lengths": [0], "entries": 0, "new": 70, "size": 256},
     "long prompt": {"lengths": [0], "entries": 0, "new": 1101, "size": 16},
     "prompt in a window": {"lengths": [0], "entries": 0, "new": 501, "size": 16, "window": 130},
 }
@@ -172,7 +184,9 @@ def test_the_kernel_and_cudnn(name, dtype):
 
 
 @pytest.mark.skipif(not HAS_KERNELS or ON_HOPPER, reason="needs JAX 0.11.2, and a GPU runs it")
-@pytest.mark.parametrize("name", ["one token", "tree in a window", "beams", "long", "pages"])
+@pytest.mark.parametrize(
+    "name", ["one token", "tree in a window", "beams", "long", "pages", "a ring"]
+)
 def test_the_kernel_interpreted(name, capfd):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
