@@ -25,6 +25,7 @@ from jaxdecode.reductions import vary_like
 State: TypeAlias = Float32[Array, "rows heads key value"]
 Values: TypeAlias = Float32[Array, "rows heads new value"]
 CHUNK = 64
+_FEW = 16  # Over so few tokens, a sum of products beats a `dot`, since XLA can fuse it.
 
 
 class Tokens(NamedTuple):
@@ -70,8 +71,8 @@ class Chunk(NamedTuple):
         def recalled(vectors: Array) -> Values:
             return jnp.exp(self.decays)[..., None] * dot("rhik,rhkv->rhiv", vectors, state)
 
-        updates = dot("rhij,rhjv->rhiv", self.solve, value.astype(jnp.float32) - recalled(key))
-        return recalled(query) + dot("rhij,rhjv->rhiv", self.scores, updates), updates
+        updates = _mixed(self.solve, value.astype(jnp.float32) - recalled(key), dot)
+        return recalled(query) + _mixed(self.scores, updates, dot), updates
 
     def advance(self, state: State) -> tuple[State, tuple[Values, Values]]:
         """For a chain: the state after it, and what `read` gives."""
@@ -161,20 +162,31 @@ def _joined(array: Array, new: int) -> Array:
     return lax.collapse(array, 2, 4)[:, :, :new]
 
 
-def _inverse(overlaps: Float32[Array, "rows heads new new"], dot: Any) -> Array:
-    """That of the identity plus the part below the diagonal, from blocks that double in size.
+def _inverse(overlaps: Float32[Array, "... new new"], dot: Any) -> Float32[Array, "... new new"]:
+    """That of the identity plus the part below the diagonal, from those of its two halves.
 
     It takes only matrix products, which a GPU runs far faster than a solver's many small steps.
     """
-    i, j = jnp.indices(overlaps.shape, jnp.int32)[2:]
-    inverse = (i == j).astype(jnp.float32)
-    for level in range((overlaps.shape[3] - 1).bit_length()):
-        # These entries join two neighbouring blocks, each of which is inverted already.
-        joining = jnp.where((i > j) & ((i ^ j) >> level == 1), overlaps, 0)
-        if level:
-            joining = dot("rhij,rhjk->rhik", dot("rhij,rhjk->rhik", inverse, joining), inverse)
-        inverse -= joining
-    return inverse
+    if (new := overlaps.shape[-1]) == 1:
+        return jnp.ones_like(overlaps)
+    half = -(-new // 2)
+    even = jnp.pad(overlaps, [(0, 0)] * (overlaps.ndim - 2) + [(0, new % 2)] * 2)
+    halves = jnp.stack([even[..., :half, :half], even[..., half:, half:]], axis=-3)
+    (first, second), joining = jnp.unstack(_inverse(halves, dot), axis=-3), even[..., half:, :half]
+    if 2 * half <= _FEW:
+        terms = (
+            second[..., None, None] * joining[..., None, :, :, None] * first[..., None, None, :, :]
+        )
+        corner = terms.sum((-3, -2))
+    else:
+        corner = dot("...ij,...jk->...ik", dot("...ij,...jk->...ik", second, joining), first)
+    return jnp.block([[first, jnp.zeros_like(first)], [-corner, second]])[..., :new, :new]
+
+
+def _mixed(weights: Float32[Array, "rows heads new new"], values: Values, dot: Any) -> Values:
+    if weights.shape[3] <= _FEW:
+        return (weights[..., None] * values[:, :, None]).sum(3)
+    return dot("rhij,rhjv->rhiv", weights, values)
 
 
 def _product_for(keys: Array) -> Any:

@@ -99,8 +99,9 @@ def test_experts_load_from_one_tensor_or_from_many(tmp_path):
     assert_same_weights(jd.models.load_model(tmp_path), model)
 
 
-@pytest.mark.parametrize("tokens", [2, 3, 50])
-def test_experts_read_only_those_that_are_chosen_however_uneven(tokens, monkeypatch):
+@pytest.mark.parametrize("tokens", [2, 3, 7, 50])
+def test_experts_use_only_those_that_are_chosen_however_uneven(tokens, monkeypatch):
+    monkeypatch.setattr(experts, "_free_tokens", lambda: 4)
     monkeypatch.setattr(experts, "_BYTES_AT_ONCE", 1000)
     rng = np.random.default_rng(0)
     first, second, x = (

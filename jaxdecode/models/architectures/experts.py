@@ -14,6 +14,11 @@ _LARGEST_BLOCK = 256
 _BYTES_AT_ONCE = 2**29  # Of the experts that are gathered for one product.
 
 
+def _free_tokens() -> int:
+    """How many tokens a device multiplies by a matrix in the time that it takes to read it."""
+    return 1 if jax.default_backend() == "cpu" else 256
+
+
 def chosen_count(config: Config, name: str) -> int:
     """How many experts each token takes, by this setting."""
     if (count := config.size(name)) > config.size("num_experts"):
@@ -61,9 +66,13 @@ class Experts:
         chosen: Int32[Array, "batch new count"],
     ) -> Hidden:
         """The weighted sum of what each token's experts give."""
-        inputs = jnp.repeat(lax.collapse(x, 0, 2), chosen.shape[2], axis=0)
-        run = self._one_by_one if chosen.size <= len(self.down) else self._in_blocks
-        outputs = run(inputs, chosen.ravel()).reshape(*chosen.shape, -1)
+        tokens, is_few = lax.collapse(x, 0, 2), chosen.size <= len(self.down)
+        if not is_few and len(tokens) <= _free_tokens():
+            outputs = self._all(tokens, lax.collapse(chosen, 0, 2))
+        else:
+            inputs = jnp.repeat(tokens, chosen.shape[2], axis=0)
+            outputs = (self._one_by_one if is_few else self._in_blocks)(inputs, chosen.ravel())
+        outputs = outputs.reshape(*chosen.shape, -1)
         return (outputs.astype(jnp.float32) * shares[..., None]).sum(2).astype(x.dtype)
 
     def _one_by_one(
@@ -76,6 +85,13 @@ class Experts:
             return (chosen * vectors).sum(-1).astype(inputs.dtype)
 
         return times(self.down, self._gated(times(self.gate_and_up, inputs)))
+
+    def _all(
+        self, tokens: Float[Array, "tokens width"], chosen: Int32[Array, "tokens count"]
+    ) -> Float[Array, "tokens count width"]:
+        """Most experts are chosen by some token, and to gather those would take longer."""
+        each = jax.vmap(self._one, in_axes=(None, 0, 0))(tokens, self.gate_and_up, self.down)
+        return each[chosen, jnp.indices(chosen.shape, jnp.int32)[0]]
 
     def _in_blocks(
         self, inputs: Float[Array, "pairs width"], experts: Int32[Array, " pairs"]
@@ -99,14 +115,17 @@ class Experts:
         )
 
         def one_block(block: tuple[Float[Array, "size width"], Int32[Array, ""]]) -> Array:
-            (tokens, expert), exact = block, lax.Precision.HIGHEST
-            both = jnp.einsum("tw,piw->tpi", tokens, self.gate_and_up[expert], precision=exact)
-            return jnp.einsum("ti,wi->tw", self._gated(both), self.down[expert], precision=exact)
+            tokens, expert = block
+            return self._one(tokens, self.gate_and_up[expert], self.down[expert])
 
         at_once = max(_BYTES_AT_ONCE * count // (3 * self.down.size * self.down.itemsize), 1)
         given = inputs[sources].reshape(blocks, size, -1), owners
         outputs = lax.map(jax.checkpoint(one_block), given, batch_size=min(at_once, blocks))
         return lax.collapse(outputs, 0, 2)[places]
+
+    def _one(self, tokens: Float[Array, "tokens width"], first: Array, down: Array) -> Array:
+        both = jnp.einsum("tw,piw->tpi", tokens, first, precision=lax.Precision.HIGHEST)
+        return jnp.einsum("ti,wi->tw", self._gated(both), down, precision=lax.Precision.HIGHEST)
 
     def _gated(self, both: Float[Array, "tokens 2 inner"]) -> Float[Array, "tokens inner"]:
         return ACTIVATIONS[self.activation](both[:, 0]) * both[:, 1]
