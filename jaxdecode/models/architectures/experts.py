@@ -78,11 +78,18 @@ class Experts:
     def _one_by_one(
         self, inputs: Float[Array, "pairs width"], experts: Int32[Array, " pairs"]
     ) -> Float[Array, "pairs width"]:
-        def times(matrices: Array, vectors: Array) -> Array:
+        def fused(matrices: Array, experts: Array, vectors: Array) -> Array:
             # A GPU fuses the gather into a sum of products. For a `dot` it would copy the experts.
             chosen = matrices.at[experts].get(mode="promise_in_bounds").astype(jnp.float32)
-            vectors = jnp.expand_dims(vectors, range(1, chosen.ndim - 1)).astype(jnp.float32)
-            return (chosen * vectors).sum(-1).astype(inputs.dtype)
+            return (chosen * jnp.expand_dims(vectors, range(1, chosen.ndim - 1))).sum(-1)
+
+        def in_turn(matrices: Array, *pairs: Array) -> Array:
+            # A CPU's `dot` is the faster, and one expert's copy stays in its cache.
+            return lax.map(lambda x: jnp.dot(matrices[x[0]].astype(jnp.float32), x[1]), pairs)
+
+        def times(matrices: Array, vectors: Array) -> Array:
+            given = matrices, experts, vectors.astype(jnp.float32)
+            return lax.platform_dependent(*given, cpu=in_turn, default=fused).astype(inputs.dtype)
 
         return times(self.down, self._gated(times(self.gate_and_up, inputs)))
 
