@@ -82,9 +82,14 @@ def retyped(tree: Tree, mesh: AbstractMesh, specs: Specs | None = None) -> Tree:
     """Arrays for code under this mesh. By default no type says that its array is split."""
     leaves, structure = jax.tree.flatten(tree)
     with jax.sharding.use_abstract_mesh(mesh):
-        return structure.unflatten(
-            jax.reshard(leaf, NamedSharding(mesh, spec)) if isinstance(leaf, jax.Array) else leaf
-            for leaf, spec in zip(leaves, specs or [P()] * len(leaves), strict=True)
+        return jax.tree.unflatten(
+            structure,
+            [
+                jax.reshard(leaf, NamedSharding(mesh, spec))
+                if isinstance(leaf, jax.Array)
+                else leaf
+                for leaf, spec in zip(leaves, specs or [P()] * len(leaves), strict=True)
+            ],
         )
 
 

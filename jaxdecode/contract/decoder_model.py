@@ -84,13 +84,31 @@ def from_decoder(
 
     `apply` must treat each token apart from the others, except through `attention`:
 
-        attention(query, key, value, *, scale=None, window=None, softcap=None, bias=None)
+        attention(query, key, value, *, scale, window, softcap, bias, sinks)
+        attention.share(key, value, *, window)(query, *, scale, softcap, bias, sinks)
+        attention.previous(x, n)
+        attention.scan(step, initial, inputs)
+        attention.delta_rule(query, key, value, log_decay, beta)
 
-    It takes and returns `[batch, new, heads, size]`, and `key` and `value` may have fewer heads.
-    Each layer calls it once, perhaps under `lax.scan`, `jax.jit` or `jax.checkpoint`. `scale` is
-    `size ** -0.5` by default. With `window`, a token sees that many positions, its own included.
-    `softcap` turns a score into `softcap * tanh(score / softcap)`. `bias[heads, 2 * reach + 1]` is
-    added to it, by the key's position less the query's, clipped to `-reach` to `reach`.
+    Each may be called under `lax.scan`, `jax.jit` or `jax.checkpoint`, with any sizes in any layer.
+
+    `attention` takes and returns `[batch, new, heads, size]`, and `key` and `value` may have fewer
+    heads. `scale` is `size ** -0.5` by default, and the other options are off. With `window`, a
+    token sees that many positions, its own included. `softcap` turns a score into
+    `softcap * tanh(score / softcap)`. `bias[heads, 2 * reach + 1]` is added to it, by the key's
+    position less the query's, clipped to `-reach` to `reach`. `sinks[heads]` are scores that join
+    the softmax's sum and have no value. `share` caches keys and values once, and gives a function
+    that any number of layers can attend with.
+
+    `previous` maps `[batch, new, ...]` to `[batch, new, n, ...]`: the `n` values before each token,
+    oldest first, with zeros before the text. `scan` gives each token's `y`, where
+    `step(state, x) -> (state, y)` takes one token of one row, and may close over weights. `initial`
+    is one row's state, and `inputs` and the result are pytrees of `[batch, new, ...]`.
+
+    `delta_rule` is such a scan, for many tokens at once. Each head has a float32 `S[key, value]`,
+    which starts at 0, and a number in `log_decay[batch, new, heads]` and in `beta`. For each token,
+    `S *= exp(log_decay)`, `S += outer(key, beta * (value - key @ S))`, and it gives `query @ S`.
+    `query` and `key` may have fewer heads, and are neither normalised nor scaled.
 
     An EAGLE drafter reads hidden states from inside the model. For it, call `attention.tap(x)` on
     each layer's input, `[batch, new, width]`. Without that it reads only the last hidden state.

@@ -38,7 +38,7 @@ class ExplicitAttention(Attention):
         return self._outside(found, len(x), (P(*spec[:2], None, *spec[2:]),))
 
     def scan(self, step: Callable[[Any, Any], tuple[Any, Any]], initial: Any, inputs: Any) -> Any:
-        leaves, found = jax.tree.leaves(inputs), []
+        leaves, found = jax.tree.leaves(inputs), list[P]()
         types = specs_of(initial) + tuple(P(*tuple(spec)[2:]) for spec in specs_of(inputs))
 
         def typed_step(*given: Any) -> Any:

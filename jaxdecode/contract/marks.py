@@ -16,6 +16,7 @@ from jaxtyping import Array, ArrayLike, Float, Int32, PyTree
 from jaxdecode._core.arguments import check_count
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.attention import Heads, Weighting, delta
+from jaxdecode.reductions import vary_like
 
 
 @pytree
@@ -99,6 +100,7 @@ class Attention:
         """Each token's `y`, where `step(state, x) -> (state, y)` takes one token of one row."""
         _check_tokens("attention.scan", inputs)
         initial = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), initial)
+        initial, inputs = vary_like((initial, inputs), (initial, inputs))
         token = jax.tree.map(lambda array: array.sum((0, 1), array.dtype), inputs)  # For its type.
         closed, (after, y) = jax.make_jaxpr(step, return_shape=True)(initial, token)
         types = [jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", x) for x in (initial, after)]

@@ -50,7 +50,7 @@ class States(_Record, LayerCache):
     def after(self, before: ByRow, counts: Counts) -> ByRow:
         return self.arrays
 
-    def append(self, new: _Record, lengths: Counts, counts: Counts) -> "States":
+    def append(self, new: Any, lengths: Counts, counts: Counts) -> "States":
         return States(new.after(self.arrays, counts))
 
     def branch(self, rows: int, room: int) -> "States":

@@ -147,7 +147,7 @@ def from_step(
 ) -> Stepwise:
     """A `Model` from a function that advances one sequence by one token.
 
-    It suits recurrent models. For a Transformer, `from_decoder` is much faster. Build it once and
+    It suits code that brings its own cache, and `from_decoder` is much faster. Build it once and
     reuse it: a new function means a new compilation.
 
     Args:

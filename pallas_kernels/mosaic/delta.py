@@ -64,7 +64,7 @@ def advance(
 
 
 def _program(before: Ref, decays: Ref, *refs: Any) -> None:
-    stored, (after, outputs), buffers = Chunks(*refs[:5]), refs[5:7], Chunks(*refs[7:12])
+    stored, (after, outputs), buffers = refs[:5], refs[5:7], refs[7:12]
     output_buffer, state_buffer, arrived = refs[12:]
     head, own, count = (
         lax.axis_index("head"),

@@ -62,7 +62,7 @@ def test_greedy(drafter):
 
 
 def test_a_draft_model_forgets_rejected_drafts():
-    """Typical of a wrong state would be only that fewer drafts are accepted."""
+    """A wrong state would show only in how many of its drafts are accepted."""
     drafter, options = jd.ModelDrafter(SMALL), {"max_new_tokens": NEW, "drafts": 3}
     rereading = jd.ModelDrafter(jd.from_forward(hybrids.forward, NEARLY, max_length=LONGEST))
     prompts = [TEXT[i : i + 4] for i in range(16)]
@@ -194,6 +194,19 @@ def test_llm_runs_beams_and_a_model_with_no_attention():
         expected = run(each, prompts, max_new_tokens=NEW, **more).tokens.reshape(3, -1, NEW)[:, 0]
         assert [answer.tokens for answer in answers] == expected.tolist()
         assert answers[1].cached_tokens == 32
+
+
+@pytest.mark.slow
+def test_under_the_callers_own_shard_map():
+    mesh, rows = jax.sharding.Mesh(jax.devices()[:2], ("data",)), jax.P("data")
+
+    @functools.partial(jax.shard_map, mesh=mesh, in_specs=rows, out_specs=rows)
+    def run(keys, prompts):
+        drafter = jd.ModelDrafter(SMALL, TREE)
+        return jd.speculative_generate(keys, MODEL, drafter, prompts, GREEDY, max_new_tokens=NEW)
+
+    output = jax.device_get(jax.jit(run)(jax.random.split(KEY), np.int32([TEXT[:5], TEXT[5:10]])))
+    assert_greedy(TEXT[5:10], output.tokens[1].tolist(), output.logprobs[1])
 
 
 def test_a_sliding_layer_holds_only_its_window():
