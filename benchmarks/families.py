@@ -75,12 +75,11 @@ def add_arguments(add: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    """Compiles the cases side by side, and then times each."""
-    pairs = zip(list(CASES)[::2], list(CASES)[1::2], strict=True)
-    names = [name for pair in pairs if re.search(options.only, pair[0]) for name in pair]
-    rows, times = [], list(one_at_a_time(names, _compile, _seconds))
-    for i, (name, seconds) in enumerate(zip(names, times, strict=True)):
-        rows.append(
-            [name, f"{seconds * 1e6:,.0f}", "" if i % 2 else f"{seconds / times[i + 1]:.2f}x"]
-        )
+    """A pair at a time, since a model with experts takes 20 GB."""
+    rows = []
+    for name, other in zip(list(CASES)[::2], list(CASES)[1::2], strict=True):
+        if re.search(options.only, name):
+            first, second = one_at_a_time([name, other], _compile, _seconds)
+            rows += [[name, f"{first * 1e6:,.0f}", f"{first / second:.2f}x"]]
+            rows += [[other, f"{second * 1e6:,.0f}", ""]]
     print(report.table(f"{report.hardware()}.", ["What", "µs", "Of the next row"], rows))
