@@ -5,6 +5,7 @@ process, since Triton settles on import whether it interprets.
 """
 
 import functools
+import sys
 import threading
 from unittest import mock
 
@@ -109,7 +110,7 @@ if __name__ == "__main__":
     import jax_triton
 
     cases = [(75, jnp.bfloat16, 151936), (80, jnp.bfloat16, 131072), (89, jnp.float16, 50257)]
-    for capability, dtype, vocab in cases:
+    for capability, dtype, vocab in (case for case in cases if str(case[0]) in sys.argv):
         jax_triton.triton_call = functools.partial(compile_for, capability)
         jax.eval_shape(
             functools.partial(every_kernel, capability), jax.ShapeDtypeStruct((2, 2, vocab), dtype)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests import folders
+from tests.marks import slow
 
 RED_FOX = ["▁red", "▁fox", ".", "E", "N", "D", "!", "</s>"]
 
@@ -58,7 +59,7 @@ def test_a_regex(say):
     assert (record["text"], record["finish_reason"]) == (" fox.END", "eos")
 
 
-@pytest.mark.parametrize("method", [[], ["--prompt-lookup"], ["--num-beams=2"]])
+@pytest.mark.parametrize("method", [[], slow(["--prompt-lookup"]), ["--num-beams=2"]])
 def test_a_grammar_that_fails_is_an_error_with_its_own_message(say, tmp_path, method):
     schema = {"properties": {f"p{i}": {"type": "null"} for i in range(2500)}, "type": "object"}
     (tmp_path / "schema").write_text(json.dumps(schema))

@@ -70,7 +70,7 @@ def fits(backend, drafter, policies, settings, **options):
 @pytest.mark.parametrize(
     ("drafter", "method"),
     # Drafts that were not sampled are matched, under either method.
-    [("model", "token"), ("model", "block"), ("lookup", "block"), slow("lookup", "token")],
+    [slow("model", "token"), ("model", "block"), slow("lookup", "block"), slow("lookup", "token")],
 )
 @pytest.mark.heavy
 def test_whole_sequences_have_the_targets_distribution(compiled, drafter, method):

@@ -14,6 +14,7 @@ import jaxdecode as jd
 from jaxdecode.reductions import backends, interface
 from tests import triton_on_cpu
 from tests.backends import HAS_KERNELS, HAS_TRITON, ON_HOPPER
+from tests.marks import slow
 from tests.test_package import ROOT
 
 KEY = jax.random.key(0)
@@ -158,10 +159,12 @@ def test_triton_is_the_default_before_hopper_if_installed(pretend_gpu, monkeypat
 
 @pytest.mark.skipif(not HAS_TRITON or ON_HOPPER, reason="needs jax-triton, and is for CPUs")
 @pytest.mark.heavy
-def test_triton_kernels_compile_for_turing_ampere_and_ada():
-    command, environment = [sys.executable, "-m", "tests.triton_on_cpu"], {"TRITON_INTERPRET": "0"}
+@pytest.mark.parametrize("cards", [["75", "89"], slow(["80"])])
+def test_triton_kernels_compile_for_turing_ampere_and_ada(cards):
+    command = [sys.executable, "-m", "tests.triton_on_cpu", *cards]
+    environment = {"TRITON_INTERPRET": "0"}
     lines = subprocess.check_output(command, cwd=ROOT, env=os.environ | environment, text=True)
-    assert len(set(lines.splitlines())) == 3 * 7
+    assert len(set(lines.splitlines())) == len(cards) * 7
 
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
