@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdecode as jd
+from tests import oracle as sampling
 from tests import toys
 from tests.beam import oracle
 
@@ -86,6 +87,28 @@ def greedy(after, prompt, count):
     for _ in range(count):
         sequence.append(int(after(sequence).argmax()))
     return sequence[len(prompt) :]
+
+
+def assert_top_3_sequences(tokens, after, prompt, temperature):
+    """Sampled rows fit the enumerated chances under a top-k of 3, and not those at a bias."""
+    rows = list(map(tuple, tokens.tolist()))
+
+    def p_value(last_temperature):
+        chances = {(): 1.0}
+        for each in [temperature] * (len(rows[0]) - 1) + [last_temperature]:
+            chances = {
+                (*start, token): chance * more
+                for start, chance in chances.items()
+                for token, more in enumerate(
+                    sampling.probabilities(after([*prompt, *start]), each, top_k=3)
+                )
+                if more
+            }
+        numbers = {text: number for number, text in enumerate(chances)}
+        return sampling.fit([numbers[row] for row in rows], np.array([*chances.values()]))
+
+    assert p_value(temperature) > 1e-3
+    assert p_value(2 * temperature) < 1e-5
 
 
 def assert_every_loop(model, full_pass, inputs=None, *, trees=True):

@@ -1,9 +1,10 @@
 """Reading users' text files, with errors that name the file."""
 
+import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 SMALL, LARGE = 2**24, 2**30
 
@@ -21,10 +22,25 @@ def read_text(path: Path, most_bytes: int = LARGE) -> str:
 
 def read_pieces(path: Path, characters: int) -> Iterator[str]:
     """As `read_text`, so many characters at a time, for a file of any size."""
+    with _opened(path) as file:
+        while piece := file.read(characters):
+            yield piece
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """As `read_text`, a line at a time, for a file of any size."""
+    with _opened(path) as file:
+        while line := file.readline(SMALL + 1):
+            if len(line) > SMALL:
+                raise ValueError(f"{path} has a line of more than {SMALL:,} characters.")
+            yield line
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[TextIO]:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            while piece := file.read(characters):
-                yield piece
+            yield file
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text: {error}.") from error
 

@@ -10,17 +10,16 @@ from jaxdecode import models
 from jaxdecode._core.textfiles import SMALL, read_json
 from jaxdecode.cli import runtime, settings
 from jaxdecode.drafters.draft_model import ModelDrafter
-from jaxdecode.drafters.interface import Drafter
+from jaxdecode.drafters.interface import DRAFTS, Drafter
 from jaxdecode.drafters.lookup import PromptLookup
 from jaxdecode.llm import LLM
-from jaxdecode.loops.options import DRAFTS
 from jaxdecode.models.language_model import LanguageModel
 from jaxdecode.text import Grammar
 from jaxdecode.trees.dynamic import DynamicTree
 from jaxdecode.trees.tree import Tree
 
 Drafts: TypeAlias = int | Literal["auto"] | None
-_CPU_NODES, _ACCELERATOR_NODES = 16, 32  # The widest pass of EAGLE.
+_CPU_NODES, _ACCELERATOR_NODES = 16, 32  # The widest pass over a tree.
 
 
 def load(
@@ -72,14 +71,21 @@ def _drafts(options: argparse.Namespace, config: models.GenerationConfig) -> Dra
 
 
 def _drafter(model: LanguageModel, options: argparse.Namespace, drafts: Drafts) -> Drafter | None:
+    nodes = _CPU_NODES if jax.default_backend() == "cpu" else _ACCELERATOR_NODES
+    depth = min(max(drafts, 1), nodes - 1) if isinstance(drafts, int) else None
+    if options.dflash is not None:
+        drafter = models.load_dflash(options.dflash, model, tree=nodes)
+        deeper = depth and DynamicTree(nodes, min(depth, drafter.network.depth))
+        return dataclasses.replace(drafter, tree=deeper or drafter.tree)
+    if options.mtp:
+        tree = DynamicTree(nodes, depth)
+        return models.load_mtp(options.model, model, tree=tree, revision=options.revision)
     if options.eagle is not None:
-        nodes = _CPU_NODES if jax.default_backend() == "cpu" else _ACCELERATOR_NODES
-        depth = min(max(drafts, 1), nodes - 1) if isinstance(drafts, int) else None
         return models.load_eagle(options.eagle, model, tree=DynamicTree(nodes, depth))
     if options.medusa is not None:
-        tree = options.medusa_tree and Tree.from_choices(options.medusa_tree)
-        medusa = models.load_medusa(options.medusa, model, tree=tree)
-        if not tree and (nodes := medusa.tree.num_nodes) > 1:
+        fixed = options.medusa_tree and Tree.from_choices(options.medusa_tree)
+        medusa = models.load_medusa(options.medusa, model, tree=fixed)
+        if not fixed and (nodes := medusa.tree.num_nodes) > 1:
             depth = min(len(medusa.heads.biases), nodes - 1)
             medusa = dataclasses.replace(medusa, tree=DynamicTree(nodes, depth))
         return medusa

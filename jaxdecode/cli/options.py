@@ -14,6 +14,7 @@ DEFAULT_NEW_TOKENS, DEFAULT_TEMPERATURE = 128, 0.7
 _MOST_PROMPTS, _MOST_DRAFTS = 1024, 64
 _SAMPLING_FLAGS = ("temperature", "top_k", "top_p", "min_p")
 BEAM_FLAGS = ("length_penalty", "early_stopping")
+DRAFTERS = {"dflash": "a block drafter", "eagle": "an EAGLE-3 layer", "medusa": "Medusa heads"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,7 +30,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     _add_generate(commands.add_parser("generate", help="answer prompts", allow_abbrev=False))
     about = "answer the requests of an OpenAI batch file"
     _add_batch(commands.add_parser("batch", help=about, allow_abbrev=False))
-    for kind, what in {"eagle": "an EAGLE-3 layer", "medusa": "Medusa heads"}.items():
+    for kind, what in DRAFTERS.items():
         about = f"train {what} to draft for a model"
         _add_train(commands.add_parser(f"train-{kind}", help=about, allow_abbrev=False), kind)
     options = parser.parse_args(arguments)
@@ -99,6 +100,12 @@ def _add_decoding(parser: argparse.ArgumentParser, model: str, new_tokens: str) 
     add("--prompt-lookup", action="store_true", help="speculate with repeats of the text so far")
     add("--medusa", metavar="PATH", help="speculate with Medusa heads: a file, folder or Hub name")
     add("--eagle", metavar="PATH", help="speculate with EAGLE-3: a file, folder or Hub name")
+    add(
+        "--dflash",
+        metavar="PATH",
+        help="speculate with DFlash or DSpark: a file, folder or Hub name",
+    )
+    add("--mtp", action="store_true", help="speculate with Qwen3.5's own prediction layer")
     add("--num-beams", type=_within(int, 1, 1024), metavar="K", help="search, and do not sample")
 
     add = parser.add_argument_group("speculation").add_argument
@@ -120,8 +127,11 @@ def _add_train(train: argparse.ArgumentParser, drafter: str) -> None:
     add("--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)")
     add("--revision", metavar="R", help="a branch, tag or commit of --model on the Hub")
     add("--out", type=Path, required=True, metavar="PATH", help="the file to write")
+    about = "tokens to train on (default: 150,000 on a CPU, and otherwise 4 million)"
+    add("--tokens", type=_within(int, 256, 10**8), metavar="N", help=about)
+    add = train.add_mutually_exclusive_group().add_argument
     add("--text", type=Path, metavar="FILE", help="train on this, and not on the model's answers")
-    add_number("--tokens", 150_000, 256, 10**8, "tokens to train on")
+    add("--conversations", type=Path, metavar="FILE", help="or on these: JSON Lines of messages")
     add_number("--epochs", 3, 1, 1000, "passes over the tokens")
     add_number("--draft-vocab", 8192, 1, 2**31 - 1, "how many of the commonest tokens to draft")
     add_number("--seed", 0, 0, 2**32 - 1, "for the prompts and the training")
@@ -129,6 +139,9 @@ def _add_train(train: argparse.ArgumentParser, drafter: str) -> None:
         add_number("--heads", 4, 1, 16, "heads, each of which looks one token further ahead")
         add_number("--layers", 1, 1, 8, "residual blocks in each head")
         add_number("--nodes", 16, 2, 1024, "size of the tree, with its root")
+    if drafter == "dflash":
+        add_number("--block-size", 7, 1, 64, "tokens that one pass guesses")
+        add_number("--layers", 2, 1, 8, "layers of the drafter")
 
 
 def _settle_prompts(options: argparse.Namespace) -> None:
@@ -161,7 +174,7 @@ def _settle(options: argparse.Namespace) -> argparse.Namespace:
     if options.medusa_tree and options.medusa is None:
         raise ValueError("--medusa-tree needs --medusa.")
     if options.drafts is not None and not has_drafter(options):
-        raise ValueError("--drafts needs --draft-model, --prompt-lookup, --medusa or --eagle.")
+        raise ValueError("--drafts needs a drafter, such as --prompt-lookup or --draft-model.")
     given = {name for name, value in vars(options).items() if value is not None}
     # Among a model's own settings, one beam means no search, as in Transformers.
     if options.num_beams and (options.num_beams > 1 or not options.model_defaults):
@@ -176,8 +189,8 @@ def _settle(options: argparse.Namespace) -> argparse.Namespace:
 
 def has_drafter(options: argparse.Namespace) -> bool:
     """Whether a flag of `generate` asks for speculation."""
-    named = options.draft_model, options.medusa, options.eagle
-    return options.prompt_lookup or any(name is not None for name in named)
+    named = options.draft_model, options.medusa, options.eagle, options.dflash
+    return options.prompt_lookup or options.mtp or any(name is not None for name in named)
 
 
 def _drafts(text: str) -> int | str:

@@ -1,62 +1,54 @@
-"""`jaxdecode train-eagle` and `jaxdecode train-medusa`."""
+"""`jaxdecode train-dflash`, `train-eagle` and `train-medusa`."""
 
 import argparse
 import hashlib
 import os
 import shutil
 from pathlib import Path
-from typing import Any
 
 import jax
 
-from jaxdecode import models
-from jaxdecode._core.textfiles import read_pieces
-from jaxdecode.cli import runtime
-from jaxdecode.models.io import eagle_files, medusa_files
+from jaxdecode import models, training
+from jaxdecode.cli import runtime, training_data
+from jaxdecode.cli.options import DRAFTERS
+from jaxdecode.models.io import dflash_files, eagle_files, medusa_files
 from jaxdecode.models.io.drafter_files import Format
 from jaxdecode.models.io.writing import check_writable
-from jaxdecode.models.language_model import LanguageModel
-from jaxdecode.training import prompts, train_eagle, train_medusa
 
-_SPARE_TOKENS = 64
+_FORMATS = {each.FORMAT.kind: each.FORMAT for each in (dflash_files, eagle_files, medusa_files)}
+_SETTINGS = ("tokens", "epochs", "draft_vocab", "heads", "layers", "nodes", "block_size")
 
 
 def run(options: argparse.Namespace) -> None:
     """Trains a drafter, prints its held-out accuracy, and saves it."""
-    is_medusa, out = options.command == "train-medusa", options.out.expanduser()
-    file_format = medusa_files.FORMAT if is_medusa else eagle_files.FORMAT
-    _check_out(out, file_format, size=0)
-    if options.text is not None:  # Before any download.
-        options.text.expanduser().stat()
+    kind, out = options.command.removeprefix("train-"), options.out.expanduser()
+    _check_out(out, _FORMATS[kind], size=0)
+    if given := options.text or options.conversations:  # Before any download.
+        given.expanduser().stat()
     runtime.keep_compiled_code()
     model = models.load_model(options.model, revision=options.revision)
-    width = model.output_matrix.shape[1]
-    rows = 16 * width + min(options.draft_vocab, model.vocab_size)
-    if is_medusa:
-        rows = options.heads * (options.layers + 1) * (width + 1)
-    _check_out(out, file_format, size=4 * rows * width)
+    width, layers = model.output_matrix.shape[1], getattr(options, "layers", 1)
+    rows = 16 * width * layers + min(options.draft_vocab, model.vocab_size)
+    if kind == "medusa":
+        rows = options.heads * (layers + 1) * (width + 1)
+    _check_out(out, _FORMATS[kind], size=4 * rows * width)
 
     # Its name is short whatever the file's, which may already be as long as names can be.
     digest = hashlib.sha256(os.fsencode(out.name)).hexdigest()[:8]
     checkpoints = out.with_name(f"jaxdecode-training-{digest}")
-    names = [
-        "tokens",
-        "epochs",
-        "draft_vocab",
-        *(["heads", "layers", "nodes"] if is_medusa else []),
-    ]
-    settings = {name: vars(options)[name] for name in names} | _data(model, options)
-    train: Any = train_medusa if is_medusa else train_eagle
+    settings = {name: value for name, value in vars(options).items() if name in _SETTINGS}
+    settings |= training_data.arguments(model, options)
+    train = getattr(training, f"train_{kind}")
     trained = train(jax.random.key(options.seed), model, **settings, checkpoints=checkpoints)
     trained.save(out)
     shutil.rmtree(checkpoints)
 
     print(f"Held-out accuracy, on {trained.held_out:,} tokens:")
     for i, row in enumerate(trained.accuracies):
-        label = f"head {i}" if is_medusa else f"depth {i + 1}"
+        label = f"head {i}" if kind == "medusa" else f"depth {i + 1}"
         print(f"  {label}: top-1 {row[0]:.1%}, top-10 {row[:10].sum():.1%}")
     heads = f"{len(trained.accuracies)} heads and a tree of {trained.drafter.tree.num_nodes} nodes"
-    print(f"Saved {heads if is_medusa else 'an EAGLE-3 layer'} to {out}")
+    print(f"Saved {heads if kind == 'medusa' else DRAFTERS[kind]} to {out}")
 
 
 def _check_out(out: Path, file_format: Format, size: int) -> None:
@@ -74,24 +66,3 @@ def _check_out(out: Path, file_format: Format, size: int) -> None:
         check_writable(out, size)
     except OSError as error:
         raise OSError(f"--out cannot be written: {error.strerror}: {out}") from error
-
-
-def _data(model: LanguageModel, options: argparse.Namespace) -> dict[str, Any]:
-    """The trainer's arguments for a text, or for the built-in questions."""
-    tokenizer = models.load_tokenizer(options.model, revision=options.revision)
-    if options.text is None:
-        encode = tokenizer.encode_chat if tokenizer.chat_template else tokenizer.encode
-        return {"prompts": [*map(encode, prompts.questions(options.seed))], "eos": tokenizer.eos}
-    if model.has_encoder:
-        raise ValueError("A model with an encoder cannot train on plain text. Leave out --text.")
-    text, tokens = "", list[int]()
-    for piece in read_pieces(options.text.expanduser(), characters=8 * options.tokens):
-        text += piece
-        # A piece may end inside a word, so its last tokens are not yet the text's own.
-        if len(tokens := tokenizer.encode(text)) > options.tokens + _SPARE_TOKENS:
-            break
-    if not text.strip():
-        raise ValueError(f"{options.text} holds no text to train on.")
-    if len(tokens) < 2:
-        raise ValueError(f"{options.text} is too short to train on.")
-    return {"texts": [tokens]}

@@ -43,7 +43,8 @@ class EagleDrafter:
     """Fills a tree with the best guesses of an EAGLE-3 layer (Li et al., 2025).
 
     The layer reads hidden states from inside the target, and deeper in a draft its own output in
-    their place. `jd.models.load_eagle` and `jd.training.train_eagle` make one.
+    their place. `jd.models.load_eagle` and `jd.training.train_eagle` make one, and so does
+    `jd.models.load_mtp`, whose layer drafts in the same way.
 
     Attributes:
       layer: the weights.
@@ -106,7 +107,7 @@ class EagleDrafter:
             mask = put(jnp.zeros((batch, len(nodes), len(nodes)), bool), ancestors)
             past = cache.past(Places(positions, mask, lengths))
             seen = attend(queries, keys, values, past, jnp.int32(0), weighting)
-            features = layer.outputs(features, take(seen))
+            features = layer.outputs(inputs, features, take(seen))
             guesses = best_guesses(layer.logits(features), layer.token_ids, request)
             return _Drafted(keys, values, features, ancestors), guesses
 

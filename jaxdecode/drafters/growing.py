@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
@@ -14,7 +15,7 @@ from jaxdecode.drafters.interface import AnyTree, Draft, DraftRequest
 from jaxdecode.reductions import AxisName, Implementation, vary_like
 from jaxdecode.sampling.batch import VocabOptions, flatten
 from jaxdecode.sampling.params import SamplingParams
-from jaxdecode.speculative.candidates import temperature_of
+from jaxdecode.speculative.candidates import scatter_drafts, temperature_of
 from jaxdecode.trees.dynamic import DynamicTree
 from jaxdecode.trees.tree import Tree
 
@@ -80,6 +81,40 @@ def best_guesses(
         ),
         jnp.pad(jnp.where(exists, tokens, -1), padding, constant_values=-1),
     )
+
+
+def by_depth(
+    logits: Float[Array, "batch depth draft_vocab"],
+    token_ids: Int32[Array, " draft_vocab"] | None,
+    request: DraftRequest,
+) -> Draft:
+    """Fills the request's tree from logits that are the same whichever token came before."""
+    tree = request.tree
+    assert tree is not None
+    best = best_guesses(logits[:, : tree.depth], token_ids, request)
+    if isinstance(tree, Tree):
+        wanted = request.counts[:, None, None] > 0
+        return Draft(scatter_drafts(jnp.where(wanted, best.tokens, -1), tree))
+
+    def expand(_: None, frontier: Frontier) -> tuple[None, Guesses]:
+        depth = jnp.full(tree.width, frontier.depth)
+        return None, Guesses(best.logprobs[:, depth], best.tokens[:, depth])
+
+    return grow(request, expand, None, unroll=True)
+
+
+def if_wanted(request: DraftRequest, guess: Callable[[], Draft], reads: Any) -> Draft:
+    """`guess()`, which `reads` these arrays too, or a blank draft if no row wants any."""
+    if request.is_steady:
+        return guess()
+    guess = jax.jit(guess)  # So that it is traced once.
+
+    def nothing() -> Draft:
+        shapes = jax.eval_shape(guess)
+        return jax.tree.map(lambda x: jnp.full(x.shape, -(x.dtype.kind == "i"), x.dtype), shapes)
+
+    branches = (lambda each=each: vary_like(each(), (request, reads)) for each in (guess, nothing))
+    return lax.cond((request.counts > 0).any(), *branches)
 
 
 def grow(request: DraftRequest, expand: Expand, carry: Any, unroll: bool = False) -> Draft:

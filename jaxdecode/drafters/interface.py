@@ -14,6 +14,7 @@ from jaxdecode.trees.dynamic import DynamicTree
 from jaxdecode.trees.tree import Tree
 
 AnyTree: TypeAlias = Tree | DynamicTree
+DRAFTS = 4
 
 
 @pytree
@@ -34,7 +35,7 @@ class DraftRequest:
       hidden: the target's hidden state before each row's newest token: the `taps` that the
         drafter asks for, or with a tree and no taps the last one. It is all zeros where a model
         with its own cache gave none, as in a row's first step.
-      is_steady: whether nearly every step asks for the whole tree. A branch round the work of
+      is_steady: whether nearly every step asks for the whole draft. A branch round the work of
         drafting then costs a GPU more than it saves.
     """
 
@@ -81,6 +82,7 @@ class DrafterSpec:
         hidden state, and `"eagle"` is EAGLE-3's choice: layers 2, `L // 2` and `L - 3`. `init` then
         gets them for the prompts as `hidden=`, `[batch, read, width]`, where any column of the
         prompts past `read` is padding. A model with its own cache gives zeros there.
+      drafts: the length of its chains, unless the loop is given `drafts=`.
       lengths: the lengths of chain that `"auto"` chooses among. Each is compiled.
       gives_chances: whether drafting costs next to nothing, samples nothing, and gives
         `Draft.chances`. `"auto"` then drafts first, and weighs each draft's own chance.
@@ -90,6 +92,7 @@ class DrafterSpec:
     """
 
     taps: tuple[int, ...] | Literal["eagle"] | None = None
+    drafts: int = DRAFTS
     lengths: tuple[int, ...] = (1, 3, 7)
     gives_chances: bool = False
     model: SpeculativeModel | None = None
@@ -98,6 +101,7 @@ class DrafterSpec:
     def __post_init__(self) -> None:
         if self.taps not in (None, "eagle") and not (isinstance(self.taps, tuple) and self.taps):
             raise TypeError(f"taps must be a tuple of layers, 'eagle' or None, got {self.taps!r}.")
+        check_count("drafts", self.drafts, 1)
         lengths = [check_count("lengths", length, 1) for length in self.lengths]
         if not lengths or lengths != sorted(set(lengths)):
             raise ValueError(f"lengths must rise, as (1, 3, 7) does. Got {self.lengths}.")

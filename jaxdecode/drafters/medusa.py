@@ -4,15 +4,12 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Int32
 
 from jaxdecode._core.pytrees import pytree
-from jaxdecode.drafters.growing import Frontier, Guesses, best_guesses, grow
+from jaxdecode.drafters.growing import by_depth, if_wanted
 from jaxdecode.drafters.interface import AnyTree, Draft, DraftRequest
-from jaxdecode.reductions import vary_like
-from jaxdecode.speculative.candidates import scatter_drafts
-from jaxdecode.trees.tree import Tree, check_tree
+from jaxdecode.trees.tree import check_tree
 
 
 @pytree
@@ -46,7 +43,8 @@ class MedusaDrafter:
                 "Medusa needs a tree, and hidden states from model.extend_tree. "
                 "With from_decoder, pass head=."
             )
-        wanted = (request.counts > 0) & (hidden != 0).any(1)
+        counts = jnp.where((hidden != 0).any(1), request.counts, 0)
+        request = dataclasses.replace(request, counts=counts)
 
         def guess() -> Draft:
             logits = self.heads(hidden)
@@ -55,27 +53,6 @@ class MedusaDrafter:
                     f"tree needs guesses from each of {tree.depth} heads, but there are "
                     f"{logits.shape[1]}. Use a shallower tree."
                 )
-            best = best_guesses(logits[:, : tree.depth], self.token_ids, request)
-            if isinstance(tree, Tree):
-                return Draft(
-                    scatter_drafts(jnp.where(wanted[:, None, None], best.tokens, -1), tree)
-                )
+            return by_depth(logits, self.token_ids, request)
 
-            def expand(_: None, frontier: Frontier) -> tuple[None, Guesses]:
-                # A head's guesses are the same whichever token came before.
-                head = jnp.full(tree.width, frontier.depth)
-                return None, Guesses(best.logprobs[:, head], best.tokens[:, head])
-
-            counts = jnp.where(wanted, request.counts, 0)
-            return grow(dataclasses.replace(request, counts=counts), expand, None, unroll=True)
-
-        def nothing() -> Draft:
-            blank = jnp.full((len(hidden), tree.num_nodes), -1, jnp.int32)
-            return Draft(blank, parents=None if isinstance(tree, Tree) else blank)
-
-        if request.is_steady:
-            return guess(), None
-        branches = (
-            lambda each=each: vary_like(each(), (request, self)) for each in (guess, nothing)
-        )
-        return lax.cond(wanted.any(), *branches), None
+        return if_wanted(request, guess, reads=self), None

@@ -13,10 +13,10 @@ from jaxdecode._core.mesh import agreed
 from jaxdecode._core.pytrees import replace
 from jaxdecode.contract.decoder import Decoder
 from jaxdecode.contract.door import as_runner
-from jaxdecode.drafters.interface import spec_of
+from jaxdecode.drafters.interface import DRAFTS, spec_of
 from jaxdecode.llm import programs
 from jaxdecode.loops.method import Method
-from jaxdecode.loops.options import DRAFTS, LoopRequest
+from jaxdecode.loops.options import LoopRequest
 from jaxdecode.speculative.policies import is_auto
 
 # The limit on an answer that has none. Each row's arrays have room for a whole answer, and without

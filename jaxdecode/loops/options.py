@@ -15,15 +15,13 @@ from jaxdecode._core.stopping import as_budget, as_eos
 from jaxdecode.beam.params import BeamParams, beam_params_or_default
 from jaxdecode.contract.door import own_eos
 from jaxdecode.contract.runner import Prefill
-from jaxdecode.drafters.interface import AnyTree, Drafter, tree_of
+from jaxdecode.drafters.interface import AnyTree, Drafter, spec_of, tree_of
 from jaxdecode.processors.processor import Processors, in_order
 from jaxdecode.reductions import Implementation
 from jaxdecode.sampling.batch import VocabOptions
 from jaxdecode.sampling.params import SamplingParams, params_or_default
 from jaxdecode.speculative.chain import Method, as_threshold
 from jaxdecode.speculative.policies import Policy, as_policy
-
-DRAFTS = 4
 
 
 class Options(TypedDict, total=False):
@@ -139,7 +137,8 @@ class LoopRequest:
                 raise ValueError(
                     "method='lossy_threshold' is for chains. A tree has 'lossy_typical'."
                 )
-            given["drafts"] = as_policy(given.get("drafts", DRAFTS if tree is None else tree.depth))
+            usual = spec_of(drafter).drafts if tree is None else tree.depth
+            given["drafts"] = as_policy(given.get("drafts", usual))
             given["threshold"] = as_threshold(method, given.get("threshold"))
         num_beams = None if num_beams is None else check_count("num_beams", num_beams, 1)
         max_new_tokens = check_count("max_new_tokens", max_new_tokens, 1)

@@ -95,7 +95,7 @@ class SpeculativeState(GenerateState):
         # The target adds a token of its own, so a draft of the last token would be wasted.
         counts = jnp.clip(jnp.minimum(length, request.budget - output.lengths - 1), 0, width)
         assert request.vocab_size is not None
-        depth = 0 if request.tree is None else request.tree.depth
+        depth = width if request.tree is None else request.tree.depth
         return DraftRequest(
             key=self._keys(0),
             tokens=output.tokens,

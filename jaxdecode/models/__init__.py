@@ -4,8 +4,10 @@ try:
     from jaxdecode.models.architectures.medusa import MedusaHeads
     from jaxdecode.models.audio import audio_features
     from jaxdecode.models.generation_config import GenerationConfig, load_generation_config
+    from jaxdecode.models.io.dflash_files import load_dflash
     from jaxdecode.models.io.eagle_files import load_eagle
     from jaxdecode.models.io.medusa_files import load_medusa
+    from jaxdecode.models.io.mtp_files import load_mtp
     from jaxdecode.models.io.tokenizer_files import load_tokenizer
     from jaxdecode.models.loading import load_model, random_model
     from jaxdecode.models.saving import save_model
@@ -22,10 +24,12 @@ __all__ = [
     "MedusaHeads",
     "Tokenizer",
     "audio_features",
+    "load_dflash",
     "load_eagle",
     "load_generation_config",
     "load_medusa",
     "load_model",
+    "load_mtp",
     "load_tokenizer",
     "random_model",
     "save_model",

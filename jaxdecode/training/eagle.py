@@ -29,8 +29,8 @@ from jaxdecode.speculative.candidates import head_top_k
 from jaxdecode.training import fit
 from jaxdecode.training.eagle_start import Start
 from jaxdecode.training.fit import Labels, Rivals
-from jaxdecode.training.job import DRAFT_VOCAB, TOKENS, Job, Trained
-from jaxdecode.training.passages import Passages
+from jaxdecode.training.job import DRAFT_VOCAB, Job, Trained
+from jaxdecode.training.passages import Passages, labels_at
 from jaxdecode.trees.choices import MAX_NODES
 from jaxdecode.trees.dynamic import DynamicTree
 
@@ -48,7 +48,7 @@ def train_eagle(
     prompts: Prompts | None = None,
     texts: Sequence[Sequence[int]] | None = None,
     eos: Any = None,
-    tokens: int = TOKENS,
+    tokens: int | None = None,
     epochs: int = 3,
     unroll: int = 7,
     nodes: int = 16,
@@ -64,9 +64,11 @@ def train_eagle(
       key: for the model's answers and the order of training.
       model: any that gives hidden states.
       prompts: token lists that the model answers at temperature 0.5, over and over if need be.
-      texts: token lists to learn from instead, which are cut into passages of 128 tokens.
+      texts: token lists to learn from instead, which are cut as long as answers can be: 128
+        tokens on a CPU, and 512 on an accelerator.
       eos: an id or a list of ids that end an answer, if not the model's own.
-      tokens: how many to learn from, at most. Their hidden states are held in memory, in bfloat16.
+      tokens: how many to learn from, at most. By default it is 150,000 on a CPU, and otherwise 4
+        million. Their hidden states are held in memory 2 GiB at a time.
       epochs: passes over them.
       unroll: how many tokens ahead the layer learns to draft.
       nodes: the size of the drafter's tree, with its root.
@@ -88,15 +90,14 @@ def train_eagle(
     )
     token_ids = np.sort(job.ranking[:draft_vocab])
     config = _config(target, len(token_ids))
-    start = Start.fit(np.random.default_rng(job.seed), job.training, target, Config(config))
-    length = job.training.labels.shape[1]
+    start = Start.fit(np.random.default_rng(job.seed), job.read(0), target, Config(config))
     changes = fit.fit(
         job,
         start.no_changes(),
         functools.partial(_loss, unroll=unroll),
         frozen=(start, target.output_matrix),
-        batch_of=lambda rng, rows: (job.training.take(rows), rng.permutation(length).astype("i4")),
-        examples=len(job.training.tokens),
+        examples_of=lambda passages: fit.Examples.whole(passages, passages.labels.shape[1]),
+        count=lambda shard: len(shard.answers),
         batch_size=_PASSAGES,
         epochs=epochs,
         learning_rate=_LEARNING_RATE,
@@ -168,7 +169,7 @@ def unrolled(
         attended = jnp.einsum("bqhk,bkhd->bqhd", weights[..., len(own) :], values)
         for i, (_, value) in enumerate(own):
             attended += weights[..., i, None] * value[:, :count]
-        features = layer.outputs(features, attended)
+        features = layer.outputs(inputs, features, attended)
         yield features, roots[:count] + depth
 
 
@@ -184,19 +185,12 @@ def _loss(
     layer = start.changed(changes)
     outputs, places = zip(*unrolled(layer, passages, roots, counts), strict=True)
     normed, at = layer.norm(jnp.concatenate(outputs, axis=1)), jnp.concatenate(places)
-    labels = _labels_at(passages, at)
+    labels = Labels(*labels_at(passages, at))
     tokens_loss = fit.cross_entropy(layer.head(normed), output_matrix, labels, rivals)
     hidden = passages.hidden[:, passages.prompt_length :, -output_matrix.shape[1] :]
     wanted = hidden.at[:, at].get(mode="clip").astype(jnp.float32) @ start.for_hidden.T
     hidden_loss = (jnp.square(normed - wanted).mean(2) * labels.weights.sum(2)).sum()
     return (tokens_loss + _HIDDEN_WEIGHT * hidden_loss) / jnp.maximum(labels.weights.sum(), 1)
-
-
-def _labels_at(passages: Any, places: Int32[Array, "*places"]) -> Labels:
-    return Labels(
-        tokens=passages.labels.at[:, places].get(mode="fill", fill_value=-1),
-        weights=passages.weights.at[:, places].get(mode="fill", fill_value=0),
-    )
 
 
 @jax.jit
@@ -217,5 +211,5 @@ def _guess(layer: Eagle, passages: Passages) -> tuple[Array, Array]:
     steps = unrolled(layer, passages, roots, [len(roots)] * _MEASURED_DEPTH)
     outputs, places = zip(*steps, strict=True)
     best = head_top_k(layer.logits(jnp.stack(outputs, axis=2)[0]), fit.RANKS)
-    right = _labels_at(passages, jnp.stack(places, axis=1)).tokens[0, ..., 0]
+    right = labels_at(passages, jnp.stack(places, axis=1))[0][0, ..., 0]
     return jnp.where(best >= 0, layer.token_ids[best], -1), right

@@ -73,7 +73,7 @@ class Start(NamedTuple):
             )
 
         width, inner = config.size("hidden_size"), config.size("intermediate_size")
-        basis = np.eye(width, last, dtype=np.float32) @ _whitening(following)
+        basis = np.eye(width, last, dtype=np.float32) @ whitening(following)
         fc = _least_squares(taps, before[:, -last:] @ basis.T)
         inputs = np.hstack([embedded, _normed(taps @ fc.T)])
         linear = _least_squares(inputs, following @ basis.T)
@@ -83,7 +83,7 @@ class Start(NamedTuple):
         value = linear / size - np.eye(width, 2 * width, k=width)
 
         heads = config.size("num_attention_heads") * config.size("head_dim")
-        for_embedding = _whitening(embedded)
+        for_embedding = whitening(embedded)
         query = rng.normal(0, _SHARPNESS * (2 * width) ** -0.5, (heads, 2 * width))
         query[:, :width] = query[:, :width] @ for_embedding
         weights = {
@@ -107,10 +107,10 @@ class Start(NamedTuple):
         each_tap = np.split(taps, 1 if taps.shape[1] % last else taps.shape[1] // last, axis=1)
         return cls(
             layer=layer,
-            for_taps=_on_device(np.stack([_whitening(tap) for tap in each_tap])),
+            for_taps=_on_device(np.stack([whitening(tap) for tap in each_tap])),
             for_embedding=_on_device(for_embedding),
             # A softmax ignores what all rows share, so they are centred.
-            for_output=_on_device(_whitening(outputs - outputs.mean(0))),
+            for_output=_on_device(whitening(outputs - outputs.mean(0))),
             for_hidden=_on_device(basis / size),
         )
 
@@ -152,7 +152,7 @@ def _moments(samples: Matrix) -> tuple[np.ndarray, np.ndarray]:
     return sizes, moments / np.outer(sizes, sizes)
 
 
-def _whitening(samples: Matrix) -> Matrix:
+def whitening(samples: Matrix) -> Matrix:
     """A matrix `m` such that `m @ sample` has nearly uncorrelated numbers of about size 1."""
     sizes, moments = _moments(samples)
     variances, directions = np.linalg.eigh(moments)

@@ -1,9 +1,9 @@
-"""The loss, the loop of updates and the accuracies that both trainers use."""
+"""The loss, the loop of updates and the accuracies that all trainers use."""
 
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -13,6 +13,8 @@ import optax
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 
 from jaxdecode.training.job import Job, bar
+from jaxdecode.training.passages import Passages
+from jaxdecode.training.texts import Texts, scale
 
 Parameters = TypeVar("Parameters")
 
@@ -27,6 +29,22 @@ class Labels(NamedTuple):
 
     tokens: Int32[Array, "*examples labels"]
     weights: Float32[Array, "*examples labels"]
+
+
+class Examples(NamedTuple):
+    """How many a shard has, and what makes a batch of those with some numbers."""
+
+    size: int
+    batch_of: Callable[[np.random.Generator, np.ndarray], Any]
+
+    @classmethod
+    def whole(cls, passages: Passages, places: int) -> "Examples":
+        """Each is a passage. A batch also has so many places of the answers, in a random order."""
+        length = passages.labels.shape[1]
+        return cls(
+            len(passages.tokens),
+            lambda rng, rows: (passages.take(rows), rng.permutation(length)[:places].astype("i4")),
+        )
 
 
 class Rivals(NamedTuple):
@@ -76,8 +94,8 @@ def fit(
     loss: Callable[[Parameters, Any, Any, Rivals], Float32[Array, ""]],
     *,
     frozen: Any,
-    batch_of: Callable[[np.random.Generator, np.ndarray], Any],
-    examples: int,
+    examples_of: Callable[[Passages], Examples],
+    count: Callable[[Texts], int],
     batch_size: int,
     epochs: int,
     learning_rate: float,
@@ -91,15 +109,17 @@ def fit(
       parameters: where to start.
       loss: `(parameters, frozen, batch, rivals) -> the mean loss`.
       frozen: arrays that are not trained.
-      batch_of: makes a batch of the examples with these numbers.
-      examples: how many there are.
-      batch_size: how many each step takes.
+      examples_of: gives those of a shard.
+      count: about how many that will be, before the shard is read.
+      batch_size: how many each step takes on a CPU.
       epochs: passes over them.
       learning_rate: the peak of a cosine schedule.
       weight_decay: AdamW's.
       settings: whatever else tells this run's checkpoints from another's.
     """
-    steps = epochs * -(-examples // batch_size)
+    batch_size *= scale().batch
+    plan = [-(-count(shard) // batch_size) for shard in job.shards] * epochs
+    steps = sum(plan)
     schedule = optax.warmup_cosine_decay_schedule(0, learning_rate, steps // 20, steps)
     optimizer = optax.chain(
         optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.98, weight_decay=weight_decay)
@@ -118,29 +138,49 @@ def fit(
         structure = jax.tree.structure((parameters, state))
         first, (parameters, state) = int(arrays[0]), jax.tree.unflatten(structure, arrays[1:])
     parameters, state = jax.device_put((parameters, state))
-    rng, last_save = np.random.default_rng(job.seed), time.monotonic()
-    order = np.concatenate([rng.permutation(examples) for _ in range(epochs)])
-    batches = np.resize(order, (steps, batch_size))
+    last_save, unchecked = time.monotonic(), list[tuple[int, Array]]()
     with bar("Training", steps, "step", job.progress, initial=first) as shown:
-        for step in range(first, steps):
-            rng = np.random.default_rng([*job.seed, step])  # So that a resumed run draws the same.
-            given = (
-                frozen,
-                jax.device_put(batch_of(rng, batches[step])),
-                Rivals.draw(rng, job.ranking),
-            )
-            parameters, state, value = update(parameters, state, *given)
-            if not math.isfinite(value := float(jax.device_get(value))):
-                raise ValueError(
-                    f"The loss is {value} at step {step}. Check that the model's hidden states and "
-                    "logits are finite on these tokens."
-                )
-            if step + 1 == steps or time.monotonic() - last_save > _SECONDS_BETWEEN_CHECKPOINTS:
+        for step, given in enumerate(_batches(job, plan, first, examples_of, batch_size), first):
+            parameters, state, value = update(parameters, state, frozen, *given)
+            unchecked.append((step, value))
+            saves = step + 1 == steps or time.monotonic() - last_save > _SECONDS_BETWEEN_CHECKPOINTS
+            # A loss is read one step late, so that the host makes a batch while the device works.
+            while len(unchecked) > (not saves):
+                shown.set_postfix(loss=f"{_finite(*unchecked.pop(0)):.2f}", refresh=False)
+            if saves:
                 saved.save("fit", (np.int32(step + 1), parameters, state))
                 last_save = time.monotonic()
-            shown.set_postfix(loss=f"{value:.2f}", refresh=False)
             shown.update()
     return parameters
+
+
+def _batches(
+    job: Job, plan: list[int], first: int, examples_of: Callable[[Passages], Examples], size: int
+) -> Iterator[tuple[Any, Rivals]]:
+    """From a step on, where `plan` has the steps of each visit to a shard.
+
+    Each draws from a generator of its own, so that a resumed run draws the same.
+    """
+    for visit, end in enumerate(np.cumsum(plan).tolist()):
+        if end <= first:
+            continue
+        examples, start = examples_of(job.read(visit % len(job.shards))), end - plan[visit]
+        order = np.random.default_rng([*job.seed, visit, 1]).permutation(examples.size)
+        numbers = np.resize(order, (plan[visit], size))
+        for step in range(max(start, first), end):
+            rng = np.random.default_rng([*job.seed, step])
+            batch = jax.device_put(examples.batch_of(rng, numbers[step - start]))
+            yield batch, Rivals.draw(rng, job.ranking)
+        del examples  # The next shard needs its memory.
+
+
+def _finite(step: int, loss: Float32[Array, ""]) -> float:
+    if not math.isfinite(value := float(jax.device_get(loss))):
+        raise ValueError(
+            f"The loss is {value} at step {step}. Check that the model's hidden states and logits "
+            "are finite on these tokens."
+        )
+    return value
 
 
 def accuracies(

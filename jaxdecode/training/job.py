@@ -17,12 +17,14 @@ from jaxdecode._core.prompts import Prompts, as_prompts
 from jaxdecode.contract.door import TREE_METHODS, as_runner, own_eos
 from jaxdecode.contract.runner import Runner
 from jaxdecode.models.io.drafter_files import Target
-from jaxdecode.training import passages as sources
+from jaxdecode.training import passages
 from jaxdecode.training.checkpoints import Checkpoints
 from jaxdecode.training.passages import Passages
+from jaxdecode.training.texts import Texts, cut, scale, write
 
-DRAFT_VOCAB, TOKENS = 8192, 150_000
-_HELD_OUT = 0.04
+DRAFT_VOCAB = 8192
+_HELD_OUT, _MOST_HELD_OUT = 0.04, 128  # A share of the texts, and a number of them.
+_SHARD_BYTES = 2**31
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Trained:
     _save: Callable[[Path], None] = dataclasses.field(repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a file for `load_eagle` or `load_medusa`. It appears whole or not at all."""
+        """Writes a file for its loader in `jd.models`. It appears whole or not at all."""
         self._save(Path(path).expanduser())
 
 
@@ -52,7 +54,8 @@ class Job:
 
     Attributes:
       seed: for all that the host draws.
-      training: the passages to learn from.
+      shards: the texts to learn from, in parts whose hidden states fit in memory.
+      read: gives the passages of a shard, by its number. It keeps the last that it gave.
       held_out: whole passages, since neighbouring tokens give each other away.
       ranking: the target's tokens, from the commonest label to the rarest.
       checkpoints: for work on these passages.
@@ -60,7 +63,8 @@ class Job:
     """
 
     seed: list[int]
-    training: Passages
+    shards: list[Texts]
+    read: Callable[[int], Passages]
     held_out: Passages
     ranking: Int32[np.ndarray, " vocab"]
     checkpoints: Checkpoints
@@ -77,12 +81,16 @@ class Job:
         prompts: Prompts | None,
         texts: Sequence[Sequence[int]] | None,
         eos: Any,
-        tokens: int,
+        tokens: int | None,
         checkpoints: str | os.PathLike[str] | None,
         progress: bool,
+        labels_are_text: bool = False,
     ) -> "Job":
-        """Has the model answer the prompts or read the texts, unless the checkpoints hold that."""
-        key, tokens = as_keys(key, ()), check_count("tokens", tokens, 1)
+        """Has the model answer the prompts, or cuts up the texts. See `labelled_by_text`."""
+        key, tokens = (
+            as_keys(key, ()),
+            check_count("tokens", scale().tokens if tokens is None else tokens, 1),
+        )
         runner = as_runner(model, *TREE_METHODS).with_taps(taps, then_last=True)
         seed = jax.device_get(jax.random.key_data(key)).tolist()
         eos = own_eos(model, eos)
@@ -93,45 +101,57 @@ class Job:
             )
         if texts is None:
             given: Any = [_check_ids("prompts", jax.device_get(as_prompts(prompts)), target)]  # type: ignore[arg-type]
-            source = sources.from_prompts(key, runner, given[0], eos, tokens)
         else:
             given = _as_texts(texts, runner, target, tokens)
-            source, tokens = sources.from_texts(runner, given), sum(len(t) - 1 for t in given)
         folder = None if checkpoints is None else Path(checkpoints).expanduser()
-        saved = Checkpoints(folder).for_model(runner, target).given(seed, taps, given, eos, tokens)
-        with bar("Writing" if texts is None else "Reading", tokens, "token", progress) as shown:
-            passages = sources.gather(_resumed(source, saved, shown), source.batches, tokens)
-        usable = np.flatnonzero(passages.labels[:, 1, 0] >= 0)
-        if len(usable) < 2:
+        saved = Checkpoints(folder).for_model(runner, target)
+        saved = saved.given(seed, taps, given, eos, tokens, scale())
+        if texts is None:
+            with bar("Writing", tokens, "token", progress) as shown:
+
+                def report(more: int) -> None:
+                    shown.update(min(more, shown.total - shown.n))  # The last batch runs past it.
+
+                whole = write(key, model, given[0], eos, tokens, saved, report)
+        else:
+            whole = cut(model, given)
+        if len(usable := np.flatnonzero(whole.answers[:, 1:2] >= 0)) < 2:
             raise ValueError(
-                f"{passages.size} tokens are too few to train on. Give at least a few thousand."
+                f"{whole.size} tokens are too few to train on. Give at least a few thousand."
             )
         order = np.random.default_rng(seed).permutation(usable)
-        held_out, training = map(passages.take, np.split(order, [int(_HELD_OUT * len(order)) or 1]))
-        labels, weights = np.maximum(training.labels, 0).ravel(), training.weights.ravel()
-        # Ties go to the lower id, which in most tokenizers is the commoner token.
-        ranking = np.argsort(-np.bincount(labels, weights, target.vocab_size), kind="stable")
-        return cls(seed, training, held_out, ranking.astype(np.int32), saved, progress)
+        held_out, rest = np.split(order, [min(int(_HELD_OUT * len(order)) or 1, _MOST_HELD_OUT)])
+        count = min(-(-len(rest) * passages.bytes_of_one(runner, whole) // _SHARD_BYTES), len(rest))
+        shards, last = [*map(whole.take, np.array_split(rest, count))], dict[int, Passages]()
+
+        def passages_of(some: Texts, is_shown: bool) -> Passages:
+            with bar("Reading", some.size, "token", is_shown) as shown:
+                found = passages.read(runner, some, shown.update)
+            return found.labelled_by_text() if labels_are_text else found
+
+        def read(number: int) -> Passages:
+            if number not in last:
+                last.clear()  # Before the next takes its memory.
+                last[number] = passages_of(shards[number], progress and count == 1)
+            return last[number]
+
+        ranking = _ranking(read(0), shards[1:], target.vocab_size)
+        held = passages_of(whole.take(held_out), is_shown=False)
+        return cls(seed, shards, read, held, ranking, saved, progress)
+
+
+def _ranking(first: Passages, others: list[Texts], vocab: int) -> Int32[np.ndarray, " vocab"]:
+    """By the labels of the first shard, and the tokens of the others."""
+    counts = np.bincount(np.maximum(first.labels, 0).ravel(), first.weights.ravel(), vocab)
+    counts += sum(np.bincount(each.answers[each.answers >= 0], minlength=vocab) for each in others)
+    # Ties go to the lower id, which in most tokenizers is the commoner token.
+    return np.argsort(-counts, kind="stable").astype(np.int32)
 
 
 def bar(label: str, total: int, unit: str, is_shown: bool, initial: int = 0) -> tqdm:
     """A progress bar. A log file gets a line now and then, and not one for each step."""
     options = {"mininterval": 0.2 if os.isatty(2) else 30, "disable": not is_shown}
     return tqdm(desc=label, total=total, unit=unit, initial=initial, **options)  # type: ignore[call-overload]
-
-
-def _resumed(source: sources.Source, saved: Checkpoints, shown: tqdm) -> Callable[[int], Passages]:
-    def report(tokens: int) -> None:
-        shown.update(min(tokens, shown.total - shown.n))  # The last batch runs past the total.
-
-    def make(number: int) -> Passages:
-        if arrays := saved.load(f"passages-{number}"):
-            report((passages := Passages(*arrays)).size)
-        else:
-            saved.save(f"passages-{number}", passages := source.make(number, report))
-        return passages
-
-    return make
 
 
 def _as_texts(texts: Any, runner: Runner, target: Target, tokens: int) -> list[np.ndarray]:

@@ -1,6 +1,5 @@
 """Training Medusa heads (Cai et al., 2024)."""
 
-import dataclasses
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from jaxdecode.models.io.medusa_files import save_medusa
 from jaxdecode.speculative.candidates import head_top_k
 from jaxdecode.training import fit
 from jaxdecode.training.fit import Labels, Rivals
-from jaxdecode.training.job import DRAFT_VOCAB, TOKENS, Job, Trained
+from jaxdecode.training.job import DRAFT_VOCAB, Job, Trained
 from jaxdecode.training.passages import Passages
 from jaxdecode.trees.choices import MAX_NODES
 from jaxdecode.trees.tree import Tree
@@ -34,7 +33,7 @@ def train_medusa(
     prompts: Prompts | None = None,
     texts: Sequence[Sequence[int]] | None = None,
     eos: Any = None,
-    tokens: int = TOKENS,
+    tokens: int | None = None,
     epochs: int = 3,
     heads: int = 4,
     layers: int = 1,
@@ -58,10 +57,8 @@ def train_medusa(
     check_count("nodes", nodes, 2, MAX_NODES)
     check_count("draft_vocab", draft_vocab, 1)
     data: dict[str, Any] = {"prompts": prompts, "texts": texts, "eos": eos, "tokens": tokens}
+    data["labels_are_text"] = texts is not None
     job = Job.start(key, model, target, taps=(), **data, checkpoints=checkpoints, progress=progress)
-    if texts is not None:
-        parts = {name: vars(job)[name].labelled_by_text() for name in ("training", "held_out")}
-        job = dataclasses.replace(job, **parts)  # type: ignore[arg-type]
     changes, scales = _fit(job, target.output_matrix, heads, layers, epochs)
     token_ids = None if draft_vocab >= target.vocab_size else jnp.asarray(job.ranking[:draft_vocab])
     projection = target.output_matrix if token_ids is None else target.output_matrix[token_ids]
@@ -99,6 +96,15 @@ class _Examples(NamedTuple):
             np.pad(numbers, (0, -len(numbers) % _BATCH), constant_values=-1).reshape(-1, _BATCH)
         )
 
+    def spread(self, count: int) -> Float32[np.ndarray, "count width"]:
+        """The hidden states of so many, from all over."""
+        return self.take(np.linspace(0, len(self.places) - 1, count, dtype=int))[0]
+
+    def with_dropout(self, rng: np.random.Generator, numbers: np.ndarray) -> tuple[Any, Labels]:
+        hidden, labels = self.take(numbers)
+        kept = rng.random(hidden.shape, np.float32) >= _DROPOUT
+        return hidden * kept / np.float32(1 - _DROPOUT), labels
+
     def take(self, numbers: np.ndarray) -> tuple[Float32[np.ndarray, "batch width"], Labels]:
         """These examples. -1 gives one with no labels."""
         passages, (rows, places) = self.passages, self.places[numbers].T
@@ -128,18 +134,16 @@ class _Changes(NamedTuple):
 def _fit(
     job: Job, output: Float[Array, "vocab width"], heads: int, layers: int, epochs: int
 ) -> tuple[_Changes, Float32[Array, " width"]]:
-    examples, width = _Examples.of(job.training, heads), output.shape[1]
-    some = examples.take(np.linspace(0, len(examples.places) - 1, 4096, dtype=int))[0]
+    some, width = _Examples.of(job.read(0), heads).spread(4096), output.shape[1]
     if some.shape[1] != width:
         raise ValueError(
             f"output_matrix must have shape [vocab, {some.shape[1]}], got {output.shape}."
         )
     scales = jnp.asarray(np.sqrt(np.square(some).mean(0)) + 1e-6)
 
-    def batch_of(rng: np.random.Generator, numbers: np.ndarray) -> tuple[np.ndarray, Labels]:
-        hidden, labels = examples.take(numbers)
-        kept = rng.random(hidden.shape, np.float32) >= _DROPOUT
-        return hidden * kept / np.float32(1 - _DROPOUT), labels
+    def examples_of(passages: Passages) -> fit.Examples:
+        examples = _Examples.of(passages, heads)
+        return fit.Examples(len(examples.places), examples.with_dropout)
 
     shapes = (heads, layers, width, width), (heads, layers, width), (heads, width, width)
     changes = fit.fit(
@@ -147,8 +151,8 @@ def _fit(
         _Changes(*(jnp.zeros(shape, jnp.float32) for shape in shapes)),
         _loss,
         frozen=(scales, output),
-        batch_of=batch_of,
-        examples=len(examples.places),
+        examples_of=examples_of,
+        count=lambda shard: shard.size - len(shard.answers),
         batch_size=_BATCH,
         epochs=epochs,
         learning_rate=_LEARNING_RATE,

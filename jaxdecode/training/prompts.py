@@ -1,8 +1,17 @@
 """What the model is asked, so that it writes its own training text."""
 
 import itertools
+from typing import Any
 
+import jax
 import numpy as np
+
+from jaxdecode._core.stopping import FinishReason
+from jaxdecode.llm import LLM
+from jaxdecode.text.tokenizer import Tokenizer
+
+_LONGEST_QUESTION, _FEWEST_WORDS = 48, 4
+_PLACE = "QUESTION-GOES-HERE"
 
 _TASKS = """\
 Explain {} to a beginner.
@@ -86,3 +95,16 @@ def questions(seed: int) -> list[str]:
         for task, topic in itertools.product(_TASKS, topics)
     ]
     return [texts[i] for i in rng.permutation(len(texts))]
+
+
+def own_questions(seed: int, model: Any, tokenizer: Tokenizer, tries: int) -> list[str]:
+    """What a chat model writes if it is sampled from the start of a user's turn (Xu et al., 2024).
+
+    Only those that end soon are kept, and each once.
+    """
+    before, *_ = tokenizer._render_chat(_PLACE, None, False, {}).partition(_PLACE)
+    start = tokenizer.encode(before.rstrip(" "), special=False)  # A word's token holds its space.
+    options: Any = {"max_new_tokens": _LONGEST_QUESTION, "progress": False}
+    answers = LLM(model, tokenizer).generate(jax.random.key(seed), [start] * tries, **options)
+    whole = (each.text.strip() for each in answers if each.finish_reason == FinishReason.EOS)
+    return list(dict.fromkeys(text for text in whole if len(text.split()) >= _FEWEST_WORDS))

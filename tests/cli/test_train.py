@@ -2,12 +2,14 @@ import json
 import re
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
 import jaxdecode as jd
 from jaxdecode.cli import main
 from jaxdecode.contract.runner import Prefill
+from jaxdecode.training import prompts
 from tests import folders, references
 
 
@@ -43,11 +45,61 @@ def test_a_trained_eagle_gives_the_same_text_in_fewer_passes(run, tmp_path):
     assert "would replace" in run("train-medusa", "--out=eagle")[2]
 
 
+@pytest.mark.slow
+def test_a_trained_block_drafter_gives_the_same_text_in_fewer_passes(run):
+    flags = ["--out=block", "--tokens=4000", "--epochs=20", "--block-size=3"]
+    status, out, err = run("train-dflash", *flags)
+    assert status == 0 and "depth 3: top-1" in out and "Saved a block drafter" in out, err
+    flags = ["generate", "Explain w1", "--max-new-tokens", "30", "--json"]
+    plain, found = (json.loads(run(*flags, *x)[1]) for x in ([], ["--dflash=block", "--drafts=5"]))
+    assert found["tokens"] == plain["tokens"] and found["target_calls"] < plain["target_calls"]
+
+
+ASKED = [{"role": "user", "content": "w1 é"}]
+ANSWERED = [*ASKED, {"role": "assistant", "content": "w2 w3"}]
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ([{"messages": ANSWERED, "id": 1}, "", ANSWERED], "texts [[0, 3, 7, 5, 4, 8, 9], [0, 3, 7"),
+        ([ASKED], "prompts [[0, 3, 7, 5, 4]]"),
+        ([ASKED, ANSWERED], "Line 2 of chats ends in the assistant's message"),
+        ([ASKED, '{"messages": ['], "Line 2 of chats is not valid JSON"),
+        ([{"conversations": [{"from": "human"}]}], 'must be {"messages"'),
+        ([""], "holds no conversations"),
+    ],
+)
+def test_conversations(run, tmp_path, monkeypatch, lines, expected):
+    def train(key, model, **given):
+        [name] = given.keys() & {"texts", "prompts"}
+        raise ValueError(f"{name} {[list(map(int, each)) for each in given[name]]}")
+
+    monkeypatch.setattr("jaxdecode.training.train_dflash", train)
+    text = "\r\n".join(
+        x if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in lines
+    )
+    (tmp_path / "chats").write_text(text, "utf-8-sig", newline="")
+    assert expected in run("train-dflash", "--out=block", "--conversations=chats")[2]
+
+
+def test_a_chat_model_writes_its_own_questions(tmp_path):
+    folders.write(tmp_path)
+    tokenizer, ids = jd.models.load_tokenizer(tmp_path), folders.WORDS.index
+    table = np.full((40, 40), -np.inf, "f4")
+    for path in ("user w0 w1 w2 w3 </s>", "user w4 </s>", "user w5 w5"):  # Too short, and endless.
+        table[[*map(ids, path.split()[:-1])], [*map(ids, path.split()[1:])]] = 0
+    model = jd.from_step(
+        lambda table, token, _, cache: (table[token], cache), jax.device_put(table)
+    )
+    assert prompts.own_questions(0, model, tokenizer, tries=16) == ["w0 w1 w2 w3"]
+
+
 def test_only_as_much_of_a_text_is_read_as_is_trained_on(run, tmp_path, monkeypatch):
     def train(key, model, texts, **_):
         raise ValueError(f"{len(texts[0])} tokens")
 
-    monkeypatch.setattr("jaxdecode.cli.train.train_medusa", train)
+    monkeypatch.setattr("jaxdecode.training.train_medusa", train)
     with (tmp_path / "large").open("w") as file:
         file.write("w0 w1 w2 " * 1000)
         file.truncate(2**31)  # The rest takes no room on the disk.
@@ -78,6 +130,8 @@ def test_each_head_learns_its_own_distance_in_a_text(run, tmp_path):
         (["generate", "w1", "--medusa", "empty"], "cut off"),
         (["train-eagle", "--out", "config.json"], "which train-eagle did not write"),
         (["generate", "w1", "--eagle", "empty"], "cut off"),
+        (["generate", "w1", "--dflash", "empty"], "cut off"),
+        (["generate", "w1", "--mtp"], "must be a Qwen3.5"),
         (["generate", "w1", "--drafts", "3"], "--drafts needs"),
         (["generate", "w1", "--prompt-lookup", "--drafts", "-1"], "must be auto, or from 0"),
         (["generate", "w1", "--medusa-tree", "empty"], "needs --medusa"),

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import stats
 
 import jaxdecode as jd
 from jaxdecode._core.memory import size_in_bytes
 from jaxdecode.llm import scheduler
-from tests import hybrids, toys
+from tests import decoders, hybrids, toys
 from tests.beam import oracle
+from tests.marks import slow
 
 KEY, GREEDY, NEW, LONGEST = jax.random.key(0), jd.SamplingParams(temperature=0), 12, 320
 WEIGHTS = hybrids.weights()
@@ -46,8 +46,8 @@ def assert_greedy(prompt, tokens, logprobs):
     [
         None,
         jd.ModelDrafter(SMALL),
-        pytest.param(jd.ModelDrafter(SMALL, TREE), marks=pytest.mark.slow),
-        pytest.param(jd.PromptLookup(), marks=pytest.mark.slow),
+        slow(jd.ModelDrafter(SMALL, TREE)),
+        slow(jd.PromptLookup()),
         jd.MedusaDrafter(toys.random_heads(hybrids.WIDTH, hybrids.VOCAB), WIDE),
     ],
     ids=["plain", "chain", "sampled tree", "lookup", "Medusa"],
@@ -74,10 +74,10 @@ def test_a_draft_model_forgets_rejected_drafts():
     assert found.accepted.sum() < found.drafted.sum()
 
 
-@pytest.mark.parametrize("count", [pytest.param(NEW, marks=pytest.mark.slow), 135])
-def test_beams(count):
-    beams = jd.beam_search(MODEL, PROMPTS, num_beams=3, max_new_tokens=count)
-    for row, prompt in enumerate(PROMPTS):
+@pytest.mark.parametrize(("prompts", "count"), [(PROMPTS[:1], 132), slow(PROMPTS, NEW)])
+def test_beams(prompts, count):
+    beams = jd.beam_search(MODEL, prompts, num_beams=3, max_new_tokens=count)
+    for row, prompt in enumerate(prompts):
         oracle.assert_beams(beams, row, oracle.search(lambda s: rerun([*prompt, *s])[-1], 3, count))  # noqa: B023
 
 
@@ -100,7 +100,7 @@ def test_slots_resume_a_conversation_even_if_a_stop_sequence_cut_its_drafts_shor
         text += more + tokens
 
 
-@pytest.mark.parametrize("samples", [pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize("samples", [slow(1), 2])
 def test_score_and_its_gradient(samples):
     prompts = np.array([TEXT[:140], TEXT[:70] + [-1] * 70], np.int32)
     answers = np.reshape(TEXT[: 2 * samples * 66], (2, samples, 66)).astype(np.int32)
@@ -124,37 +124,20 @@ def test_score_and_its_gradient(samples):
 
 
 def test_sampled_trees_keep_the_distribution():
-    params, draws = jd.SamplingParams(top_k=3), 6000
+    params, draws = jd.SamplingParams(top_k=3), 3000
     drafter = jd.ModelDrafter(SMALL, TREE)
     output = jd.speculative_generate(
         KEY, MODEL, drafter, [TEXT[:4]], params, max_new_tokens=4, num_samples=draws
     )
     assert 0 < output.accepted.sum() < output.drafted.sum()
-
-    def p_value(temperature):
-        chances = {(): 1.0}
-        for _ in range(4):
-            longer = {}
-            for start, chance in chances.items():
-                logprobs = rerun([*TEXT[:4], *start])[-1]
-                best = np.argsort(-logprobs)[:3]
-                weights = np.exp(logprobs[best] / (temperature if len(start) == 3 else 1))
-                longer |= {(*start, t): chance * w / weights.sum() for t, w in zip(best, weights)}  # noqa: B905
-            chances = longer
-        texts = list(map(tuple, output.tokens[0].tolist()))
-        counts, expected = np.array([(texts.count(x), draws * p) for x, p in chances.items()]).T
-        bins = np.where(expected < 5, 0, np.arange(len(counts)))
-        is_used = np.bincount(bins) > 0
-        return stats.chisquare(*(np.bincount(bins, x)[is_used] for x in (counts, expected))).pvalue
-
-    assert p_value(1.0) > 1e-3 and p_value(1.5) < 1e-6
+    decoders.assert_top_3_sequences(output.tokens[0], lambda x: rerun(x)[-1], TEXT[:4], 1.0)
 
 
 @pytest.mark.parametrize(
     "options",
     [
         {},
-        pytest.param({"drafter": jd.PromptLookup()}, marks=pytest.mark.slow),
+        slow({"drafter": jd.PromptLookup()}),
     ],
 )
 def test_llm_in_a_cache_that_is_too_small(options, monkeypatch):

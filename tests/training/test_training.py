@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxdecode as jd
 from jaxdecode.models.io.drafter_files import Target
-from jaxdecode.training import fit, passages
+from jaxdecode.training import fit, job, passages, texts
 from jaxdecode.training.checkpoints import Checkpoints
 from tests import decoders, eagles, folders, references, toys
 from tests.decoders import GREEDY, KEY
@@ -23,11 +23,12 @@ QUESTIONS = [[a, b, 3][: 2 + a % 2] for a in range(11) for b in range(11)]
 def test_passages_hold_the_models_states_and_predictions():
     runner, full_pass = MODEL.decoder.with_taps(None), decoders.full_pass(WEIGHTS)
     prompts, after = np.array([[3, 9, 4], [5, -1, -1]], np.int32), decoders.next_logits(full_pass)
-    written = passages.from_prompts(jax.random.key(0), runner, prompts, eos=[2], wanted=300)
-    read = passages.from_texts(runner, [np.arange(60) % 11, np.array([1, 2, 3])])
-    for source, sizes in [(written, None), (read, [47, 12, 2])]:
+    written = texts.write(jax.random.key(0), MODEL, prompts, [2], 300, Checkpoints(None), id)
+    assert written.size >= 300 and 2 not in written.answers
+    cut = texts.cut(MODEL, [np.arange(60) % 11, np.array([1, 2, 3])])
+    for given, sizes in [(written, None), (cut, [47, 12, 2])]:
         counts = []
-        batch = source.make(0, counts.append)
+        batch = passages.read(runner, given, counts.append)
         assert sum(counts) == batch.size > 0
         assert sizes is None or (batch.labels[:3, :, 0] >= 0).sum(1).tolist() == sizes
         for tokens, hidden, labels, weights in zip(*batch.take(slice(3)), strict=True):
@@ -65,8 +66,21 @@ def test_an_eagle_learns_a_users_model_and_reopens(tmp_path):
     assert output.accepted[:, 0].sum().item() > 0.45 * output.drafted[:, 0].sum().item()
 
 
+def test_a_block_drafter_learns_a_users_model_and_reopens(tmp_path):
+    options = {"prompts": QUESTIONS, "tokens": 6000, "epochs": 12, "block_size": 3, "layers": 1}
+    trained = jd.training.train_dflash(jax.random.key(0), MODEL, **options, **MATRICES, nodes=4)
+    trained.save(tmp_path / "block")
+    loaded = jd.models.load_dflash(tmp_path / "block", MODEL, tree=4, embedding=WEIGHTS["tokens"])
+    jax.tree.map(np.testing.assert_array_equal, loaded, trained.drafter)
+    # Two guesses at random among 11 tokens would be right 18% of the time.
+    assert (trained.accuracies[:, :2].sum(1) > 0.4).all()
+    with pytest.raises(ValueError, match="its format is jaxdecode-dflash"):
+        jd.models.load_eagle(tmp_path / "block", MODEL, **MATRICES)
+
+
 def test_an_interrupted_run_resumes_and_ends_as_an_unbroken_one(tmp_path, monkeypatch):
-    """On a model with its own cache, with a short draft vocabulary."""
+    """On a model with its own cache, with a short draft vocabulary, and in three shards."""
+    monkeypatch.setattr(job, "_SHARD_BYTES", 12_000)
     model = toys.TreeTrigram(jnp.asarray(toys.random_table(3)))
     options = {"prompts": [[0, 1], [2]], "tokens": 700, "heads": 1, "draft_vocab": 2}
     options |= {"output_matrix": model.table.reshape(9, 3).T, "progress": False}
@@ -83,7 +97,7 @@ def test_an_interrupted_run_resumes_and_ends_as_an_unbroken_one(tmp_path, monkey
     monkeypatch.setattr(fit.Rivals, "draw", draw_or_stop)
     with pytest.raises(KeyboardInterrupt):
         jd.training.train_medusa(jax.random.key(0), model, **options, checkpoints=tmp_path)
-    monkeypatch.setattr(passages, "_write", None)
+    monkeypatch.setattr(texts.LLM, "stream", None)
     resumed = jd.training.train_medusa(jax.random.key(0), model, **options, checkpoints=tmp_path)
     assert len(draws) == 9 + 1  # Three epochs of three steps, and the one that was cut off.
     resumed.save(tmp_path / "heads")

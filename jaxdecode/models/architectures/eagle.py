@@ -95,7 +95,7 @@ class Eagle:
         key, value = jnp.split(split_heads(self.key_and_value(inputs), self.head_size), 2, axis=2)
         return Rope(self.frequencies, self.attention_factor).at(positions)(key), value
 
-    def outputs(self, features: Hidden, attended: Heads) -> Hidden:
+    def outputs(self, inputs: Hidden, features: Hidden, attended: Heads) -> Hidden:
         """The rest of the layer. Its output stands in for the next token's feature."""
         x = self.feature_norm(features) if self.norm_before_residual else features
         x += self.output(merge_heads(attended))

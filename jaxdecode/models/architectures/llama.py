@@ -8,6 +8,7 @@ from jaxtyping import Array, Int32
 
 from jaxdecode._core.arguments import jitted
 from jaxdecode._core.pytrees import pytree, static
+from jaxdecode.attention import Heads
 from jaxdecode.contract.marks import Attention
 from jaxdecode.models.architectures.layers import (
     Dense,
@@ -102,13 +103,22 @@ class SelfAttention:
         )
 
     def __call__(self, x: Hidden, rotate: Rotation, attention: Attention) -> Hidden:
-        query, key, value = (split_heads(part, self.head_size) for part in self.qkv(x))
+        query, key, value, gate = self.heads(x)
+        seen = attention(rotate(query), rotate(key), value, scale=self.scale, window=self.window)
+        return self.joined(seen, gate)
+
+    def heads(self, x: Hidden) -> tuple[Heads, Heads, Heads, Heads | None]:
+        """The queries and keys before they are rotated, the values, and any gates."""
+        (query, key, value), gate = (split_heads(x, self.head_size) for x in self.qkv(x)), None
         if self.has_gate:
             query, gate = query[:, :, ::2], query[:, :, 1::2]
         if self.query_norm and self.key_norm:
             query, key = self.query_norm(query), self.key_norm(key)
-        seen = attention(rotate(query), rotate(key), value, scale=self.scale, window=self.window)
-        return self.output(merge_heads(seen * jax.nn.sigmoid(gate) if self.has_gate else seen))
+        return query, key, value, gate
+
+    def joined(self, seen: Heads, gate: Heads | None) -> Hidden:
+        """The output, from what each head saw."""
+        return self.output(merge_heads(seen if gate is None else seen * jax.nn.sigmoid(gate)))
 
 
 @pytree
@@ -146,14 +156,17 @@ class GatedMLP:
 
 
 @pytree
-class _Block:
+class Block:
+    """A layer: attention and then a feed-forward layer, each after a norm."""
+
     attention_norm: Norm
     attention: SelfAttention
     mlp_norm: Norm
     mlp: GatedMLP
 
     @classmethod
-    def load(cls, config: Config, weights: Weights, variant: Variant, layer: int) -> "_Block":
+    def load(cls, config: Config, weights: Weights, variant: Variant, layer: int) -> "Block":
+        """From Transformers' config and tensors."""
         activation = config.choice("hidden_act", "silu", *ACTIVATIONS)
         return cls(
             attention_norm=variant.norm(config, weights, f"layers.{layer}.input_layernorm"),
@@ -174,7 +187,7 @@ class _Block:
 class Llama:
     """Rotary positions, grouped queries, RMSNorm, and a gated feed-forward layer."""
 
-    blocks: tuple[_Block, ...]
+    blocks: tuple[Block, ...]
     embedding: Dense
     norm: Norm
     head: Dense | None
@@ -194,7 +207,7 @@ class Llama:
         return cls(
             max_length=max(config.size("max_position_embeddings", 2048), rope.length),
             rope=rope,
-            blocks=tuple(_Block.load(config, weights, variant, i) for i in range(depth)),
+            blocks=tuple(Block.load(config, weights, variant, i) for i in range(depth)),
             embedding=vocabulary.load_embedding(weights),
             norm=variant.norm(config, weights, "norm"),
             head=vocabulary.load_head(weights),

@@ -92,6 +92,12 @@ class GatedDeltaNet:
 
 def load(config: Config, weights: Weights) -> Llama:
     """From Transformers' config and tensors, with experts or without."""
+    config, variant = settings(config)
+    return Llama.load(config, weights, variant)
+
+
+def settings(config: Config) -> tuple[Config, Variant]:
+    """The config with its defaults, and how the layers differ from Llama's."""
     config = config.with_defaults(**_DEFAULTS)
     config.choice("hidden_act", "silu")
     every = config.size("full_attention_interval", 4)
@@ -105,7 +111,7 @@ def load(config: Config, weights: Weights) -> Llama:
     def sparse(config: Config, weights: Weights, layer: int, activation: str) -> SparseMLP:
         return SparseMLP.load(config, weights, layer, activation, True, has_shared_expert=True)
 
-    variant = Variant(
+    return config, Variant(
         windows=[None] * len(kinds),
         has_qk_norm=True,
         has_gain_offset=True,
@@ -114,7 +120,6 @@ def load(config: Config, weights: Weights) -> Llama:
         load_attention=attention,
         load_mlp=sparse if config.get("model_type") == "qwen3_5_moe_text" else None,
     )
-    return Llama.load(config, weights, variant)
 
 
 def _unit(x: Heads) -> Heads:

@@ -1,0 +1,277 @@
+"""Training a block drafter: DFlash's layers, with DSpark's bias from the token before.
+
+One pass learns from many blocks of each passage, at random anchors. To learn from little text, the
+head and the bias are the model's own matrices behind small trained ones, and what the layers read
+and write is whitened. All of that is folded into the weights.
+"""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Float32, Int32, PRNGKeyArray
+
+from jaxdecode._core.arguments import check_count
+from jaxdecode._core.prompts import Prompts
+from jaxdecode.attention import Heads
+from jaxdecode.drafters.block import BlockDrafter
+from jaxdecode.models.architectures.dflash import DFlash, Layer, Markov, Sight
+from jaxdecode.models.architectures.layers import Dense, Norm
+from jaxdecode.models.architectures.rotary import Rope
+from jaxdecode.models.io.config import Config
+from jaxdecode.models.io.dflash_files import layer_shapes, save_dflash, usual_tree
+from jaxdecode.models.io.drafter_files import Target
+from jaxdecode.speculative.candidates import head_top_k
+from jaxdecode.training import fit
+from jaxdecode.training.eagle_start import whitening
+from jaxdecode.training.fit import Labels, Rivals
+from jaxdecode.training.job import DRAFT_VOCAB, Job, Trained
+from jaxdecode.training.passages import Passages, labels_at
+from jaxdecode.trees.choices import MAX_NODES
+
+_PASSAGES, _LEARNING_RATE, _WEIGHT_DECAY = 4, 1e-3, 0.1
+_HEAD_SIZE, _RANK, _SAMPLES = 64, 256, 16_384
+_TOKENS_PER_ANCHOR = 3
+_GAMMA = 4.0  # Place `k` of a block counts by `exp(-k / gamma)`, as few drafts get far.
+
+
+def train_dflash(
+    key: PRNGKeyArray,
+    model: Any,
+    *,
+    prompts: Prompts | None = None,
+    texts: Sequence[Sequence[int]] | None = None,
+    eos: Any = None,
+    tokens: int | None = None,
+    epochs: int = 3,
+    block_size: int = 7,
+    layers: int = 2,
+    nodes: int = 16,
+    draft_vocab: int = DRAFT_VOCAB,
+    output_matrix: ArrayLike | None = None,
+    embedding: ArrayLike | None = None,
+    checkpoints: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Trained:
+    """Trains a block drafter on a frozen model. `trained.drafter` drafts a dynamic tree.
+
+    Args:
+      key: as in `train_eagle`, and so are all the arguments that are not listed here.
+      block_size: how many tokens one pass guesses.
+      layers: the drafter's.
+    """
+    target = Target.of(model, output_matrix=output_matrix, embedding=embedding)
+    for name, count in {"epochs": epochs, "layers": layers, "draft_vocab": draft_vocab}.items():
+        check_count(name, count, 1)
+    check_count("block_size", block_size, 1, 64)
+    check_count("nodes", nodes, 2, MAX_NODES)
+    data: dict[str, Any] = {"prompts": prompts, "texts": texts, "eos": eos, "tokens": tokens}
+    job = Job.start(
+        key, model, target, taps=None, **data, checkpoints=checkpoints, progress=progress
+    )
+    token_ids, rng = np.sort(job.ranking[:draft_vocab]), np.random.default_rng(job.seed)
+    config = _config(target, len(token_ids), block_size, layers, mask_token=int(job.ranking[-1]))
+    frozen = _Frozen.of(job.read(0), target)
+    anchors = -(-job.held_out.labels.shape[1] // _TOKENS_PER_ANCHOR)
+    trained = fit.fit(
+        job,
+        _random(rng, config, frozen),
+        _loss,
+        frozen=frozen,
+        examples_of=functools.partial(fit.Examples.whole, places=anchors),
+        count=lambda shard: len(shard.answers),
+        batch_size=_PASSAGES,
+        epochs=epochs,
+        learning_rate=_LEARNING_RATE,
+        weight_decay=_WEIGHT_DECAY,
+        settings=("dflash", block_size, layers),
+    )
+    network = _finished(trained, frozen, jax.device_put(token_ids))
+    network = dataclasses.replace(network, embedding=Dense(target.embedding))
+    held_out = (job.held_out.take([row]) for row in range(len(job.held_out.tokens)))
+    accuracies = fit.accuracies(_guess(network, jax.device_put(each)) for each in held_out)
+    return Trained(
+        drafter=BlockDrafter(network, usual_tree(network, nodes)),
+        accuracies=accuracies,
+        held_out=job.held_out.size,
+        _save=lambda path: save_dflash(path, network, config, accuracies, target),
+    )
+
+
+def _config(target: Target, draft_vocab: int, block_size: int, layers: int, mask_token: int) -> Any:
+    """The settings, as speculators has them. With no layers named, the taps are EAGLE-3's."""
+    width = target.embedding.shape[1]
+    size = min(_HEAD_SIZE, width + width % 2)
+    body = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": layers}
+    body |= {"num_attention_heads": -(-width // size), "head_dim": size, "rope_theta": 100_000}
+    return {
+        "speculators_model_type": "dspark",
+        "transformer_layer_config": body | {"vocab_size": target.vocab_size},
+        "draft_vocab_size": draft_vocab,
+        "block_size": block_size,
+        "mask_token_id": mask_token,
+        "markov_rank": min(_RANK, width),
+        "enable_confidence_head": False,
+    }
+
+
+class _Frozen(NamedTuple):
+    """The model's matrices, and those that whiten each tap, its embeddings and its output rows."""
+
+    embedding: Float[Array, "vocab width"]
+    output_matrix: Float[Array, "vocab output_width"]
+    for_taps: Float32[Array, "taps tap_width tap_width"]
+    for_embedding: Float32[Array, "width width"]
+    for_output: Float32[Array, "output_width output_width"]
+    embedding_size: Float32[Array, ""]
+
+    @classmethod
+    def of(cls, passages: Passages, target: Target) -> "_Frozen":
+        labelled, last = np.argwhere(passages.labels[..., 0] >= 0), target.output_matrix.shape[1]
+        rows, places = labelled[:: len(labelled) // _SAMPLES + 1].T
+        hidden = passages.hidden[rows, passages.prompt_length + places].astype(np.float32)
+        taps, labels = hidden[:, : hidden.shape[1] - last or None], passages.labels[rows, places, 0]
+        embedded, outputs = (np.float32(jax.device_get(matrix[labels])) for matrix in target[:2])
+        if not all(np.isfinite(each).all() for each in (taps, embedded, outputs)):
+            raise ValueError(
+                "The model's hidden states or matrices are not finite on these tokens."
+            )
+        each_tap = np.split(taps, 1 if taps.shape[1] % last else taps.shape[1] // last, axis=1)
+        found = (
+            np.stack([whitening(tap) for tap in each_tap]),
+            whitening(embedded),
+            whitening(outputs - outputs.mean(0)),  # A softmax ignores what all rows share.
+            np.sqrt(np.square(embedded).mean()),
+        )
+        return cls(*target[:2], *jax.device_put(found))
+
+    def fold(self, trained: DFlash) -> DFlash:
+        """A drafter whose head, and whose bias from an embedding, give a last hidden state."""
+        assert trained.markov is not None
+        by_tap = trained.fc.weight.reshape(len(trained.fc.weight), len(self.for_taps), -1)
+        fc = jnp.einsum("oti,tij->otj", by_tap, self.for_taps).reshape(len(by_tap), -1)
+
+        def to_output(small: Dense) -> Dense:  # A logit should not grow with the width.
+            return Dense(self.for_output.T @ small.weight * (2 * len(self.for_output) ** -0.5))
+
+        def scaled(layer: Layer) -> Layer:  # The residual stream starts as large as an embedding.
+            down, output = (
+                Dense(x.weight * self.embedding_size) for x in (layer.down, layer.output)
+            )
+            return dataclasses.replace(layer, down=down, output=output)
+
+        latent = Dense(trained.markov.embedding.weight @ self.for_embedding)
+        return dataclasses.replace(
+            trained,
+            embedding=Dense(self.embedding),
+            fc=Dense(fc),
+            layers=tuple(map(scaled, trained.layers)),
+            head=to_output(trained.head),
+            markov=Markov(latent, to_output(trained.markov.head)),
+        )
+
+
+def _random(rng: np.random.Generator, settings: dict[str, Any], frozen: _Frozen) -> DFlash:
+    """What training starts from, which gives every token the same logit."""
+    config = Config(settings | settings["transformer_layer_config"])
+    width, rank, last = (
+        config.size("hidden_size"),
+        config.size("markov_rank"),
+        len(frozen.for_output),
+    )
+
+    def part(*shape: int, scale: float = 1.0) -> Any:
+        if len(shape) == 1:
+            return Norm(1e-6, np.ones(shape, np.float32))  # type: ignore[arg-type]
+        return Dense(np.float32(rng.normal(0, scale * shape[1] ** -0.5, shape)))  # type: ignore[arg-type]
+
+    def layer() -> Layer:
+        shapes = layer_shapes(config)
+        shapes |= {name: (2 * shapes[name][0], width) for name in ("key_and_value", "gate_and_up")}
+        return Layer(
+            **{name: part(*shape) for name, shape in shapes.items()}, sight=Sight(from_anchor=True)
+        )
+
+    return DFlash(
+        embedding=None,  # type: ignore[arg-type]
+        fc=part(width, len(frozen.for_taps) * frozen.for_taps.shape[1]),
+        feature_norm=part(width),
+        layers=tuple(layer() for _ in range(config.size("num_hidden_layers"))),
+        norm=part(width),
+        head=part(last, width, scale=0),
+        markov=Markov(part(rank, width), part(last, rank, scale=0)),
+        token_ids=None,
+        rope=Rope.of(config),
+        taps=None,
+        block_size=config.size("block_size"),
+        mask_token=settings["mask_token_id"],
+        guesses_next=True,
+    )
+
+
+def in_blocks(
+    network: DFlash, passages: Any, anchors: Int32[Array, " blocks"]
+) -> tuple[Float[Array, "batch blocks depth width"], Int32[Array, "batch blocks depth"]]:
+    """The outputs for a block at each of these places of the answers, and the token before each."""
+    tokens, columns = passages.tokens, passages.prompt_length + anchors
+    positions = jnp.indices(tokens.shape, jnp.int32)[1]
+    context = network.keys_and_values(passages.hidden[..., : network.fc.weight.shape[1]], positions)
+    sees = (positions[:, None] < columns[None, :, None]) & (tokens[:, None] >= 0)
+
+    def attend(layer: int, *block: Heads) -> Heads:
+        query, key, value = (x.reshape(len(x), len(anchors), -1, *x.shape[2:]) for x in block)
+        (keys, values), query = context[layer], query * query.shape[4] ** -0.5
+        earlier = jnp.where(
+            sees[:, :, None, None], jnp.einsum("baqhd,bkhd->baqhk", query, keys), -1e4
+        )
+        own = jnp.einsum("baqhd,bakhd->baqhk", query, key)
+        weights = jax.nn.softmax(jnp.concatenate([own, earlier], axis=4))
+        seen = jnp.einsum("baqhk,bakhd->baqhd", weights[..., : own.shape[4]], value)
+        seen += jnp.einsum("baqhk,bkhd->baqhd", weights[..., own.shape[4] :], values)
+        return seen.reshape(block[0].shape)
+
+    before = tokens.at[:, _places(network, columns)].get(mode="fill", fill_value=-1)
+    return network.outputs(tokens[:, columns], positions[:, columns], attend), before
+
+
+def _places(network: DFlash, anchors: Int32[Array, " blocks"]) -> Int32[Array, "blocks depth"]:
+    return anchors[:, None] + jnp.arange(network.depth, dtype=jnp.int32)[None]
+
+
+def _loss(trained: DFlash, frozen: _Frozen, batch: Any, rivals: Rivals) -> Float32[Array, ""]:
+    network, (passages, anchors) = frozen.fold(trained), batch
+    assert network.markov is not None
+    outputs, before = in_blocks(network, passages, anchors)
+    embedded = network.embedding.embed(jnp.maximum(before, 0)).astype(jnp.float32)
+    features = network.head(outputs) + network.markov.head(network.markov.embedding(embedded))
+    labels, weights = labels_at(passages, _places(network, anchors))
+    weights *= np.exp(-np.arange(network.depth, dtype=np.float32) / _GAMMA)[None, None, :, None]
+    total = fit.cross_entropy(features, frozen.output_matrix, Labels(labels, weights), rivals)
+    return total / jnp.maximum(weights.sum(), 1)
+
+
+@jax.jit
+def _finished(trained: DFlash, frozen: _Frozen, token_ids: Int32[Array, " draft_vocab"]) -> DFlash:
+    """In the model's dtype, with a head and a bias that give logits, and no embedding."""
+    network: Any = dataclasses.replace(frozen.fold(trained), embedding=None)  # type: ignore[arg-type]
+    rows = frozen.output_matrix[token_ids].astype(jnp.float32)
+    table = network.markov.embedding(frozen.embedding.astype(jnp.float32))
+    markov = Markov(Dense(table), Dense(rows @ network.markov.head.weight))
+    network = dataclasses.replace(network, head=Dense(rows @ network.head.weight), markov=markov)
+    network = jax.tree.map(lambda weight: weight.astype(frozen.embedding.dtype), network)
+    return dataclasses.replace(network, token_ids=token_ids)
+
+
+@jax.jit
+def _guess(network: Any, passages: Passages) -> tuple[Array, Array]:
+    """The best tokens at each depth, given the right ones before it, and the model's best."""
+    anchors = jnp.arange(passages.labels.shape[1], dtype=jnp.int32)
+    outputs, before = (each[0] for each in in_blocks(network, passages, anchors))
+    best = head_top_k(network.logits(outputs) + network.markov(None, before, outputs)[1], fit.RANKS)
+    right = labels_at(passages, _places(network, anchors))[0][0, ..., 0]
+    return jnp.where(best >= 0, network.token_ids[best], -1), right
