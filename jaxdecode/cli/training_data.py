@@ -16,6 +16,7 @@ from jaxdecode.training import prompts
 from jaxdecode.training.texts import scale
 
 _SPARE_TOKENS = 64
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def arguments(model: LanguageModel, options: argparse.Namespace) -> dict[str, Any]:
@@ -97,9 +98,14 @@ def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         record = record if isinstance(record, dict) else {"messages": record}
         messages: Any = record.get("messages")
         is_list = isinstance(messages, list) and messages
-        if not (is_list and all(isinstance(x, dict) and "role" in x for x in messages)):
+        if not (is_list and all(map(_is_message, messages))):
             raise ValueError(
                 f'Line {number} of {path} must be {{"messages": [...]}}, where each message has a '
-                "role and a content."
+                f"content or tool_calls, and one of the roles {', '.join(_ROLES)}."
             )
         yield number, record
+
+
+def _is_message(value: Any) -> bool:
+    has_role = isinstance(value, dict) and value.get("role") in _ROLES
+    return has_role and (value.get("content") is not None or bool(value.get("tool_calls")))

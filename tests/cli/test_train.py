@@ -67,6 +67,7 @@ ANSWERED = [*ASKED, {"role": "assistant", "content": "w2 w3"}]
         ([ASKED, ANSWERED], "Line 2 of chats ends in the assistant's message"),
         ([ASKED, '{"messages": ['], "Line 2 of chats is not valid JSON"),
         ([{"conversations": [{"from": "human"}]}], 'must be {"messages"'),
+        ([[{"role": "Assistant", "content": "w1"}]], "one of the roles"),
         ([""], "holds no conversations"),
     ],
 )
