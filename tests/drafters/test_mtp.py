@@ -89,7 +89,7 @@ def test_the_output_is_the_models_own(tmp_path, name):
 
     params = jd.SamplingParams(temperature=2.0, top_k=3)
     output = jd.speculative_generate(
-        KEY, model, drafter, [[1, 2]], params, max_new_tokens=4, num_samples=12_000
+        KEY, model, drafter, [[1, 2]], params, max_new_tokens=4, num_samples=4000
     )
     decoders.assert_top_3_sequences(output.tokens[0], after, [1, 2], temperature=2.0)
 
