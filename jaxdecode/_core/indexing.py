@@ -7,6 +7,7 @@ stays where it is, and so moves the whole array. Under `vmap` it can.
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
 
@@ -22,3 +23,8 @@ def get_in_rows(array: Array, places: Int32[Array, "batch *more"], fill: Any = -
 def set_in_rows(array: Array, places: Int32[Array, "batch *more"], new: Array) -> Array:
     """Sets each row's `array[places]`. A place past the end is dropped."""
     return jax.vmap(lambda row, at, value: row.at[at].set(value, mode="drop"))(array, places, new)
+
+
+def rows_of_parents(parents: Int32[Array, "batch beams"]) -> Int32[Array, " batch*beams"]:
+    """The row of each beam's parent, where a prompt's beams are rows side by side."""
+    return (jnp.indices(parents.shape, jnp.int32)[0] * parents.shape[1] + parents).ravel()

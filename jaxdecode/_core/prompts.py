@@ -40,6 +40,14 @@ def as_padded(name: str, rows: Prompts) -> Int32[Array, "..."]:
     return array
 
 
+def pad_lists(lists: Sequence[Any], count: int, width: int) -> Int32[np.ndarray, "count width"]:
+    """Lists that need no checking, as an array on the host that is padded with -1 both ways."""
+    array = np.full((count, width), -1, np.int32)
+    for row, values in zip(array, lists, strict=False):
+        row[: len(values)] = values
+    return array
+
+
 def _holds_rows(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return len(value) > 0 and (isinstance(value[0], list | tuple) or np.ndim(value[0]) > 0)

@@ -72,8 +72,9 @@ def over_segment(
             entry = start + jnp.arange(key_block, dtype=jnp.int32)[None]
             filled = (entry >= block * key_block) & (entry < lengths)
             if weighting.window is not None:
+                # In a ring, an entry holds the latest position that falls on it.
                 entry += jnp.maximum(lengths - 1 - entry, 0) // entries * entries
-                # In a ring, an entry that is out of every window may hold a dropped draft.
+                # There, an entry that is out of every window may hold a dropped draft.
                 filled &= (lengths <= entries) | (entry >= lengths - weighting.window)
             keys, values = (
                 _block(cached, segment.table, layer, start, key_block)

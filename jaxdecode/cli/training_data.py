@@ -60,11 +60,13 @@ def _text(path: Path, tokenizer: Tokenizer, wanted: int) -> list[int]:
 
 def _conversations(path: Path, tokenizer: Tokenizer, wanted: int) -> dict[str, Any]:
     """They are learned as they are written if they end in an answer, and are answered if not."""
-    found, are_answered = list[np.ndarray](), None
+    found, are_answered = list[np.ndarray](), False
     for number, record in _records(path):
         messages = record["messages"]
         is_answered = messages[-1]["role"] == "assistant"
-        if is_answered != (are_answered := is_answered if are_answered is None else are_answered):
+        if not found:
+            are_answered = is_answered
+        elif is_answered != are_answered:
             raise ValueError(
                 f"Line {number} of {path} {'ends' if is_answered else 'does not end'} in the "
                 "assistant's message, unlike the first. Give all of them answers, or none."

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxdecode._core.axes import Axes
+from jaxdecode._core.indexing import rows_of_parents
 from jaxdecode._core.mesh import by_rows_and_heads
 from jaxdecode._core.pytrees import pytree, replace, static
 from jaxdecode.attention import Heads, Past, Segment
@@ -200,7 +201,7 @@ def _from_parents(
     arrays: tuple[Array, Array], parents: Array, agreed: Array, lengths: Array
 ) -> tuple[Array, Array]:
     """Beams share all but their last tokens, so only the blocks that hold those are copied."""
-    rows = (jnp.indices(parents.shape, jnp.int32)[0] * parents.shape[1] + parents).ravel()
+    rows = rows_of_parents(parents)
 
     def move(block: Int32[Array, ""], arrays: tuple[Array, Array]) -> tuple[Array, Array]:
         def gather(array: Array) -> Array:
@@ -214,7 +215,6 @@ def _from_parents(
     differs = agreed < lengths
     first = jnp.where(differs, agreed, lengths.max()).min() // _REORDERED_AT_ONCE
     last = -(-jnp.where(differs, lengths, 0).max() // _REORDERED_AT_ONCE)
-    first = jnp.maximum(
-        first, last - arrays[0].shape[3] // _REORDERED_AT_ONCE
-    )  # Once round a ring.
+    # In a ring, a block that came round twice would be moved twice.
+    first = jnp.maximum(first, last - arrays[0].shape[3] // _REORDERED_AT_ONCE)
     return lax.fori_loop(first, last, move, vary_like(arrays, (parents, lengths)))

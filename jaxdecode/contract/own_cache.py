@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from jaxdecode._core import explicit
 from jaxdecode._core.arguments import check_scores
 from jaxdecode._core.axes import UNCLEAR, WithRows, find_rows, take_rows
+from jaxdecode._core.indexing import rows_of_parents
 from jaxdecode._core.pytrees import pytree, reveal_constants, static
 from jaxdecode.contract.protocols import Cache
 from jaxdecode.contract.runner import Pass, Prefill, Runner
@@ -110,8 +111,7 @@ class OwnCache(Runner, explicit.HoldsFunctions):
         return self._on_own(lambda own, *given: (None, own.model.keep_path(*given)), cache, path)[1]
 
     def reorder(self, cache: Cache, parents: Int32[Array, "batch copies"]) -> Cache:
-        rows = jnp.indices(parents.shape, jnp.int32)[0] * parents.shape[1] + parents
-        return take_rows(cache, rows.ravel(), rows.size)
+        return take_rows(cache, rows_of_parents(parents), parents.size)
 
     def with_taps(self, layers: tuple[int, ...] | None, then_last: bool = False) -> Runner:
         return dataclasses.replace(self, needs_hidden=True)

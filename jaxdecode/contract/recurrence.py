@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32, PyTree
 
 from jaxdecode._core.axes import LARGE, Axes, take_rows
+from jaxdecode._core.indexing import rows_of_parents
 from jaxdecode._core.pytrees import pytree
 from jaxdecode.attention import delta
 from jaxdecode.contract.layer_caches import LayerCache, NewTokens
@@ -57,8 +58,7 @@ class States(_Record, LayerCache):
         return jax.tree.map(lambda array: jnp.repeat(array, rows // len(array), axis=0), self)
 
     def follow(self, parents: Array, agreed: Array, lengths: Array) -> "States":
-        rows = jnp.indices(parents.shape, jnp.int32)[0] * parents.shape[1] + parents
-        return take_rows(self, rows.ravel(), rows.size)
+        return take_rows(self, rows_of_parents(parents), parents.size)
 
 
 @pytree

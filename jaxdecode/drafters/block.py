@@ -107,7 +107,7 @@ class BlockDrafter:
         _, own, others = jnp.indices((len(anchors), size, size), jnp.int32)
 
         def attention(layer: int, query: Heads, key: Heads, value: Heads) -> Heads:
-            window, from_anchor, is_causal = self.network.layers[layer].sight
+            window, from_anchor, is_causal = self.network.layers[layer].masking
             positions = state.lengths[:, None] + own[:, :, 0] * (0 if from_anchor else 1)
             places = Places(positions, (others <= own) | (not is_causal), state.lengths)
             weighting = Weighting(query.shape[3] ** -0.5, window=window and jnp.int32(window))

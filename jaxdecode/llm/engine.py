@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Int32
 
 from jaxdecode._core.arguments import round_up
+from jaxdecode._core.prompts import pad_lists
 from jaxdecode._core.pytrees import replace
 from jaxdecode.attention import PageTable
 from jaxdecode.llm import programs
@@ -19,7 +20,9 @@ from jaxdecode.text.matcher import GrammarMatcher
 
 Rows: TypeAlias = Sequence[Row | None]
 _NARROWEST = 32  # Without pages, a prompt is read at this width times a power of two.
-_FOR_ONE_ROW = 4  # A lone row reads so many times fewer pieces at once, and takes more steps.
+# A lone row leaves most of a pass over prompts empty, and no other row waits for its round to end.
+# So its passes are smaller by this factor, and its rounds longer.
+_FOR_ONE_ROW = 4
 _LEAST_COMMON_PAGES = 4  # Reading a shorter prefix once for all rows costs more than it saves.
 
 
@@ -66,16 +69,16 @@ class Engine:
 
     def read(self, pieces: Sequence[Piece]) -> list[Row]:
         """Reads pieces into their pages, and gives the rows that are then to `start`."""
-        tokens = _padded([piece.tokens for piece in pieces], self.pieces, pace().page)
+        tokens = pad_lists([piece.tokens for piece in pieces], self.pieces, pace().page)
         ends = [place for place, piece in enumerate(pieces) if piece.starts_row]
         self._device.call(
             programs.read,
             {"most_tokens": self.sizes.length + self.sizes.room},
             tokens=tokens,
-            lengths=_padded([[piece.start for piece in pieces]], 1, self.pieces)[0].clip(0),
+            lengths=pad_lists([[piece.start for piece in pieces]], 1, self.pieces)[0].clip(0),
             table=self._table([piece.row for piece in pieces], self.pieces),
-            ends=_padded([ends], 1, self._starts)[0].clip(0),
-            links=programs.Links(*_padded(_links(pieces), 3, self.pieces)),
+            ends=pad_lists([ends], 1, self._starts)[0].clip(0),
+            links=programs.Links(*pad_lists(_links(pieces), 3, self.pieces)),
         )
         return [pieces[place].row for place in ends]
 
@@ -92,7 +95,7 @@ class Engine:
             programs.start,
             {"width": None if self._is_paged else width},
             request=self.batch.request([row.task for row in filled], self.sizes.room),
-            prompts=_padded([row.task.prompt for row in rows], self._starts, length),
+            prompts=pad_lists([row.task.prompt for row in rows], self._starts, length),
             places=np.stack([row.task.places[row.sample] for row in filled]),
             bitmask=bitmask,
         )
@@ -151,7 +154,7 @@ class Engine:
             return None
         page = pace().page
         most = -(-(self.sizes.length + self.sizes.room) // page)
-        pages: Any = _padded([row.pages if row else [] for row in rows], count, most)
+        pages: Any = pad_lists([row.pages if row else [] for row in rows], count, most)
         return PageTable(pages, page)
 
 
@@ -167,10 +170,3 @@ def _links(pieces: Sequence[Piece]) -> list[list[int]]:
 
 def _slots(rows: Rows) -> Int32[np.ndarray, " rows"]:
     return np.array([row.slot if row else -1 for row in rows], np.int32)
-
-
-def _padded(lists: Sequence[list[int]], count: int, width: int) -> Int32[np.ndarray, "count width"]:
-    array = np.full((count, width), -1, np.int32)
-    for row, values in zip(array, lists, strict=False):
-        row[: len(values)] = values
-    return array

@@ -13,6 +13,7 @@ from jaxdecode._core.mesh import agreed
 from jaxdecode._core.pytrees import replace
 from jaxdecode.contract.decoder import Decoder
 from jaxdecode.contract.door import as_runner
+from jaxdecode.contract.paged_cache import pageable
 from jaxdecode.drafters.interface import DRAFTS, spec_of
 from jaxdecode.llm import programs
 from jaxdecode.loops.method import Method
@@ -71,16 +72,14 @@ class Limits:
         if (key := (structure, *(leaf.shape for leaf in leaves))) not in self._shapes:
             runner = self.method.runner
             start, (logits, _, cache) = programs.probe.eval_shape(runner, inputs)  # type: ignore[attr-defined]
-            layers, states = (
-                (cache.layers, cache.states) if isinstance(runner, Decoder) else ({}, {})
-            )
-            paged = jax.tree.leaves([each for name, each in layers.items() if name not in states])
+            is_decoder = isinstance(runner, Decoder)
+            paged = jax.tree.leaves(pageable(cache)) if is_decoder else []
             self._shapes[key] = ModelShape(
                 vocab_size=logits.shape[-1],
                 has_encoder=getattr(runner, "encode", None) is not None,
                 start=None if start.shape[1] == 2 else start.shape[1],
                 token_bytes=sum(x.size // x.shape[3] * x.dtype.itemsize for x in paged),
-                state_bytes=size_in_bytes(states),
+                state_bytes=size_in_bytes(cache.states) if is_decoder else 0,
             )
         return self._shapes[key]
 

@@ -84,8 +84,8 @@ class Allocator:
         for digest in self._digests_of(tokens):
             if (page := self._by_digest.get(digest)) is None:
                 break
-            # A page can outlast the one before it, which is then read again. A pass needs a text's
-            # pages to be written in order, so this one is forgotten.
+            # If the page before it was evicted and taken anew, this one is the older of the two.
+            # A pass takes every page before a written one to be written too, so it is forgotten.
             if pages and self._ages[page] < self._ages[pages[-1]]:
                 del self._by_digest[self._digests.pop(page)]
                 break

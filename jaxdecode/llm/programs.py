@@ -17,7 +17,7 @@ from jaxdecode._core.mesh import program
 from jaxdecode._core.pytrees import replace
 from jaxdecode.attention import PageTable
 from jaxdecode.contract.decoder_cache import DecoderCache
-from jaxdecode.contract.paged_cache import Pages, Pool, with_pool, without_pool
+from jaxdecode.contract.paged_cache import Pages, Pool, pageable, with_pool, without_pool
 from jaxdecode.contract.recurrence import States
 from jaxdecode.contract.runner import Pass, Prefill, Runner
 from jaxdecode.loops.method import Method, State, unshared
@@ -61,9 +61,7 @@ def grow(method: Method, pool: Pool, saved: Saved, tokens: int, states: int) -> 
 
     if not pool and not saved:
         cache = probe(method.runner, None)[1].cache
-        pool = {
-            n: Pages(x.keys, x.values) for n, x in cache.layers.items() if n not in cache.states
-        }
+        pool = {name: Pages(x.keys, x.values) for name, x in pageable(cache).items()}
         pool, saved = resized(pool, 3, 0), resized(cache.states, 0, 0)
     return {"pool": resized(pool, 3, tokens), "saved": resized(saved, 0, states)}, None
 

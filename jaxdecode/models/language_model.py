@@ -22,6 +22,7 @@ class Architecture(Protocol):
 
     One with an encoder also has its `encode`. With no `head`, the embedding gives the logits.
     One with a `logit_cap` turns them into `logit_cap * tanh(logits / logit_cap)`.
+    One with an `embedding_scale` multiplies its embeddings by it, and so must a block drafter.
     """
 
     @property
@@ -112,6 +113,11 @@ class LanguageModel(nnx.Module, DecoderModel):
     def embedding_matrix(self) -> Float[Array, "vocab width"]:
         """Each token's embedding."""
         return self._architecture.embedding.weight
+
+    @property
+    def embedding_scale(self) -> float:
+        """See `Architecture`."""
+        return getattr(self._architecture, "embedding_scale", 1.0)
 
     @property
     def _architecture(self) -> Architecture:

@@ -20,7 +20,7 @@ from jaxdecode._core.arguments import check_count
 from jaxdecode._core.prompts import Prompts
 from jaxdecode.attention import Heads
 from jaxdecode.drafters.block import BlockDrafter
-from jaxdecode.models.architectures.dflash import DFlash, Layer, Markov, Sight
+from jaxdecode.models.architectures.dflash import DFlash, Layer, Markov, Masking
 from jaxdecode.models.architectures.layers import Dense, Norm
 from jaxdecode.models.architectures.rotary import Rope
 from jaxdecode.models.io.config import Config
@@ -28,10 +28,17 @@ from jaxdecode.models.io.dflash_files import layer_shapes, save_dflash, usual_tr
 from jaxdecode.models.io.drafter_files import Target
 from jaxdecode.speculative.candidates import head_top_k
 from jaxdecode.training import fit
-from jaxdecode.training.eagle_start import whitening
 from jaxdecode.training.fit import Labels, Rivals
 from jaxdecode.training.job import DRAFT_VOCAB, Job, Trained
 from jaxdecode.training.passages import Passages, labels_at
+from jaxdecode.training.whitening import (
+    check_finite,
+    rows_of,
+    sample_places,
+    whitening,
+    whitening_of_outputs,
+    whitening_of_taps,
+)
 from jaxdecode.trees.choices import MAX_NODES
 
 _PASSAGES, _LEARNING_RATE, _WEIGHT_DECAY = 4, 1e-3, 0.1
@@ -132,23 +139,19 @@ class _Frozen(NamedTuple):
 
     @classmethod
     def of(cls, passages: Passages, target: Target) -> "_Frozen":
-        labelled, last = np.argwhere(passages.labels[..., 0] >= 0), target.output_matrix.shape[1]
-        rows, places = labelled[:: len(labelled) // _SAMPLES + 1].T
+        rows, places = sample_places(passages, target, _SAMPLES)
+        last = target.output_matrix.shape[1]
         hidden = passages.hidden[rows, passages.prompt_length + places].astype(np.float32)
         taps, labels = hidden[:, : hidden.shape[1] - last or None], passages.labels[rows, places, 0]
-        embedded, outputs = (np.float32(jax.device_get(matrix[labels])) for matrix in target[:2])
-        if not all(np.isfinite(each).all() for each in (taps, embedded, outputs)):
-            raise ValueError(
-                "The model's hidden states or matrices are not finite on these tokens."
-            )
-        each_tap = np.split(taps, 1 if taps.shape[1] % last else taps.shape[1] // last, axis=1)
+        embedded, outputs = rows_of(target.embedding, labels), rows_of(target.output_matrix, labels)
+        check_finite(taps, embedded, outputs)
         found = (
-            np.stack([whitening(tap) for tap in each_tap]),
+            whitening_of_taps(taps, last),
             whitening(embedded),
-            whitening(outputs - outputs.mean(0)),  # A softmax ignores what all rows share.
+            whitening_of_outputs(outputs),
             np.sqrt(np.square(embedded).mean()),
         )
-        return cls(*target[:2], *jax.device_put(found))
+        return cls(target.embedding, target.output_matrix, *jax.device_put(found))
 
     def fold(self, trained: DFlash) -> DFlash:
         """A drafter whose head, and whose bias from an embedding, give a last hidden state."""
@@ -194,7 +197,8 @@ def _random(rng: np.random.Generator, settings: dict[str, Any], frozen: _Frozen)
         shapes = layer_shapes(config)
         shapes |= {name: (2 * shapes[name][0], width) for name in ("key_and_value", "gate_and_up")}
         return Layer(
-            **{name: part(*shape) for name, shape in shapes.items()}, sight=Sight(from_anchor=True)
+            **{name: part(*shape) for name, shape in shapes.items()},
+            masking=Masking(from_anchor=True),
         )
 
     return DFlash(

@@ -7,7 +7,7 @@ so keys start equal to queries, which makes each pair attend to itself.
 """
 
 import dataclasses
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +20,20 @@ from jaxdecode.models.architectures.rotary import Rope
 from jaxdecode.models.io.config import Config
 from jaxdecode.models.io.drafter_files import Target
 from jaxdecode.training.passages import Passages
-
-Matrix: TypeAlias = Float32[np.ndarray, "rows columns"]
+from jaxdecode.training.whitening import (
+    Matrix,
+    check_finite,
+    rows_of,
+    sample_places,
+    scaled_moments,
+    whitening,
+    whitening_of_outputs,
+    whitening_of_taps,
+)
 
 TRAINED = ("fc", "query", "key_and_value", "output", "gate_and_up", "down", "head")
 _MOST_SAMPLES = 65_536
-# Added to each variance, as a share of the mean one, so that neither fit magnifies noise.
-_RIDGE, _DAMPING = 0.03, 0.3
+_RIDGE = 0.03  # Added to each variance, as a share of the mean one, so as not to fit noise.
 _SHARPNESS = 1.5  # Of queries and keys. It gives a pair nearly all of its own attention.
 
 
@@ -54,23 +61,14 @@ class Start(NamedTuple):
         cls, rng: np.random.Generator, passages: Passages, target: Target, config: Config
     ) -> "Start":
         """From passages whose hidden states are the taps, if any, and then the last one."""
-        labelled = np.argwhere(passages.labels[..., 0] >= 0)
-        rows, places = labelled[:: len(labelled) // _MOST_SAMPLES + 1].T
+        rows, places = sample_places(passages, target, _MOST_SAMPLES)
         columns, last = passages.prompt_length + places, target.output_matrix.shape[1]
-        if passages.hidden.shape[2] < last:
-            raise ValueError(
-                f"output_matrix must be [vocab, the width of the last hidden state], got "
-                f"{target.output_matrix.shape}."
-            )
         before = passages.hidden[rows, columns - 1].astype(np.float32)
         taps = before[:, : before.shape[1] - last or None]
         following = passages.hidden[rows, columns, -last:].astype(np.float32)
-        embedded = _normed(_rows(target.embedding, passages.tokens[rows, columns]))
-        outputs = _rows(target.output_matrix, passages.labels[rows, places, 0])
-        if not all(np.isfinite(each).all() for each in (before, following, embedded, outputs)):
-            raise ValueError(
-                "The model's hidden states or matrices are not finite on these tokens."
-            )
+        embedded = _normed(rows_of(target.embedding, passages.tokens[rows, columns]))
+        outputs = rows_of(target.output_matrix, passages.labels[rows, places, 0])
+        check_finite(before, following, embedded, outputs)
 
         width, inner = config.size("hidden_size"), config.size("intermediate_size")
         basis = np.eye(width, last, dtype=np.float32) @ whitening(following)
@@ -104,13 +102,11 @@ class Start(NamedTuple):
             frequencies=Rope.of(config).frequencies,
             norm_before_residual=config.get("norm_before_residual"),
         )
-        each_tap = np.split(taps, 1 if taps.shape[1] % last else taps.shape[1] // last, axis=1)
         return cls(
             layer=layer,
-            for_taps=_on_device(np.stack([whitening(tap) for tap in each_tap])),
+            for_taps=_on_device(whitening_of_taps(taps, last)),
             for_embedding=_on_device(for_embedding),
-            # A softmax ignores what all rows share, so they are centred.
-            for_output=_on_device(whitening(outputs - outputs.mean(0))),
+            for_output=_on_device(whitening_of_outputs(outputs)),
             for_hidden=_on_device(basis / size),
         )
 
@@ -136,32 +132,13 @@ def _on_device(matrix: np.ndarray) -> Array:
     return jax.device_put(matrix.astype(np.float32))
 
 
-def _rows(matrix: Array, tokens: np.ndarray) -> Matrix:
-    return jax.device_get(matrix[tokens]).astype(np.float32)
-
-
 def _normed(samples: Matrix) -> Matrix:
     return samples / np.sqrt(np.square(samples).mean(1, keepdims=True) + 1e-6)
 
 
-def _moments(samples: Matrix) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's size, and the second moments of the columns at size 1."""
-    moments = (samples.T @ samples).astype(np.float64) / len(samples)
-    sizes = np.sqrt(np.diag(moments))
-    sizes = np.maximum(sizes, 0.01 * sizes.mean() + 1e-12)
-    return sizes, moments / np.outer(sizes, sizes)
-
-
-def whitening(samples: Matrix) -> Matrix:
-    """A matrix `m` such that `m @ sample` has nearly uncorrelated numbers of about size 1."""
-    sizes, moments = _moments(samples)
-    variances, directions = np.linalg.eigh(moments)
-    return (directions * (variances + _DAMPING) ** -0.5 @ directions.T / sizes).astype(np.float32)
-
-
 def _least_squares(inputs: Matrix, outputs: Matrix) -> Matrix:
     """The matrix `m` for which `m @ input` is nearest to each output, with a ridge penalty."""
-    sizes, moments = _moments(inputs)
+    sizes, moments = scaled_moments(inputs)
     products = inputs.T @ outputs / len(inputs) / sizes[:, None]
     solved = np.linalg.solve(moments + _RIDGE * np.eye(len(moments)), products)
     return (solved.T / sizes).astype(np.float32)

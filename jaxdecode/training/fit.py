@@ -145,7 +145,7 @@ def fit(
             unchecked.append((step, value))
             saves = step + 1 == steps or time.monotonic() - last_save > _SECONDS_BETWEEN_CHECKPOINTS
             # A loss is read one step late, so that the host makes a batch while the device works.
-            while len(unchecked) > (not saves):
+            while len(unchecked) > (0 if saves else 1):
                 shown.set_postfix(loss=f"{_finite(*unchecked.pop(0)):.2f}", refresh=False)
             if saves:
                 saved.save("fit", (np.int32(step + 1), parameters, state))

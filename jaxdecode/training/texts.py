@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Int32, PRNGKeyArray
 
+from jaxdecode._core.prompts import pad_lists
 from jaxdecode._core.stopping import FinishReason
 from jaxdecode.contract.door import as_runner
 from jaxdecode.llm import LLM
@@ -61,7 +62,7 @@ def cut(model: Any, texts: Sequence[np.ndarray]) -> Texts:
     """Long texts as short ones, whose prompt is just their first token."""
     length = min(scale().length, (as_runner(model).max_length or 2**31) - 1)
     pieces = [text[i : i + length + 1] for text in texts for i in range(0, len(text) - 1, length)]
-    return Texts(*np.split(_padded(pieces, length + 1), [1], axis=1))
+    return Texts(*np.split(pad_lists(pieces, len(pieces), length + 1), [1], axis=1))
 
 
 def write(
@@ -89,11 +90,10 @@ def write(
         params, rows = SamplingParams(temperature=_TEMPERATURE), [list[int]()] * len(batch)
         for event in llm.stream(jax.random.fold_in(key, number), list(batch), params, **options):
             if done := event.answer:
-                rows[event.index] = done.tokens[
-                    : -1 if done.finish_reason == FinishReason.EOS else None
-                ]
+                has_eos = done.finish_reason == FinishReason.EOS
+                rows[event.index] = done.tokens[:-1] if has_eos else done.tokens
                 report(len(rows[event.index]))
-        return _padded(rows, length)
+        return pad_lists(rows, len(rows), length)
 
     for number in itertools.count():
         batch = prompts.take(number * writers + np.arange(writers), 0, mode="wrap")
@@ -107,10 +107,3 @@ def write(
         if (wanted := wanted - found[-1].size) <= 0 or not found[-1].size:
             break
     return Texts(*map(np.concatenate, zip(*found, strict=True)))
-
-
-def _padded(rows: Sequence[Any], width: int) -> Int32[np.ndarray, "rows width"]:
-    array = np.full((len(rows), width), -1, np.int32)
-    for padded, row in zip(array, rows, strict=True):
-        padded[: len(row)] = row
-    return array

@@ -233,6 +233,18 @@ def test_the_least_recently_used_pages_go_first_and_a_texts_last_before_its_firs
     assert [allocator.take(text, 4, spare=0)[1] for text in texts[::-1]] == [4, 2]
 
 
+def test_a_page_that_outlasted_the_one_before_it_is_not_shared():
+    allocator = pages.Allocator(2)
+    allocator.grow(3)
+    first = allocator.take([1, 2], 0, spare=0).pages
+    allocator.take([1, 2, 3, 4], 0, spare=0)  # It has its own copy of that page, and a second.
+    allocator.release(first)
+    allocator.take([9, 9], 0, spare=0)  # This evicts the first page.
+    allocator.grow(9)
+    assert allocator.take([1, 2], 2, spare=0).cached == 0
+    assert allocator.take([1, 2, 3, 4], 4, spare=0).cached == 2
+
+
 def test_ten_times_the_requests_take_ten_times_the_calls_and_memory(monkeypatch):
     def model(weights, tokens, positions, attention):
         x = weights[tokens][:, :, None]

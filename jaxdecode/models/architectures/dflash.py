@@ -17,7 +17,7 @@ from jaxdecode.models.io.config import ACTIVATIONS
 Attend: TypeAlias = Callable[[int, Heads, Heads, Heads], Heads]
 
 
-class Sight(NamedTuple):
+class Masking(NamedTuple):
     """What a layer's tokens see.
 
     Attributes:
@@ -44,7 +44,7 @@ class Layer:
     mlp_norm: Norm
     gate_and_up: Dense
     down: Dense
-    sight: Sight = static()
+    masking: Masking = static()
 
     def keys_and_values(self, x: Hidden, rotate: Rotation) -> tuple[Heads, Heads]:
         """Those of features, or of a block's normed states."""

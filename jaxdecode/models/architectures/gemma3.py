@@ -90,13 +90,18 @@ class Gemma3:
             max_length=config.size("max_position_embeddings"),
         )
 
+    @property
+    def embedding_scale(self) -> float:
+        """See `Architecture`."""
+        return self.embedding.weight.shape[1] ** 0.5
+
     def __call__(
         self,
         tokens: Int32[Array, "batch new"],
         positions: Int32[Array, "batch new"],
         attention: Attention,
     ) -> Hidden:
-        x = self.embedding.embed(tokens) * self.embedding.weight.shape[1] ** 0.5
+        x = self.embedding.embed(tokens) * self.embedding_scale
         near, far = self.local_rope.at(positions), self.global_rope.at(positions)
         for block in self.blocks:
             x = block(attention.tap(x), near if block.attention.window else far, attention)

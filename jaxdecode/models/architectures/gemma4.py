@@ -46,7 +46,7 @@ _norm = Variant().norm
 
 @pytree
 class _Attention:
-    """`qkv` gives only queries if the layer reads another's cache, and no values if keys serve."""
+    """`qkv` has only queries if the layer reads another's cache. Its keys may double as values."""
 
     qkv: Fused
     output: Dense
@@ -59,15 +59,10 @@ class _Attention:
     def load(
         cls, config: Config, weights: Weights, layer: int, window: int | None, is_reader: bool
     ) -> "_Attention":
-        prefix, width, size = (
-            f"layers.{layer}.self_attn",
-            config.size("hidden_size"),
-            config.size("head_dim"),
-        )
-        heads, groups = config.size("num_attention_heads"), config.size("num_key_value_heads")
-        names = (
-            "q" if is_reader else "qk" if config.get("attention_k_eq_v") and not window else "qkv"
-        )
+        prefix, width = f"layers.{layer}.self_attn", config.size("hidden_size")
+        size, (heads, groups) = config.size("head_dim"), config.heads()
+        keys_are_values = config.get("attention_k_eq_v") and not window
+        names = "q" if is_reader else "qk" if keys_are_values else "qkv"
         outputs = {f"{prefix}.{x}_proj": size * (heads if x == "q" else groups) for x in names}
         if is_reader:  # Published files hold these all the same.
             weights.unused += [f"{prefix}.{x}.weight" for x in ("k_proj", "v_proj", "k_norm")]
@@ -163,16 +158,12 @@ class _Block:
     @classmethod
     def load(cls, config: Config, weights: Weights, layer: int, window: int | None) -> "_Block":
         activation = config.choice("hidden_activation", "gelu_pytorch_tanh", *ACTIVATIONS)
-        is_reader = layer >= config.size("num_hidden_layers") - config.get(
-            "num_kv_shared_layers", 0
-        )
-        inner = config.size("intermediate_size") * (
-            2 if is_reader and config.get("use_double_wide_mlp") else 1
-        )
-        has_experts, has_input = (
-            config.get("enable_moe_block"),
-            config.get("hidden_size_per_layer_input"),
-        )
+        first_reader = config.size("num_hidden_layers") - config.get("num_kv_shared_layers", 0)
+        is_reader, inner = layer >= first_reader, config.size("intermediate_size")
+        if is_reader and config.get("use_double_wide_mlp"):
+            inner *= 2
+        has_experts = config.get("enable_moe_block")
+        has_input = config.get("hidden_size_per_layer_input")
         return cls(
             attention=_Attention.load(config, weights, layer, window, is_reader),
             mlp=GatedMLP.named(config, weights, f"layers.{layer}.mlp", inner, activation),
@@ -267,13 +258,18 @@ class Gemma4:
             max_length=config.size("max_position_embeddings"),
         )
 
+    @property
+    def embedding_scale(self) -> float:
+        """See `Architecture`."""
+        return self.embedding.weight.shape[1] ** 0.5
+
     def __call__(
         self,
         tokens: Int32[Array, "batch new"],
         positions: Int32[Array, "batch new"],
         attention: Attention,
     ) -> Hidden:
-        x = self.embedding.embed(tokens) * self.embedding.weight.shape[1] ** 0.5
+        x = self.embedding.embed(tokens) * self.embedding_scale
         inputs = (
             self.layer_embeddings(tokens, x) if self.layer_embeddings else [None] * len(self.blocks)
         )

@@ -190,7 +190,7 @@ class Norm:
         return y if self.bias is None else y + jnp.broadcast_to(self.bias, y.shape)
 
     def without_gain(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        """Nor does it add the bias."""
+        """Only normalises: it leaves out the gain and the bias."""
         wide = x.astype(jnp.float32)
         if self.bias is not None:
             wide -= wide.mean(-1, keepdims=True)

@@ -78,10 +78,7 @@ class SelfAttention:
             config.size("hidden_size"),
             head_size(config),
         )
-        heads = config.size("num_attention_heads")
-        groups = config.size("num_key_value_heads", heads)
-        if heads % groups:
-            raise ValueError(f"num_key_value_heads={groups} must divide {heads} heads.")
+        heads, groups = config.heads()
         has_bias = config.get("attention_bias", False) and not variant.has_qkv_bias
         counts = {"q": heads * (1 + variant.has_output_gate), "k": groups, "v": groups}
         outputs = {f"{prefix}.{name}_proj": count * size for name, count in counts.items()}

@@ -51,6 +51,13 @@ class Config:
         """The same, with these values for the settings that are absent."""
         return Config({**self.values, **{n: self.get(n, value) for n, value in defaults.items()}})
 
+    def heads(self) -> tuple[int, int]:
+        """The number of heads of queries, and that of keys and values."""
+        heads = self.size("num_attention_heads")
+        if heads % (groups := self.size("num_key_value_heads", heads)):
+            raise ValueError(f"num_key_value_heads={groups} must divide {heads} heads.")
+        return heads, groups
+
     def windows(self, slides: Callable[[int], bool]) -> list[int | None]:
         """Each layer's sliding window. `slides` picks the layers, unless `layer_types` does."""
         # Only an explicit null turns the window off.

@@ -12,7 +12,7 @@ from jaxtyping import ArrayLike
 from jaxdecode._core.arguments import check_count
 from jaxdecode.drafters.block import BlockDrafter
 from jaxdecode.drafters.interface import AnyTree
-from jaxdecode.models.architectures.dflash import DFlash, Layer, Markov, Sight
+from jaxdecode.models.architectures.dflash import DFlash, Layer, Markov, Masking
 from jaxdecode.models.architectures.layers import Dense, Norm
 from jaxdecode.models.architectures.rotary import Rope, head_size
 from jaxdecode.models.io.config import ACTIVATIONS, Config
@@ -101,14 +101,8 @@ _LAYERS_TENSORS = {
 
 def layer_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     """That of each stored tensor of each of a `Layer`'s fields."""
-    width, inner, size = (
-        config.size("hidden_size"),
-        config.size("intermediate_size"),
-        head_size(config),
-    )
-    heads = config.size("num_attention_heads")
-    if heads % (groups := config.size("num_key_value_heads", heads)):
-        raise ValueError(f"num_key_value_heads={groups} must divide {heads} heads.")
+    width, inner = config.size("hidden_size"), config.size("intermediate_size")
+    size, (heads, groups) = head_size(config), config.heads()
     shapes: Any = {"query": (heads * size, width), "key_and_value": (groups * size, width)}
     shapes |= {
         "output": (width, heads * size),
@@ -138,7 +132,7 @@ def _build(settings: dict[str, Any], tensors: Tensors, target: Target) -> DFlash
     if type(mask_token) is not int or not 0 <= mask_token < len(embedding.weight):
         raise ValueError(f"mask_token_id must be one of the model's tokens, got {mask_token!r}.")
 
-    def layer(number: int, sight: Sight) -> Layer:
+    def layer(number: int, masking: Masking) -> Layer:
         def part(field: str, shape: tuple[int, ...]) -> Any:
             names = [f"layers.{number}.{name}" for name in _LAYERS_TENSORS[field]]
             if len(shape) == 1:
@@ -147,7 +141,7 @@ def _build(settings: dict[str, Any], tensors: Tensors, target: Target) -> DFlash
             return tensors.dense(shape[0], shape[1], *names, has_bias=has_bias)
 
         return Layer(
-            **{x: part(x, shape) for x, shape in layer_shapes(config).items()}, sight=sight
+            **{x: part(x, shape) for x, shape in layer_shapes(config).items()}, masking=masking
         )
 
     cap = config.get("final_logit_softcapping") and config.number("final_logit_softcapping")
@@ -156,7 +150,7 @@ def _build(settings: dict[str, Any], tensors: Tensors, target: Target) -> DFlash
         fc=tensors.dense(width, tensors.inputs("fc"), "fc"),
         feature_norm=Norm(epsilon, tensors.weight("hidden_norm", width)),
         layers=tuple(
-            layer(*each) for each in enumerate(_sights(config, is_speculators=bool(kind)))
+            layer(*each) for each in enumerate(_maskings(config, is_speculators=bool(kind)))
         ),
         norm=Norm(epsilon, tensors.weight("norm", width)),
         head=head,
@@ -205,18 +199,18 @@ def _taps(config: Config, is_speculators: bool) -> tuple[int, ...] | None:
     return tuple(round(each) + 1 for each in spread)
 
 
-def _sights(config: Config, is_speculators: bool) -> list[Sight]:
+def _maskings(config: Config, is_speculators: bool) -> list[Masking]:
     """Speculators' training, or for other layouts vLLM, says what a sliding layer sees."""
     kinds = config.layer_types("sliding_attention", lambda _: False)
     all_slide = config.get("use_swa") and "sliding_attention" not in kinds
 
-    def sight(slides: bool) -> Sight:
+    def masking(slides: bool) -> Masking:
         window = None
         if slides or all_slide:
             window = config.size("swa_window_size", config.get("sliding_window"))
         if not is_speculators:
-            return Sight(window, is_causal=bool(config.get("causal", slides)))
+            return Masking(window, is_causal=bool(config.get("causal", slides)))
         is_causal = slides and not config.get("sliding_window_non_causal")
-        return Sight(window and window + 1, from_anchor=True, is_causal=is_causal)
+        return Masking(window and window + 1, from_anchor=True, is_causal=is_causal)
 
-    return [sight(kind == "sliding_attention") for kind in kinds]
+    return [masking(kind == "sliding_attention") for kind in kinds]

@@ -37,8 +37,7 @@ class Target(NamedTuple):
         vocabulary, matrices, scale = as_runner(model).vocabulary, {}, 1.0
         if isinstance(model, LanguageModel):
             matrices = {"embedding": model.embedding_matrix, "output_matrix": model.output_matrix}
-            if model.origin.config["model_type"].startswith("gemma"):
-                scale = model.embedding_matrix.shape[1] ** 0.5
+            scale = model.embedding_scale
         for name, matrix in given.items():
             if matrix is not None:
                 matrices[name] = jnp.asarray(to_device(matrix))

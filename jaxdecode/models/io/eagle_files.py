@@ -109,10 +109,8 @@ def _build(settings: dict[str, Any], tensors: Tensors, target: Target) -> Eagle:
         return Norm(config.number("rms_norm_eps", 1e-6), tensors.weight(name, size or width))
 
     width, inner = config.size("hidden_size"), config.size("intermediate_size")
-    rope, heads = Rope.of(config), config.size("num_attention_heads")
-    groups, size = config.size("num_key_value_heads", heads), 2 * len(rope.frequencies)
-    if heads % groups:
-        raise ValueError(f"num_key_value_heads={groups} must divide {heads} heads.")
+    rope, (heads, groups) = Rope.of(config), config.heads()
+    size = 2 * len(rope.frequencies)
     embedding, head, token_ids = tensors.vocabulary(config, target)
     joined, count = tensors.inputs("fc"), len(taps or range(3))
     tap_norms: tuple[Norm, ...] = ()
