@@ -173,6 +173,7 @@ def _in_parts(
             new_tokens,
             scale=weighting.scale,
             softcap=weighting.softcap,
+            heads=query.shape[2] // groups,
         )
         return Partial(outputs, log_sums)
 

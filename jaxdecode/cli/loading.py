@@ -13,6 +13,8 @@ from jaxdecode.drafters.draft_model import ModelDrafter
 from jaxdecode.drafters.interface import DRAFTS, Drafter
 from jaxdecode.drafters.lookup import PromptLookup
 from jaxdecode.llm import LLM
+from jaxdecode.llm.own_settings import usual_dtype
+from jaxdecode.models.io.hub import Repository
 from jaxdecode.models.language_model import LanguageModel
 from jaxdecode.text import Grammar
 from jaxdecode.trees.dynamic import DynamicTree
@@ -28,7 +30,7 @@ def load(
     """The model, its settings, and what else the flags ask for. See `settings.read`."""
     grammar = _grammar(options)
     runtime.keep_compiled_code()
-    model = models.load_model(options.model, dtype=options.dtype, revision=options.revision)
+    model = load_model(options.model, options.revision, options.dtype)
     tokenizer = models.load_tokenizer(options.model, revision=options.revision)
     config = settings.read(options, tokenizer.eos, new_tokens)
     drafts = _drafts(options, config)
@@ -43,6 +45,12 @@ def load(
         "num_beams": 1 if has_one_beam else None,
     }
     return LLM(model, tokenizer, drafter=drafter, generation_config=config), config, asked
+
+
+def load_model(name: str, revision: str | None, dtype: str | None = None) -> LanguageModel:
+    """By default in the dtype that `LLM` would choose."""
+    dtype = dtype or usual_dtype(Repository(name, revision).settings("config.json"))
+    return models.load_model(name, dtype=dtype, revision=revision)
 
 
 def _grammar(options: argparse.Namespace) -> Grammar | None:
@@ -90,5 +98,5 @@ def _drafter(model: LanguageModel, options: argparse.Namespace, drafts: Drafts) 
             medusa = dataclasses.replace(medusa, tree=DynamicTree(nodes, depth))
         return medusa
     if options.draft_model:
-        return ModelDrafter(models.load_model(options.draft_model, dtype=options.dtype))
+        return ModelDrafter(load_model(options.draft_model, None, options.dtype))
     return PromptLookup() if options.prompt_lookup else None

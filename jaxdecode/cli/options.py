@@ -70,7 +70,8 @@ def _add_decoding(parser: argparse.ArgumentParser, model: str, new_tokens: str) 
     add("--model", help=f"a Hub name or a folder (default: {model})")
     add("--revision", metavar="R", help="a branch, tag or commit of --model on the Hub")
     add("--max-new-tokens", type=count, metavar="N", help=f"default: {new_tokens}")
-    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: %(default)s")
+    about = "default: the checkpoint's on an accelerator that has it, and otherwise float32"
+    add("--dtype", choices=["float32", "bfloat16"], help=about)
     about = (
         "the model's own generation settings hold unless flags override them. --no-model-defaults "
         "ignores them, and --model-defaults fills in the rest as Transformers does"
@@ -133,7 +134,8 @@ def _add_train(train: argparse.ArgumentParser, drafter: str) -> None:
     add("--text", type=Path, metavar="FILE", help="train on this, and not on the model's answers")
     add("--conversations", type=Path, metavar="FILE", help="or on these: JSON Lines of messages")
     add_number("--epochs", 3, 1, 1000, "passes over the tokens")
-    add_number("--draft-vocab", 8192, 1, 2**31 - 1, "how many of the commonest tokens to draft")
+    about = "how many of the commonest tokens to draft (default: 8,192 on a CPU, or 16,384)"
+    train.add_argument("--draft-vocab", type=_within(int, 1, 2**31 - 1), metavar="N", help=about)
     add_number("--seed", 0, 0, 2**32 - 1, "for the prompts and the training")
     if drafter == "medusa":
         add_number("--heads", 4, 1, 16, "heads, each of which looks one token further ahead")

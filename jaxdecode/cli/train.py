@@ -8,12 +8,13 @@ from pathlib import Path
 
 import jax
 
-from jaxdecode import models, training
-from jaxdecode.cli import runtime, training_data
+from jaxdecode import training
+from jaxdecode.cli import loading, runtime, training_data
 from jaxdecode.cli.options import DRAFTERS
 from jaxdecode.models.io import dflash_files, eagle_files, medusa_files
 from jaxdecode.models.io.drafter_files import Format
 from jaxdecode.models.io.writing import check_writable
+from jaxdecode.training.scale import scale
 
 _FORMATS = {each.FORMAT.kind: each.FORMAT for each in (dflash_files, eagle_files, medusa_files)}
 _SETTINGS = ("tokens", "epochs", "draft_vocab", "heads", "layers", "nodes", "block_size")
@@ -26,9 +27,9 @@ def run(options: argparse.Namespace) -> None:
     if given := options.text or options.conversations:  # Before any download.
         given.expanduser().stat()
     runtime.keep_compiled_code()
-    model = models.load_model(options.model, revision=options.revision)
+    model = loading.load_model(options.model, options.revision)
     width, layers = model.output_matrix.shape[1], getattr(options, "layers", 1)
-    rows = 16 * width * layers + min(options.draft_vocab, model.vocab_size)
+    rows = 16 * width * layers + min(options.draft_vocab or scale().draft_vocab, model.vocab_size)
     if kind == "medusa":
         rows = options.heads * (layers + 1) * (width + 1)
     _check_out(out, _FORMATS[kind], size=4 * rows * width)

@@ -13,7 +13,7 @@ from jaxdecode._core.textfiles import read_lines, read_pieces
 from jaxdecode.models.language_model import LanguageModel
 from jaxdecode.text.tokenizer import Tokenizer
 from jaxdecode.training import prompts
-from jaxdecode.training.texts import scale
+from jaxdecode.training.scale import scale
 
 _SPARE_TOKENS = 64
 _ROLES = ("system", "developer", "user", "assistant", "tool")

@@ -13,6 +13,7 @@ from jaxdecode._core.indexing import get_in_rows
 from jaxdecode._core.sharding import over_devices
 from jaxdecode.drafters.interface import AnyTree, Draft, DraftRequest
 from jaxdecode.reductions import AxisName, Implementation, vary_like
+from jaxdecode.reductions.xla import control
 from jaxdecode.sampling.batch import VocabOptions, flatten
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.speculative.candidates import scatter_drafts, temperature_of
@@ -132,7 +133,9 @@ def grow(request: DraftRequest, expand: Expand, carry: Any, unroll: bool = False
     def over_levels(level: Callable[[Any], Any], start: Any) -> Any:
         start = vary_like(start, (request, start))
         levels = tree.depth if unroll or request.is_steady else request.counts.max()
-        return lax.fori_loop(0, levels, lambda _, old: level(old), start, unroll=unroll or None)
+        # A level is a few small kernels, and a loop's own bookkeeping would double their number.
+        is_flat = unroll or (request.is_steady and control.on_accelerator())
+        return lax.fori_loop(0, levels, lambda _, old: level(old), start, unroll=is_flat or None)
 
     if isinstance(tree, Tree):
         return _fill(tree, root, expand, carry, over_levels)
@@ -191,11 +194,10 @@ def _choose(
         scores = (frontier_scores[..., None] + guesses.logprobs).reshape(batch, -1)
         scores = jnp.where(frontier.depth < counts[:, None], scores, -jnp.inf)
         tokens = guesses.tokens.reshape(batch, -1)
-        found = _Candidates(
-            scores=found.scores.at[:, frontier.depth].set(scores),
-            tokens=found.tokens.at[:, frontier.depth].set(tokens),
-            parents=found.parents.at[:, frontier.depth].set(jnp.repeat(frontier_ids, children, 1)),
-        )
+        new = _Candidates(scores, tokens, parents=jnp.repeat(frontier_ids, children, 1))
+        # A select fuses with whatever reads it, where a write in place is a kernel of its own.
+        is_level = jnp.indices(shape, jnp.int32)[1] == frontier.depth
+        found = jax.tree.map(lambda new, old: jnp.where(is_level, new[:, None], old), new, found)
         best_scores, best = lax.top_k(scores, tree.width)
         following = Frontier(
             frontier.depth + 1, get_in_rows(tokens, best), parents=best // children

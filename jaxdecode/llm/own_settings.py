@@ -57,7 +57,7 @@ def load(name: str | Path, options: Mapping[str, Any]) -> tuple[Any, Any, Any]:
     if settings.unsupported:
         message = models.generation_config.describe_unsupported(settings, repository)
         warnings.warn(message, stacklevel=3)
-    model = models.load_model(name, **{"dtype": _dtype(config), **options})
+    model = models.load_model(name, **{"dtype": usual_dtype(config), **options})
     tokenizer = models.load_tokenizer(name, **place) if model.vocabulary else None
     return model, tokenizer, settings
 
@@ -67,7 +67,7 @@ def _models() -> Any:
     return importlib.import_module("jaxdecode.models")
 
 
-def _dtype(config: Mapping[str, Any]) -> Any:
+def usual_dtype(config: Mapping[str, Any]) -> Any:
     """The checkpoint's, if the device has it. Models do not run in float16, so that is widened."""
     config = {**(config.get("text_config") or {}), **config}
     stored = config.get("dtype") or config.get("torch_dtype")

@@ -29,11 +29,12 @@ from jaxdecode.models.io.drafter_files import Target
 from jaxdecode.speculative.candidates import head_top_k
 from jaxdecode.training import fit
 from jaxdecode.training.fit import Labels, Rivals
-from jaxdecode.training.job import DRAFT_VOCAB, Job, Trained
+from jaxdecode.training.job import Job, Trained
 from jaxdecode.training.passages import Passages, labels_at
+from jaxdecode.training.scale import quickly_compiled
 from jaxdecode.training.whitening import (
     check_finite,
-    rows_of,
+    on_host,
     sample_places,
     whitening,
     whitening_of_outputs,
@@ -59,7 +60,7 @@ def train_dflash(
     block_size: int = 7,
     layers: int = 2,
     nodes: int = 16,
-    draft_vocab: int = DRAFT_VOCAB,
+    draft_vocab: int | None = None,
     output_matrix: ArrayLike | None = None,
     embedding: ArrayLike | None = None,
     checkpoints: str | os.PathLike[str] | None = None,
@@ -73,15 +74,16 @@ def train_dflash(
       layers: the drafter's.
     """
     target = Target.of(model, output_matrix=output_matrix, embedding=embedding)
-    for name, count in {"epochs": epochs, "layers": layers, "draft_vocab": draft_vocab}.items():
+    for name, count in {"epochs": epochs, "layers": layers}.items():
         check_count(name, count, 1)
     check_count("block_size", block_size, 1, 64)
     check_count("nodes", nodes, 2, MAX_NODES)
     data: dict[str, Any] = {"prompts": prompts, "texts": texts, "eos": eos, "tokens": tokens}
+    data["draft_vocab"] = draft_vocab
     job = Job.start(
         key, model, target, taps=None, **data, checkpoints=checkpoints, progress=progress
     )
-    token_ids, rng = np.sort(job.ranking[:draft_vocab]), np.random.default_rng(job.seed)
+    token_ids, rng = np.sort(job.draft_tokens), np.random.default_rng(job.seed)
     config = _config(target, len(token_ids), block_size, layers, mask_token=int(job.ranking[-1]))
     frozen = _Frozen.of(job.read(0), target)
     anchors = -(-job.held_out.labels.shape[1] // _TOKENS_PER_ANCHOR)
@@ -100,8 +102,7 @@ def train_dflash(
     )
     network = _finished(trained, frozen, jax.device_put(token_ids))
     network = dataclasses.replace(network, embedding=Dense(target.embedding))
-    held_out = (job.held_out.take([row]) for row in range(len(job.held_out.tokens)))
-    accuracies = fit.accuracies(_guess(network, jax.device_put(each)) for each in held_out)
+    accuracies = fit.accuracies(_guess(network, each) for each in job.each_held_out())
     return Trained(
         drafter=BlockDrafter(network, usual_tree(network, nodes)),
         accuracies=accuracies,
@@ -139,11 +140,10 @@ class _Frozen(NamedTuple):
 
     @classmethod
     def of(cls, passages: Passages, target: Target) -> "_Frozen":
-        rows, places = sample_places(passages, target, _SAMPLES)
-        last = target.output_matrix.shape[1]
-        hidden = passages.hidden[rows, passages.prompt_length + places].astype(np.float32)
-        taps, labels = hidden[:, : hidden.shape[1] - last or None], passages.labels[rows, places, 0]
-        embedded, outputs = rows_of(target.embedding, labels), rows_of(target.output_matrix, labels)
+        rows, columns, labels = sample_places(passages, target, _SAMPLES)
+        hidden, last = on_host(passages.hidden, rows, columns), target.output_matrix.shape[1]
+        taps = hidden[:, : hidden.shape[1] - last or None]
+        embedded, outputs = on_host(target.embedding, labels), on_host(target.output_matrix, labels)
         check_finite(taps, embedded, outputs)
         found = (
             whitening_of_taps(taps, last),
@@ -259,7 +259,7 @@ def _loss(trained: DFlash, frozen: _Frozen, batch: Any, rivals: Rivals) -> Float
     return total / jnp.maximum(weights.sum(), 1)
 
 
-@jax.jit
+@quickly_compiled
 def _finished(trained: DFlash, frozen: _Frozen, token_ids: Int32[Array, " draft_vocab"]) -> DFlash:
     """In the model's dtype, with a head and a bias that give logits, and no embedding."""
     network: Any = dataclasses.replace(frozen.fold(trained), embedding=None)  # type: ignore[arg-type]
@@ -271,7 +271,7 @@ def _finished(trained: DFlash, frozen: _Frozen, token_ids: Int32[Array, " draft_
     return dataclasses.replace(network, token_ids=token_ids)
 
 
-@jax.jit
+@quickly_compiled
 def _guess(network: Any, passages: Passages) -> tuple[Array, Array]:
     """The best tokens at each depth, given the right ones before it, and the model's best."""
     anchors = jnp.arange(passages.labels.shape[1], dtype=jnp.int32)

@@ -29,8 +29,9 @@ from jaxdecode.speculative.candidates import head_top_k
 from jaxdecode.training import fit
 from jaxdecode.training.eagle_start import Start
 from jaxdecode.training.fit import Labels, Rivals
-from jaxdecode.training.job import DRAFT_VOCAB, Job, Trained
+from jaxdecode.training.job import Job, Trained
 from jaxdecode.training.passages import Passages, labels_at
+from jaxdecode.training.scale import quickly_compiled
 from jaxdecode.trees.choices import MAX_NODES
 from jaxdecode.trees.dynamic import DynamicTree
 
@@ -52,7 +53,7 @@ def train_eagle(
     epochs: int = 3,
     unroll: int = 7,
     nodes: int = 16,
-    draft_vocab: int = DRAFT_VOCAB,
+    draft_vocab: int | None = None,
     output_matrix: ArrayLike | None = None,
     embedding: ArrayLike | None = None,
     checkpoints: str | os.PathLike[str] | None = None,
@@ -68,11 +69,12 @@ def train_eagle(
         tokens on a CPU, and 512 on an accelerator.
       eos: an id or a list of ids that end an answer, if not the model's own.
       tokens: how many to learn from, at most. By default it is 150,000 on a CPU, and otherwise 4
-        million. Their hidden states are held in memory 2 GiB at a time.
+        million. Their hidden states are held on the device 2 GiB at a time.
       epochs: passes over them.
       unroll: how many tokens ahead the layer learns to draft.
       nodes: the size of the drafter's tree, with its root.
-      draft_vocab: the drafter guesses among so many of the commonest tokens.
+      draft_vocab: the drafter guesses among so many of the commonest tokens: by default 8,192 on
+        a CPU, and otherwise 16,384.
       output_matrix: the model's map from its last hidden state to its logits, `[vocab, width]`,
         unless it comes from `load_model`.
       embedding: the same for its embedding, if that differs.
@@ -81,14 +83,15 @@ def train_eagle(
       progress: shows bars on standard error.
     """
     target = Target.of(model, output_matrix=output_matrix, embedding=embedding)
-    for name, count in {"epochs": epochs, "unroll": unroll, "draft_vocab": draft_vocab}.items():
+    for name, count in {"epochs": epochs, "unroll": unroll}.items():
         check_count(name, count, 1)
     tree = DynamicTree(check_count("nodes", nodes, 2, MAX_NODES))
     data: dict[str, Any] = {"prompts": prompts, "texts": texts, "eos": eos, "tokens": tokens}
+    data["draft_vocab"] = draft_vocab
     job = Job.start(
         key, model, target, taps=None, **data, checkpoints=checkpoints, progress=progress
     )
-    token_ids = np.sort(job.ranking[:draft_vocab])
+    token_ids = np.sort(job.draft_tokens)
     config = _config(target, len(token_ids))
     start = Start.fit(np.random.default_rng(job.seed), job.read(0), target, Config(config))
     changes = fit.fit(
@@ -107,8 +110,7 @@ def train_eagle(
     ids = jax.device_put(token_ids)
     layer = _finished(start, changes, target.output_matrix[ids])
     layer = dataclasses.replace(layer, embedding=Dense(target.embedding), token_ids=ids)
-    held_out = (job.held_out.take([row]) for row in range(len(job.held_out.tokens)))
-    accuracies = fit.accuracies(_guess(layer, jax.device_put(each)) for each in held_out)
+    accuracies = fit.accuracies(_guess(layer, each) for each in job.each_held_out())
     return Trained(
         drafter=EagleDrafter(layer, tree),
         accuracies=accuracies,
@@ -193,7 +195,7 @@ def _loss(
     return (tokens_loss + _HIDDEN_WEIGHT * hidden_loss) / jnp.maximum(labels.weights.sum(), 1)
 
 
-@jax.jit
+@quickly_compiled
 def _finished(
     start: Start, changes: dict[str, Array], output_rows: Float[Array, "draft_vocab output_width"]
 ) -> Eagle:
@@ -204,7 +206,7 @@ def _finished(
     return jax.tree.map(lambda weight: weight.astype(start.layer.embedding.weight.dtype), layer)
 
 
-@jax.jit
+@quickly_compiled
 def _guess(layer: Eagle, passages: Passages) -> tuple[Array, Array]:
     """The layer's best tokens at each depth after each token, and the model's best."""
     roots = jnp.arange(passages.labels.shape[1], dtype=jnp.int32)

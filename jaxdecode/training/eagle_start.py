@@ -23,7 +23,7 @@ from jaxdecode.training.passages import Passages
 from jaxdecode.training.whitening import (
     Matrix,
     check_finite,
-    rows_of,
+    on_host,
     sample_places,
     scaled_moments,
     whitening,
@@ -61,13 +61,14 @@ class Start(NamedTuple):
         cls, rng: np.random.Generator, passages: Passages, target: Target, config: Config
     ) -> "Start":
         """From passages whose hidden states are the taps, if any, and then the last one."""
-        rows, places = sample_places(passages, target, _MOST_SAMPLES)
-        columns, last = passages.prompt_length + places, target.output_matrix.shape[1]
-        before = passages.hidden[rows, columns - 1].astype(np.float32)
+        rows, columns, labels = sample_places(passages, target, _MOST_SAMPLES)
+        before, last = on_host(passages.hidden, rows, columns - 1), target.output_matrix.shape[1]
         taps = before[:, : before.shape[1] - last or None]
-        following = passages.hidden[rows, columns, -last:].astype(np.float32)
-        embedded = _normed(rows_of(target.embedding, passages.tokens[rows, columns]))
-        outputs = rows_of(target.output_matrix, passages.labels[rows, places, 0])
+        following = on_host(passages.hidden, rows, columns)[:, -last:]
+        embedded = _normed(
+            on_host(target.embedding, jax.device_get(passages.tokens)[rows, columns])
+        )
+        outputs = on_host(target.output_matrix, labels)
         check_finite(before, following, embedded, outputs)
 
         width, inner = config.size("hidden_size"), config.size("intermediate_size")

@@ -14,7 +14,8 @@ from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 
 from jaxdecode.training.job import Job, bar
 from jaxdecode.training.passages import Passages
-from jaxdecode.training.texts import Texts, scale
+from jaxdecode.training.scale import quickly_compiled, scale
+from jaxdecode.training.texts import Texts
 
 Parameters = TypeVar("Parameters")
 
@@ -40,11 +41,12 @@ class Examples(NamedTuple):
     @classmethod
     def whole(cls, passages: Passages, places: int) -> "Examples":
         """Each is a passage. A batch also has so many places of the answers, in a random order."""
-        length = passages.labels.shape[1]
-        return cls(
-            len(passages.tokens),
-            lambda rng, rows: (passages.take(rows), rng.permutation(length)[:places].astype("i4")),
-        )
+
+        def batch_of(rng: np.random.Generator, rows: np.ndarray) -> tuple[Passages, np.ndarray]:
+            order = rng.permutation(passages.labels.shape[1]).astype(np.int32)
+            return passages.take(jax.device_put(rows)), order[:places]
+
+        return cls(len(passages.tokens), batch_of)
 
 
 class Rivals(NamedTuple):
@@ -57,8 +59,8 @@ class Rivals(NamedTuple):
     @classmethod
     def draw(cls, rng: np.random.Generator, ranking: Int32[np.ndarray, " vocab"]) -> "Rivals":
         """The commonest tokens, and a fresh sample of the others."""
-        common, rare = np.split(ranking, [_COMMON])
-        sampled = rng.choice(rare, min(_SAMPLED, len(rare)), replace=False)
+        common, rare = np.split(ranking, [_COMMON * scale().batch])
+        sampled = rng.choice(rare, min(_SAMPLED * scale().batch, len(rare)), replace=False)
         tokens = np.concatenate([common, sampled])
         counts = np.r_[
             np.ones(len(common)), np.full(len(sampled), len(rare) / max(len(sampled), 1))
@@ -121,13 +123,12 @@ def fit(
     plan = [-(-count(shard) // batch_size) for shard in job.shards] * epochs
     steps = sum(plan)
     schedule = optax.warmup_cosine_decay_schedule(0, learning_rate, steps // 20, steps)
-    optimizer = optax.chain(
-        optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.98, weight_decay=weight_decay)
-    )
+    optimizer = _optimizer(schedule, weight_decay)
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    @functools.partial(quickly_compiled, donate_argnums=(0, 1))
     def update(parameters: Any, state: Any, *given: Any) -> tuple[Any, Any, Array]:
-        value, gradient = jax.value_and_grad(loss)(parameters, *given)
+        with jax.default_matmul_precision("default"):  # A gradient needs no exact products.
+            value, gradient = jax.value_and_grad(loss)(parameters, *given)
         with jax.numpy_dtype_promotion("standard"):  # optax mixes its step count with floats.
             updates, state = optimizer.update(gradient, state, parameters)
         return optax.apply_updates(parameters, updates), state, value
@@ -152,6 +153,12 @@ def fit(
                 last_save = time.monotonic()
             shown.update()
     return parameters
+
+
+def _optimizer(schedule: optax.Schedule, weight_decay: float) -> optax.GradientTransformation:
+    return optax.chain(
+        optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.98, weight_decay=weight_decay)
+    )
 
 
 def _batches(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,9 @@ from jaxdecode.models.io.drafter_files import Target
 from jaxdecode.training import passages
 from jaxdecode.training.checkpoints import Checkpoints
 from jaxdecode.training.passages import Passages
-from jaxdecode.training.texts import Texts, cut, scale, write
+from jaxdecode.training.scale import scale
+from jaxdecode.training.texts import Texts, cut, write
 
-DRAFT_VOCAB = 8192
 _HELD_OUT, _MOST_HELD_OUT = 0.04, 128  # A share of the texts, and a number of them.
 _SHARD_BYTES = 2**31
 
@@ -58,6 +58,7 @@ class Job:
       read: gives the passages of a shard, by its number. It keeps the last that it gave.
       held_out: whole passages, since neighbouring tokens give each other away.
       ranking: the target's tokens, from the commonest label to the rarest.
+      draft_tokens: the first of those, which the drafter guesses among.
       checkpoints: for work on these passages.
       progress: whether to show bars.
     """
@@ -67,8 +68,14 @@ class Job:
     read: Callable[[int], Passages]
     held_out: Passages
     ranking: Int32[np.ndarray, " vocab"]
+    draft_tokens: Int32[np.ndarray, " draft_vocab"]
     checkpoints: Checkpoints
     progress: bool
+
+    def each_held_out(self) -> Iterator[Passages]:
+        """One passage at a time, since logits for every place of it are large."""
+        rows = np.arange(len(self.held_out.tokens), dtype=np.int32)
+        return (self.held_out.take(jax.device_put(row)) for row in rows[:, None])
 
     @classmethod
     def start(
@@ -82,16 +89,18 @@ class Job:
         texts: Sequence[Sequence[int]] | None,
         eos: Any,
         tokens: int | None,
+        draft_vocab: int | None,
         checkpoints: str | os.PathLike[str] | None,
         progress: bool,
         labels_are_text: bool = False,
     ) -> "Job":
         """Has the model answer the prompts, or cuts up the texts. See `labelled_by_text`."""
-        key, tokens = (
-            as_keys(key, ()),
-            check_count("tokens", scale().tokens if tokens is None else tokens, 1),
-        )
-        runner = as_runner(model, *TREE_METHODS).with_taps(taps, then_last=True)
+        key, usual = as_keys(key, ()), scale()
+        tokens = check_count("tokens", usual.tokens if tokens is None else tokens, 1)
+        draft_vocab = usual.draft_vocab if draft_vocab is None else draft_vocab
+        check_count("draft_vocab", draft_vocab, 1)
+        plain = as_runner(model, *TREE_METHODS)
+        runner = plain.with_taps(taps, then_last=True)
         seed = jax.device_get(jax.random.key_data(key)).tolist()
         eos = own_eos(model, eos)
         eos = np.ravel([] if eos is None else jax.device_get(eos)).tolist()
@@ -104,8 +113,8 @@ class Job:
         else:
             given = _as_texts(texts, runner, target, tokens)
         folder = None if checkpoints is None else Path(checkpoints).expanduser()
-        saved = Checkpoints(folder).for_model(runner, target)
-        saved = saved.given(seed, taps, given, eos, tokens, scale())
+        # The answers do not depend on the trainer, so those that share a folder write them once.
+        saved = Checkpoints(folder).for_model(plain, target).given(seed, given, eos, tokens, usual)
         if texts is None:
             with bar("Writing", tokens, "token", progress) as shown:
 
@@ -137,12 +146,14 @@ class Job:
 
         ranking = _ranking(read(0), shards[1:], target.vocab_size)
         held = passages_of(whole.take(held_out), is_shown=False)
-        return cls(seed, shards, read, held, ranking, saved, progress)
+        saved = saved.for_model(runner, target)
+        return cls(seed, shards, read, held, ranking, ranking[:draft_vocab], saved, progress)
 
 
 def _ranking(first: Passages, others: list[Texts], vocab: int) -> Int32[np.ndarray, " vocab"]:
     """By the labels of the first shard, and the tokens of the others."""
-    counts = np.bincount(np.maximum(first.labels, 0).ravel(), first.weights.ravel(), vocab)
+    labels, weights = jax.device_get((first.labels, first.weights))
+    counts = np.bincount(np.maximum(labels, 0).ravel(), weights.ravel(), vocab)
     counts += sum(np.bincount(each.answers[each.answers >= 0], minlength=vocab) for each in others)
     # Ties go to the lower id, which in most tokenizers is the commoner token.
     return np.argsort(-counts, kind="stable").astype(np.int32)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Float32, Int32, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32, PRNGKeyArray
 
-from jaxdecode._core.arguments import check_count
+from jaxdecode._core.arguments import check_count, jitted
 from jaxdecode._core.prompts import Prompts
 from jaxdecode.drafters.medusa import MedusaDrafter
 from jaxdecode.models.architectures.medusa import MedusaHeads
@@ -18,8 +18,9 @@ from jaxdecode.models.io.medusa_files import save_medusa
 from jaxdecode.speculative.candidates import head_top_k
 from jaxdecode.training import fit
 from jaxdecode.training.fit import Labels, Rivals
-from jaxdecode.training.job import DRAFT_VOCAB, Job, Trained
+from jaxdecode.training.job import Job, Trained
 from jaxdecode.training.passages import Passages
+from jaxdecode.training.scale import quickly_compiled
 from jaxdecode.trees.choices import MAX_NODES
 from jaxdecode.trees.tree import Tree
 
@@ -38,7 +39,7 @@ def train_medusa(
     heads: int = 4,
     layers: int = 1,
     nodes: int = 16,
-    draft_vocab: int = DRAFT_VOCAB,
+    draft_vocab: int | None = None,
     output_matrix: ArrayLike | None = None,
     checkpoints: str | os.PathLike[str] | None = None,
     progress: bool = True,
@@ -55,12 +56,12 @@ def train_medusa(
     for name, count in {"epochs": epochs, "heads": heads, "layers": layers}.items():
         check_count(name, count, 1)
     check_count("nodes", nodes, 2, MAX_NODES)
-    check_count("draft_vocab", draft_vocab, 1)
     data: dict[str, Any] = {"prompts": prompts, "texts": texts, "eos": eos, "tokens": tokens}
+    data["draft_vocab"] = draft_vocab
     data["labels_are_text"] = texts is not None
     job = Job.start(key, model, target, taps=(), **data, checkpoints=checkpoints, progress=progress)
     changes, scales = _fit(job, target.output_matrix, heads, layers, epochs)
-    token_ids = None if draft_vocab >= target.vocab_size else jnp.asarray(job.ranking[:draft_vocab])
+    token_ids = jnp.asarray(job.draft_tokens) if len(job.draft_tokens) < target.vocab_size else None
     projection = target.output_matrix if token_ids is None else target.output_matrix[token_ids]
     trained = jax.tree.map(
         lambda leaf: leaf.astype(projection.dtype), changes.heads(scales, projection)
@@ -88,7 +89,7 @@ class _Examples(NamedTuple):
 
     @classmethod
     def of(cls, passages: Passages, heads: int) -> "_Examples":
-        return cls(passages, np.argwhere(passages.labels[:, 1:, 0] >= 0), heads)
+        return cls(passages, np.argwhere(passages.is_labelled[:, 1:]).astype(np.int32), heads)
 
     def in_batches(self) -> list[np.ndarray]:
         numbers = np.arange(len(self.places))
@@ -98,21 +99,34 @@ class _Examples(NamedTuple):
 
     def spread(self, count: int) -> Float32[np.ndarray, "count width"]:
         """The hidden states of so many, from all over."""
-        return self.take(np.linspace(0, len(self.places) - 1, count, dtype=int))[0]
+        numbers = np.linspace(0, len(self.places) - 1, count, dtype=int)
+        return jax.device_get(self.take(numbers)[0])
 
-    def with_dropout(self, rng: np.random.Generator, numbers: np.ndarray) -> tuple[Any, Labels]:
-        hidden, labels = self.take(numbers)
-        kept = rng.random(hidden.shape, np.float32) >= _DROPOUT
-        return hidden * kept / np.float32(1 - _DROPOUT), labels
+    def with_seed(self, rng: np.random.Generator, numbers: np.ndarray) -> tuple[Any, ...]:
+        """A batch, and the seed of its dropout."""
+        return *self.take(numbers), np.int32(rng.integers(2**31))
 
-    def take(self, numbers: np.ndarray) -> tuple[Float32[np.ndarray, "batch width"], Labels]:
+    def take(self, numbers: np.ndarray) -> tuple[Float32[Array, "batch width"], Labels]:
         """These examples. -1 gives one with no labels."""
-        passages, (rows, places) = self.passages, self.places[numbers].T
-        ahead = places[:, None] + np.arange(1, self.heads + 1)
-        exists = ((ahead < passages.labels.shape[1]) & (numbers[:, None] >= 0))[..., None]
-        at = rows[:, None], np.minimum(ahead, passages.labels.shape[1] - 1)
-        labels = Labels(np.where(exists, passages.labels[at], -1), exists * passages.weights[at])  # type: ignore[arg-type]
-        return passages.hidden[rows, passages.prompt_length + places].astype(np.float32), labels
+        given = jax.device_put((*self.places[numbers].T, numbers >= 0))
+        return _take(self.passages, *given, heads=self.heads)
+
+
+@jitted("heads")
+def _take(
+    passages: Passages,
+    rows: Int32[Array, " batch"],
+    places: Int32[Array, " batch"],
+    exists: Bool[Array, " batch"],
+    heads: int,
+) -> tuple[Float32[Array, "batch width"], Labels]:
+    ahead = places[:, None] + jnp.arange(1, heads + 1, dtype=jnp.int32)[None]
+    at = rows[:, None], jnp.where(exists[:, None], ahead, passages.labels.shape[1])
+    labels = Labels(
+        passages.labels.at[at].get(mode="fill", fill_value=-1),
+        passages.weights.at[at].get(mode="fill", fill_value=0),
+    )
+    return passages.hidden[rows, passages.prompt_length + places].astype(jnp.float32), labels
 
 
 class _Changes(NamedTuple):
@@ -143,7 +157,7 @@ def _fit(
 
     def examples_of(passages: Passages) -> fit.Examples:
         examples = _Examples.of(passages, heads)
-        return fit.Examples(len(examples.places), examples.with_dropout)
+        return fit.Examples(len(examples.places), examples.with_seed)
 
     shapes = (heads, layers, width, width), (heads, layers, width), (heads, width, width)
     changes = fit.fit(
@@ -163,12 +177,14 @@ def _fit(
 
 
 def _loss(changes: _Changes, frozen: Any, batch: Any, rivals: Rivals) -> Float32[Array, ""]:
-    (scales, output), (hidden, labels) = frozen, batch
+    (scales, output), (hidden, labels, seed) = frozen, batch
+    kept = jax.random.bernoulli(jax.random.key(seed), 1 - _DROPOUT, hidden.shape)
+    hidden = jnp.where(kept, hidden / (1 - _DROPOUT), 0)
     features = changes.heads(scales, output)._features(hidden)
     return fit.cross_entropy(features, output, labels, rivals) / labels.weights.sum()
 
 
-@jax.jit
+@quickly_compiled
 def _guess(
     heads: MedusaHeads, token_ids: Int32[Array, " draft_vocab"] | None, hidden: Array
 ) -> Int32[Array, "batch heads ranks"]:

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, BFloat16, Float32, Int32
+from jaxtyping import Array, BFloat16, Bool, Float32, Int32
 
 from jaxdecode._core.arguments import jitted
 from jaxdecode._core.memory import size_in_bytes
 from jaxdecode.contract.runner import Prefill, Runner
 from jaxdecode.sampling.ranking import top_k
+from jaxdecode.training.scale import quickly_compiled
 from jaxdecode.training.texts import Texts
 
 _READERS, _LABELS = 8, 8
@@ -21,6 +22,8 @@ _READERS, _LABELS = 8, 8
 class Passages(NamedTuple):
     """Stretches of text as the model saw them: each is a prompt, and then an answer.
 
+    They stay on the device, since copying hidden states takes longer than computing them.
+
     Attributes:
       tokens: prompts padded on the left, and answers on the right, with -1.
       hidden: the model's taps at each token, if any are wanted, and then its last hidden state.
@@ -28,10 +31,10 @@ class Passages(NamedTuple):
       weights: their probabilities, which sum to 1, or to 0 past the end.
     """
 
-    tokens: Int32[np.ndarray, "passages prompt+length"]
-    hidden: BFloat16[np.ndarray, "passages prompt+length width"]
-    labels: Int32[np.ndarray, "passages length labels"]
-    weights: Float32[np.ndarray, "passages length labels"]
+    tokens: Int32[Array, "passages prompt+length"]
+    hidden: BFloat16[Array, "passages prompt+length width"]
+    labels: Int32[Array, "passages length labels"]
+    weights: Float32[Array, "passages length labels"]
 
     @property
     def prompt_length(self) -> int:
@@ -39,33 +42,46 @@ class Passages(NamedTuple):
         return self.tokens.shape[1] - self.labels.shape[1]
 
     @property
+    def is_labelled(self) -> Bool[np.ndarray, "passages length"]:
+        """Whether each place of the answers has labels."""
+        return jax.device_get(self.labels)[..., 0] >= 0
+
+    @property
     def size(self) -> int:
         """How many tokens have labels."""
-        return int((self.labels[..., 0] >= 0).sum())
+        return int(self.is_labelled.sum())
 
+    @jitted()
     def take(self, rows: Any) -> "Passages":
         """Some of the passages."""
         return jax.tree.map(lambda part: part[rows], self)
 
+    @jitted()
     def labelled_by_text(self) -> "Passages":
         """The same, with the text's own next tokens in place of the model's predictions."""
         following = self.tokens[:, self.prompt_length + 1 :, None]
-        labels = np.pad(following, ((0, 0), (0, 1), (0, 0)), constant_values=-1)
-        return self._replace(labels=labels, weights=(labels >= 0).astype(np.float32))
+        labels = jnp.pad(following, ((0, 0), (0, 1), (0, 0)), constant_values=-1)
+        return self._replace(labels=labels, weights=(labels >= 0).astype(jnp.float32))
 
 
 def read(runner: Runner, texts: Texts, report: Callable[[int], Any]) -> Passages:
     """The model's pass over each text. `report` is told of each further number of tokens."""
     count = len(texts.answers)
-    whole = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), _shapes(runner, texts))
+    whole = jax.tree.map(
+        lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), _shapes(runner, texts)
+    )
     for first in range(0, count, _READERS):
-        some = texts.take(np.arange(first, first + _READERS) % count)
-        for array, part in zip(
-            whole, jax.device_get(_read(runner, jax.device_put(some))), strict=True
-        ):
-            array[first : first + _READERS] = part[: count - first]
+        rows = np.arange(first, first + _READERS, dtype=np.int32) % count
+        part = _read(runner, jax.device_put(texts.take(rows)))
+        jax.block_until_ready(whole)  # So that the bar is at most one call ahead of the device.
+        whole = _put(whole, jax.device_put(rows), part)
         report(texts.take(slice(first, first + _READERS)).size)
     return whole
+
+
+@functools.partial(jax.jit, donate_argnames="whole")
+def _put(whole: Passages, rows: Int32[Array, " some"], part: Passages) -> Passages:
+    return jax.tree.map(lambda old, new: old.at[rows].set(new), whole, part)
 
 
 def bytes_of_one(runner: Runner, texts: Texts) -> int:
@@ -77,7 +93,7 @@ def _shapes(runner: Runner, texts: Texts) -> Passages:
     return jax.eval_shape(_read, runner, texts.take(np.zeros(_READERS, int)))
 
 
-@jitted()
+@quickly_compiled
 def _read(runner: Runner, texts: Any) -> Any:
     first = runner.prefill(prefill := Prefill(texts.prompts, room=texts.answers.shape[1] + 1))
     rest, prompts = runner.extend(texts.answers, first.cache), runner.decoder_prompts(prefill)

@@ -14,32 +14,10 @@ from jaxdecode.contract.door import as_runner
 from jaxdecode.llm import LLM
 from jaxdecode.sampling.params import SamplingParams
 from jaxdecode.training.checkpoints import Checkpoints
+from jaxdecode.training.scale import scale
 
 # Between greedy decoding and ordinary sampling, since a drafter serves both.
 _TEMPERATURE = 0.5
-
-
-class Scale(NamedTuple):
-    """How much work suits a kind of device.
-
-    Attributes:
-      tokens: how many to learn from, by default.
-      length: the most tokens of an answer.
-      writers: the prompts that are answered between two checkpoints.
-      batch: multiplies each trainer's batch.
-    """
-
-    tokens: int
-    length: int
-    writers: int
-    batch: int
-
-
-def scale() -> Scale:
-    """That of the default device."""
-    if jax.default_backend() == "cpu":
-        return Scale(tokens=150_000, length=128, writers=128, batch=1)
-    return Scale(tokens=4_000_000, length=512, writers=2048, batch=4)
 
 
 class Texts(NamedTuple):

@@ -19,21 +19,23 @@ Indices: TypeAlias = Int[np.ndarray, " samples"]
 _DAMPING = 0.3  # Added to each variance, as a share of the mean one, so as not to magnify noise.
 
 
-def sample_places(passages: Passages, target: Target, most: int) -> tuple[Indices, Indices]:
-    """The rows of some labelled tokens from all over, and their places in the answers."""
+def sample_places(
+    passages: Passages, target: Target, most: int
+) -> tuple[Indices, Indices, Indices]:
+    """The rows and columns of some labelled tokens from all over, and each one's best label."""
     if passages.hidden.shape[2] < target.output_matrix.shape[1]:
         raise ValueError(
             f"output_matrix must be [vocab, the width of the last hidden state], got "
             f"{target.output_matrix.shape}."
         )
-    labelled = np.argwhere(passages.labels[..., 0] >= 0)
+    labelled = np.argwhere(passages.is_labelled)
     rows, places = labelled[:: len(labelled) // most + 1].T
-    return rows, places
+    return rows, passages.prompt_length + places, jax.device_get(passages.labels)[rows, places, 0]
 
 
-def rows_of(matrix: Array, tokens: Indices) -> Matrix:
-    """On the host."""
-    return jax.device_get(matrix[tokens]).astype(np.float32)
+def on_host(array: Array, *indices: Indices) -> Matrix:
+    """Some of its rows."""
+    return jax.device_get(array[jax.device_put(indices)]).astype(np.float32)
 
 
 def check_finite(*samples: Matrix) -> None:

@@ -101,8 +101,12 @@ def attend(
     *,
     scale: float,
     softcap: float | None,
+    heads: int,
 ) -> tuple[Float[Array, "splits rows groups queries size"], Float32[Array, "splits ..."]]:
-    """Each split's attention, and the log of its softmax's sum. `entries` is a multiple of 64."""
+    """Each split's attention, and the log of its softmax's sum. `entries` is a multiple of 64.
+
+    A group has so many `heads`, whose queries for one token lie side by side.
+    """
     rows, groups, count, size = queries.shape
     tiles, tile = -(-count // _TILE), min(_round_up(count, 8), _TILE)
     splits = max(min(_PROGRAMS // (rows * groups * tiles), cached.blocks // 4, _MOST_SPLITS), 1)
@@ -145,14 +149,17 @@ def attend(
         inputs = jax.tree.unflatten(tree, refs[: len(leaves)])
         _program(inputs, outputs, log_sums, _Scratch(*rest), scale=scale, softcap=softcap)
 
-    shape = splits, rows, groups, tiles * tile
+    # The next matrix product wants a token's heads together. If no token straddles two tiles they
+    # are written that way, which saves a launch to transpose them.
+    written = count if tiles == 1 else tiles * tile
+    together = heads if tiles == 1 or not _TILE % heads else _TILE
     kernel = plgpu.kernel(
         body,
         out_type=(
             jax.ShapeDtypeStruct(
-                (*shape[:3], count if tiles == 1 else shape[3], size), queries.dtype
+                (splits * rows, written // together, groups, together, size), queries.dtype
             ),
-            jax.ShapeDtypeStruct(shape, jnp.float32),
+            jax.ShapeDtypeStruct((splits, rows, groups, tiles * tile), jnp.float32),
         ),
         scratch_types=tuple(scratch),
         grid=(rows, groups, tiles * splits),
@@ -164,6 +171,7 @@ def attend(
     )
     with jax.enable_x64(False):  # Python's numbers stay 32 bits wide, whatever the caller has set.
         outputs, log_sums = kernel(*leaves)
+    outputs = outputs.swapaxes(1, 2).reshape(splits, rows, groups, written, size)
     return outputs[:, :, :, :count], log_sums[..., :count]
 
 
@@ -177,7 +185,7 @@ def _program(
     softcap: float | None,
 ) -> None:
     row, group, part = map(lax.axis_index, ("row", "group", "part"))
-    splits, padded_count, size = outputs.shape[0], log_sums.shape[3], outputs.shape[4]
+    (splits, rows, _, padded_count), size = log_sums.shape, outputs.shape[4]
     tile_index, split = lax.div(part, jnp.int32(splits)), lax.rem(part, jnp.int32(splits))
     tile, cached = min(padded_count, _TILE), inputs.cached
     own_queries, whole_tile = pl.ds(tile_index * tile, tile), pl.ds(tile_index * _TILE, _TILE)
@@ -273,10 +281,17 @@ def _program(
     store(scratch.outputs, result)
     store(scratch.log_sums, softmax.maximum * math.log(2) + jnp.log(total))
     plgpu.commit_smem()
-    for buffer, target in ((scratch.outputs, outputs), (scratch.log_sums, log_sums)):
-        count = min(target.shape[3], _TILE)
-        place = target.at[split, row, group, pl.ds(tile_index * count, count)]
-        plgpu.copy_smem_to_gmem(buffer.at[pl.ds(0, count)], place)
+    together = outputs.shape[3]
+    runs = min(outputs.shape[1], _TILE // together)
+    for run in range(runs):
+        plgpu.copy_smem_to_gmem(
+            scratch.outputs.at[pl.ds(run * together, together)],
+            outputs.at[split * rows + row, tile_index * runs + run, group],
+            commit_group=False,
+        )
+    plgpu.copy_smem_to_gmem(
+        scratch.log_sums.at[pl.ds(0, tile)], log_sums.at[split, row, group, own_queries]
+    )
     plgpu.wait_smem_to_gmem(0)
 
 

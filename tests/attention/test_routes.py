@@ -131,6 +131,7 @@ CASES = {
     "one token": {"lengths": RAGGED, "entries": 320, "new": 1},
     "chain": {"lengths": RAGGED, "entries": 320, "new": 5, "softcap": 2.0},
     "tree": {"lengths": [0, 70, 128], "entries": 128, "new": 40, "tree": True},
+    "tree of odd heads": {"lengths": [70], "entries": 128, "new": 32, "tree": True, "heads": 6},
     "window": {"lengths": RAGGED, "entries": 320, "new": 3, "window": 70},
     "tree in a window": {"lengths": [9, 200], "entries": 256, "new": 12, "tree": True, "window": 3},
     "beams": {"lengths": [5, 5, 5, 0, 0, 0], "entries": 64, "new": 1, "prompts": [192, 3]},
@@ -185,7 +186,7 @@ def test_the_kernel_and_cudnn(name, dtype):
 
 @pytest.mark.skipif(not HAS_KERNELS or ON_HOPPER, reason="needs JAX 0.11.2, and a GPU runs it")
 @pytest.mark.parametrize(
-    "name", ["one token", "tree in a window", "beams", "long", "pages", "a ring"]
+    "name", ["one token", "tree in a window", "tree of odd heads", "beams", "long", "pages", "a ring"]
 )
 def test_the_kernel_interpreted(name, capfd):
     from jax.experimental.pallas import mosaic_gpu as plgpu

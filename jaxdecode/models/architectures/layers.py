@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -19,10 +20,12 @@ Hidden: TypeAlias = Float[Array, "batch new width"]
 def linear(
     x: Float[Array, "*batch in"], weight: Float[Array, "*out in"]
 ) -> Float[Array, "*batch_and_out"]:
-    """`x @ weight.T` in full precision. Left alone, a GPU rounds float32 to 10-bit mantissas."""
+    """`x @ weight.T`, in full precision unless `jax.default_matmul_precision` says otherwise."""
+    # Left alone, a GPU rounds float32 to 10-bit mantissas.
+    precision = jax.config.jax_default_matmul_precision or "highest"
 
     def plain(x: Array, weight: Array) -> Array:
-        return jnp.tensordot(x, weight, (-1, -1), precision=lax.Precision.HIGHEST)
+        return jnp.tensordot(x, weight, (-1, -1), precision=precision)
 
     def weight_first(x: Array, weight: Array) -> Array:
         # On a CPU, `weight @ x.T` is twice as fast for a few rows, and best at 2, 4 or 8 of them.

@@ -1,0 +1,37 @@
+"""What training does differently on an accelerator."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+
+# A GPU's compiler would otherwise build and time dozens of kernels for each shape of matrix
+# product. Training has many shapes, and they are large enough for cuBLAS to serve them as well.
+quickly_compiled = functools.partial(
+    jax.jit, compiler_options={"xla_gpu_enable_triton_gemm": False}
+)
+
+
+class Scale(NamedTuple):
+    """How much work suits a kind of device.
+
+    Attributes:
+      tokens: how many to learn from, by default.
+      draft_vocab: how many of the commonest tokens a drafter guesses among, by default.
+      length: the most tokens of an answer.
+      writers: the prompts that are answered between two checkpoints.
+      batch: multiplies each trainer's batch, and the tokens of its sampled softmax.
+    """
+
+    tokens: int
+    draft_vocab: int
+    length: int
+    writers: int
+    batch: int
+
+
+def scale() -> Scale:
+    """That of the default device."""
+    if jax.default_backend() == "cpu":
+        return Scale(tokens=150_000, draft_vocab=8192, length=128, writers=128, batch=1)
+    return Scale(tokens=4_000_000, draft_vocab=16_384, length=512, writers=2048, batch=4)
