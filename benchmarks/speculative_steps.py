@@ -42,6 +42,12 @@ def medusa(model: Any, config: Any, nodes: int, is_dynamic: bool = False) -> Any
 _eagle = functools.partial(random_drafters.eagle, draft_vocab=_DRAFT_VOCAB)
 
 
+def _block(model: Any, config: Any) -> Any:
+    """As z-lab's are: five layers, blocks of 16, and the target's whole vocabulary."""
+    tree = jd.DynamicTree(17, 8)
+    return random_drafters.block(model, config, tree, model.vocab_size, layers=5, depth=15)
+
+
 class _Case(NamedTuple):
     model: str
     name: str
@@ -65,6 +71,7 @@ _CASES = [
     _Case("8B", _PLAIN, None),
     _Case("8B", "Medusa, 64 nodes", functools.partial(medusa, nodes=64)),
     _Case("8B", "EAGLE-3, 32 nodes, depth 5", functools.partial(_eagle, nodes=32)),
+    _Case("8B", "DFlash of 5 layers, 16 drafts", _block),
 ]
 
 

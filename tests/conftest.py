@@ -118,8 +118,8 @@ def pretend_costs(monkeypatch):
     """`drafts="auto"` takes each size of pass to cost this much more than the last."""
 
     def pretend(extra):
-        def measure(method, state, run):
-            return 1 + extra * np.arange(len(state._controller.sizes), dtype=np.float32)
+        def measure(method, state, lengths, run):
+            return 1 + extra * np.arange(len(lengths), dtype=np.float32)
 
         monkeypatch.setattr("jaxdecode.loops.costs._measure", measure)
         monkeypatch.setattr("jaxdecode.loops.costs._measured", {})

@@ -8,8 +8,12 @@ import jax
 
 
 def compile_if_it_fits(jitted: Any, *args: Any, **keywords: Any) -> Any:
+    """Compiles a jitted function for these arguments. See `if_it_fits`."""
+    return if_it_fits(jitted.lower(*args, **keywords).compile())
+
+
+def if_it_fits(compiled: Any) -> Any:
     """Refuses a program that cannot fit. On a CPU the system would kill it, with no message."""
-    compiled = jitted.lower(*args, **keywords).compile()
     if (sizes := compiled.memory_analysis()) is not None:
         needed = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
         needed += sizes.output_size_in_bytes - sizes.alias_size_in_bytes

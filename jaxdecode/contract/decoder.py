@@ -73,12 +73,17 @@ class Decoder(Runner, explicit.HoldsFunctions):
         follows: Int32[Array, " rows"],
         ends: Int32[Array, " some"],
     ) -> Pass:
-        """Reads rows that are padded with -1, and gives what follows the last token of some."""
+        """Reads rows that are padded with -1, and gives what follows the last token of some.
+
+        Taps are given for every token of every row.
+        """
         counts = (tokens >= 0).sum(1, dtype=jnp.int32)
         result = self._read(tokens, cache, counts=counts, follows=follows)
         last = jnp.maximum(counts[ends] - 1, 0)
-        found = jax.tree.map(lambda x: x[ends, last], (result.output, self._hidden(result)))
-        (output, hidden), layers = lax.optimization_barrier((found, result.layers))
+        output, hidden = result.output[ends, last], self._hidden(result)
+        if hidden is not None and not self.taps:
+            hidden = hidden[ends, last]
+        output, hidden, layers = lax.optimization_barrier((output, hidden, result.layers))
         return Pass(self.logits(output[:, None])[:, 0], hidden, cache.append(layers, counts))
 
     def _read_prompts(self, request: Prefill) -> Pass:

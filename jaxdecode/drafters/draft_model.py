@@ -140,7 +140,7 @@ def read_prompts(spec: DrafterSpec, request: Prefill) -> Cache:
     runner, inputs = as_runner(spec.model), request.inputs if spec.use_inputs else None
     width = request.width if request.resume is None else None
     request = dataclasses.replace(
-        request, inputs=inputs, width=width, resume=None, undoes_steps=True
+        request, inputs=inputs, width=width, resume=None, read=None, undoes_steps=True
     )
     vocab = jax.eval_shape(runner.prefill, request).logits.shape[-1]
     known = dataclasses.replace(request, prompts=_known(request.prompts, vocab))

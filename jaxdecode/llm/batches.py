@@ -23,6 +23,7 @@ from jaxdecode.processors.processor import BUILT_IN
 # With pages, room for more tokens costs little, and spares a later job from compiling.
 _LEAST_PAGED, _LEAST_UNPAGED = 1024, 64
 _ROWS_SHARE = 0.25  # Of the free memory. A round may hold a second copy of the rows.
+_BESIDE_THE_POOL = 3  # A drafter's caches get that much less, so that their copies fit beside it.
 
 
 class Pace(NamedTuple):
@@ -92,7 +93,7 @@ class Batch:
         length = max(len(task.prompt) for task in self.tasks)
         room = max(1, *(task.budget for task in self.tasks))
         shared, widths = first.shared, pace().widths
-        is_cheap = first.is_paged and not (
+        is_cheap = not first.holds_cache and not (
             shared.num_beams or shared.max_kept or shared.kept_bitmask
         )
         least = earlier or Sizes(1, *[_LEAST_PAGED if is_cheap else _LEAST_UNPAGED] * 2)
@@ -112,10 +113,12 @@ class Batch:
         first = self.tasks[0]
         request, prompts = self.request([first], sizes.room), np.zeros((1, sizes.length), np.int32)
         given = request, prompts, first.places[:1], None
-        state = programs.start.eval_shape(method, {}, None, *given, width=None)[0]["started"]  # type: ignore[attr-defined]
+        start: Any = programs.start
+        state = start.eval_shape(method, {}, None, None, None, *given, width=None)[0]["started"]
         size, beams = size_in_bytes(state), first.shared.num_beams or 0
         if first.is_paged:
             size -= size_in_bytes(pageable(state.cache))
+            size *= _BESIDE_THE_POOL if first.holds_cache else 1
         elif limits.cache_tokens is not None:
             return limits.cache_tokens // (sizes.length + max(beams, 1) * sizes.room)
         return int(agreed(method, min(_ROWS_SHARE * free_memory() / size, 2**20)))

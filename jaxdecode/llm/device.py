@@ -1,13 +1,14 @@
 """A queue of calls to the device, and the arrays that pass from one to the next."""
 
 import inspect
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
 
 from jaxdecode._core.arguments import to_device
-from jaxdecode._core.memory import compile_if_it_fits
+from jaxdecode._core.memory import if_it_fits
 from jaxdecode._core.mesh import mesh_of
 from jaxdecode.loops.method import Method
 
@@ -26,7 +27,7 @@ class Device:
     def __init__(self, method: Method, is_first: bool) -> None:
         self.is_first = is_first
         self.arrays: dict[str, Any] = {"pool": {}, "saved": {}}
-        self.arrays |= {"prompts_read": None, "proposal": None}
+        self.arrays |= {"prompts_read": None, "proposal": None, "taps": None}
         self.method, self._is_sharded = method, mesh_of(method) is not None
         self._compiled: dict[Any, tuple[Any, list[str]]] = {}
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="jaxdecode")
@@ -35,18 +36,24 @@ class Device:
     def call(self, program: Any, static: dict[str, Any], **given: Any) -> Future[Any]:
         """Queues one of `programs`. Its other arguments are the method and `arrays`."""
         given = to_device(given)
-        signature = program, *static.values(), *(leaf.shape for leaf in jax.tree.leaves(given))
-        if signature not in self._compiled:
-            self.wait()
-            names = [name for name in inspect.signature(program).parameters if name in self.arrays]
-            # Compiling is done on the caller's thread, where the caller's JAX settings hold.
-            arguments = self._arguments(names, given) | static
-            if self.is_first:
-                self._compiled[signature] = compile_if_it_fits(program, **arguments), names
-            else:
-                self._compiled[signature] = program.lower(**arguments).compile(), names
+        if (signature := _signature(program, static, given)) not in self._compiled:
+            self.compile(program, [(static, given)])
         self._last = self._worker.submit(self._run, self._last, *self._compiled[signature], given)
         return self._last
+
+    def compile(self, program: Any, calls: Sequence[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+        """Compiles side by side for these pairs of `call`'s static and other arguments."""
+        self.wait()
+        names = [name for name in inspect.signature(program).parameters if name in self.arrays]
+        compiling = {}
+        with ThreadPoolExecutor() as compilers:
+            for static, given in calls:
+                # Tracing is done on the caller's thread, where the caller's JAX settings hold.
+                lowered = program.lower(**self._arguments(names, to_device(given)), **static)
+                compiling[_signature(program, static, given)] = compilers.submit(lowered.compile)
+        for signature, each in compiling.items():
+            compiled = if_it_fits(each.result()) if self.is_first else each.result()
+            self._compiled[signature] = compiled, names
 
     def wait(self) -> None:
         """Returns once every call has been made, or raises the first one's error."""
@@ -69,3 +76,7 @@ class Device:
         kept, result = compiled(**arguments)
         self.arrays |= kept
         return result
+
+
+def _signature(program: Any, static: dict[str, Any], given: dict[str, Any]) -> tuple[Any, ...]:
+    return program, *static.values(), *(leaf.shape for leaf in jax.tree.leaves(given))

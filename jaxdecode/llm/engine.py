@@ -1,6 +1,6 @@
 """The scheduler's rows as arrays for the programs, and the order in which those are called."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,10 +16,11 @@ from jaxdecode.llm import programs
 from jaxdecode.llm.batches import Batch, Sizes, pace
 from jaxdecode.llm.device import Device
 from jaxdecode.llm.rows import Row
+from jaxdecode.speculative.policies import is_auto
 from jaxdecode.text.matcher import GrammarMatcher
 
 Rows: TypeAlias = Sequence[Row | None]
-_NARROWEST = 32  # Without pages, a prompt is read at this width times a power of two.
+_NARROWEST = 32  # A row's own cache is made of a prompt at this width times a power of two.
 # A lone row leaves most of a pass over prompts empty, and no other row waits for its round to end.
 # So its passes are smaller by this factor, and its rounds longer.
 _FOR_ONE_ROW = 4
@@ -48,6 +49,7 @@ class Engine:
       most_steps: the most steps of a round.
       matcher: where each slot stands in its grammar, if the tasks have grammars.
       most_per_step: the most tokens that a step can give a row.
+      may_share_answers: whether a later prompt may use their pages. Steps leave no taps in them.
     """
 
     def __init__(self, device: Device, batch: Batch, sizes: Sizes) -> None:
@@ -55,7 +57,9 @@ class Engine:
         scale = _FOR_ONE_ROW if sizes.slots == 1 else 1
         self.pieces, self.most_steps = pace().pieces // scale, pace().steps * scale
         self.most_per_step, self.matcher = 1, None
-        self._is_paged = first.is_paged
+        self._is_paged, self._holds_cache = first.is_paged, first.holds_cache
+        self.may_share_answers = not getattr(device.method.runner, "taps", None)
+        self._costed_width: int | None = None
         prefix = first.prompt[: (least := _LEAST_COMMON_PAGES * pace().page)]
         self._has_common_prefix = all(task.prompt[:least] == prefix for task in batch.tasks)
         self._has_common_prefix &= len(prefix) == least
@@ -82,27 +86,46 @@ class Engine:
         )
         return [pieces[place].row for place in ends]
 
-    def start(self, rows: Sequence[Row]) -> tuple[Future[Any], Rows]:
-        """Takes the rows' first tokens, and moves the rows into their slots."""
-        length, spare = self.sizes.length, self._starts - len(rows)
-        slots, filled = _slots([*rows, *[None] * spare]), [*rows, *[rows[0]] * spare]
-        width, bitmask = min(round_up(len(rows[0].task.prompt), _NARROWEST), length), None
+    def start(self, rows: Sequence[Row]) -> Iterator[tuple[Future[Any], Rows]]:
+        """Takes the rows' first tokens, and moves the rows into their slots.
+
+        Making a row's own cache costs as much for padding as for tokens. So such rows start with
+        others of about their length, and only as many at once as a pass over prompts would hold.
+        """
+        waiting = sorted(enumerate(rows), key=lambda each: -len(each[1].task.prompt))
+        while waiting:
+            width, count = None, self._starts
+            if self._holds_cache:
+                least = pace().page if self._is_paged else _NARROWEST
+                width = min(round_up(len(waiting[0][1].task.prompt), least), self.sizes.length)
+                count = min(max(self.pieces * pace().page // width, 1), count)
+            yield self._start(dict(waiting[:count]), count, width)
+            del waiting[:count]
+
+    def _start(
+        self, ends: dict[int, Row], count: int, width: int | None
+    ) -> tuple[Future[Any], Rows]:
+        rows, spare, bitmask, which = [*ends.values()], count - len(ends), None, None
+        placed, filled = [*rows, *[None] * spare], [*rows, *[rows[0]] * spare]
         if self.matcher:
             for row in rows:
                 self.matcher.reset(row.slot, row.task.grammar)
-            bitmask = self.matcher.bitmask(rows=slots).reshape(len(slots), -1)
+            bitmask = self.matcher.bitmask(rows=_slots(placed)).reshape(count, -1)
+        if table := self._table(filled, count):
+            which = programs.Started(pad_lists([[*ends]], 1, count)[0].clip(0), table.pages)
         results = self._device.call(
             programs.start,
-            {"width": None if self._is_paged else width},
+            {"width": width},
+            which=which,
             request=self.batch.request([row.task for row in filled], self.sizes.room),
-            prompts=pad_lists([row.task.prompt for row in rows], self._starts, length),
+            prompts=pad_lists([row.task.prompt for row in rows], count, self.sizes.length),
             places=np.stack([row.task.places[row.sample] for row in filled]),
             bitmask=bitmask,
         )
         if "state" not in self._device.arrays:
             self._prepare()
-        self._device.call(programs.put, {}, slots=slots)
-        return results, [*rows, *[None] * spare]
+        self._device.call(programs.put, {}, slots=_slots(placed))
+        return results, placed
 
     def step(self, rows: Sequence[Row], steps: int) -> tuple[Future[Any], Rows]:
         """Steps the rows, in the narrowest batch that holds them."""
@@ -113,11 +136,13 @@ class Engine:
         if not self._is_paged and width == self.sizes.slots:  # See `programs.step`.
             placed = list(map({row.slot: row for row in rows}.get, range(width)))
         order, bitmask, drafts = _slots(placed), None, None
+        self._use_costs(width)
         if self.matcher:
             if rows[0].task.shared.drafts is not None:
                 drafts = self._device.call(programs.propose, {}, order=order).result()
             bitmask = self.matcher.bitmask(jax.device_get(drafts), rows=order)
-        return self._step(order, self._table(placed, width), np.int32(steps), bitmask), placed
+        static, given = self._step(order, self._table(placed, width), np.int32(steps), bitmask)
+        return self._device.call(programs.step, static, **given), placed
 
     def advance(self, info: Any, rows: Rows) -> dict[int, str | None]:
         """Moves the grammars on by a step's tokens, and gives any errors by slot."""
@@ -126,28 +151,44 @@ class Engine:
         self.matcher.advance(info, rows=_slots(rows))
         return dict(enumerate(self.matcher.errors)) if info.done.any() else {}
 
-    def _step(self, order: Any, table: PageTable | None, steps: Any, bitmask: Any) -> Future[Any]:
+    def _step(
+        self, order: Any, table: PageTable | None, steps: Any, bitmask: Any
+    ) -> tuple[Any, Any]:
+        """The static arguments of `programs.step`, and the others."""
         given = {"order": order, "table": table, "steps": steps, "bitmask": bitmask}
         if table and len(order) > 1:
             given["table"] = replace(table, has_common_prefix=self._has_common_prefix)
-        static = {"most_steps": self.most_steps if bitmask is None else 1}
-        return self._device.call(programs.step, static, **given)
+        return {"most_steps": self.most_steps if bitmask is None else 1}, given
+
+    def _step_without_pages(self, width: int, steps: Any) -> tuple[Any, Any]:
+        order = np.arange(width, dtype=np.int32)
+        return self._step(order, self._table([], width), steps, bitmask=None)
 
     def _prepare(self) -> None:
-        """Makes the slots, and compiles each width now, so that no later job has to."""
-        device, slots = self._device, self.sizes.slots
-        device.call(programs.spread, {"slots": slots}).result()
+        """Makes the slots, and compiles and times each width now, so that no later job has to."""
+        device = self._device
+        device.call(programs.spread, {"slots": self.sizes.slots}).result()
+        self.most_per_step = getattr(device.arrays["state"], "_most_per_step", 1)
+        widths = self._widths if device.is_first and not self.matcher else ()
+        device.compile(programs.step, [self._step_without_pages(x, np.int32(0)) for x in widths])
+        for width in widths:
+            self._use_costs(width)
+
+    def _use_costs(self, width: int) -> None:
+        """Drafts cost more in a wider step, so `"auto"` gets the costs of the one that it is in."""
+        device = self._device
+        if width == self._costed_width or not is_auto(self.batch.tasks[0].shared.drafts):
+            return
 
         def timed(_: Any, state: Any, steps: Any) -> Any:
             device.arrays["state"] = state
-            order = np.arange(slots, dtype=np.int32)
-            self._step(order, self._table([], slots), steps, bitmask=None).result()
+            static, given = self._step_without_pages(width, steps)
+            device.call(programs.step, static, **given).result()
             return device.arrays["state"]
 
-        device.arrays["state"] = state = device.method.with_costs(device.arrays["state"], timed)
-        self.most_per_step = getattr(state, "_most_per_step", 1)
-        for width in self._widths if device.is_first and not self.matcher else ():
-            self._step(_slots([None] * width), self._table([], width), np.int32(0), bitmask=None)
+        device.wait()
+        device.arrays["state"] = device.method.with_costs(device.arrays["state"], timed, width)
+        self._costed_width = width
 
     def _table(self, rows: Rows, count: int) -> PageTable | None:
         if not self._is_paged:

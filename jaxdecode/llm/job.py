@@ -21,7 +21,7 @@ _FEWEST_TEXTS = 4  # The pool has room for so many, so that a lone chat keeps it
 
 
 class Cache(NamedTuple):
-    """The pool and the saved states, who holds what, and the version of the weights behind them."""
+    """The pool, saved states and taps, who holds what, and the version of the weights."""
 
     arrays: dict[str, Any]
     pages: Allocator
@@ -88,7 +88,7 @@ class Job:
         tokens = self._limits.cache_tokens or min(tokens, self._limits.pool_tokens)
         if (count := -(-tokens // pages.size)) > pages.count:
             states = min(count, self._limits.saved_states)
-            device.call(programs.grow, {"tokens": count * pages.size, "states": states})
+            device.call(programs.grow, {"pages": count, "page": pages.size, "states": states})
             pages.grow(count)
             pages.states.grow(states)
         try:
@@ -107,7 +107,7 @@ class Job:
 
     def _keep_cache(self, device: Device, pages: Allocator) -> None:
         device.wait()
-        arrays = {name: device.arrays[name] for name in ("pool", "saved")}
+        arrays = {name: device.arrays[name] for name in ("pool", "saved", "taps")}
         self._kept.cache = Cache(arrays, pages, self._version)
 
     def _refusals(self, index: int, samples: int | None, error: Exception) -> list[Event]:

@@ -52,6 +52,7 @@ class Limits:
         a limit, and here each row's budget keeps it within.
       most_read: the most tokens that every model can read.
       most_padded: the same for models with caches of their own, where padding does count.
+      drafter_has_cache: whether the drafter reads whole prompts, into a cache that is not paged.
     """
 
     def __init__(self, method: Method, max_length: int | None, cache_tokens: int | None) -> None:
@@ -61,8 +62,7 @@ class Limits:
         self.method = jax.tree.map(_unlimited, method, is_leaf=lambda x: isinstance(x, Decoder))
         self.most_padded = _most_read(self.method)
         self.has_pages = isinstance(method.runner, Decoder) and method.runner.encode is None
-        # These drafters read whole prompts with a model, into caches of their own.
-        self.has_pages &= spec.taps is None and spec.model is None
+        self.drafter_has_cache = spec.taps is not None or spec.model is not None
         self.max_length, self.cache_tokens = max_length or math.inf, cache_tokens
         self._shapes: dict[Any, ModelShape] = {}
 
@@ -71,14 +71,16 @@ class Limits:
         leaves, structure = jax.tree.flatten(inputs)
         if (key := (structure, *(leaf.shape for leaf in leaves))) not in self._shapes:
             runner = self.method.runner
-            start, (logits, _, cache) = programs.probe.eval_shape(runner, inputs)  # type: ignore[attr-defined]
+            start, (logits, hidden, cache) = programs.probe.eval_shape(runner, inputs)  # type: ignore[attr-defined]
             is_decoder = isinstance(runner, Decoder)
             paged = jax.tree.leaves(pageable(cache)) if is_decoder else []
+            has_taps = hidden is not None and hidden.ndim == 3
+            tap_bytes = hidden.shape[2] * hidden.dtype.itemsize if has_taps else 0
             self._shapes[key] = ModelShape(
                 vocab_size=logits.shape[-1],
                 has_encoder=getattr(runner, "encode", None) is not None,
                 start=None if start.shape[1] == 2 else start.shape[1],
-                token_bytes=sum(x.size // x.shape[3] * x.dtype.itemsize for x in paged),
+                token_bytes=tap_bytes + sum(x.size // x.shape[3] * x.dtype.itemsize for x in paged),
                 state_bytes=size_in_bytes(cache.states) if is_decoder else 0,
             )
         return self._shapes[key]
@@ -117,6 +119,7 @@ class Limits:
         model: ModelShape,
         spare: int,
         is_paged: bool,
+        holds_cache: bool,
     ) -> int:
         """The most new tokens, or a `ValueError` for a request that could never fit.
 
@@ -128,6 +131,7 @@ class Limits:
           model: its shape.
           spare: from `places_for_drafts`.
           is_paged: whether the request's cache is in the pool.
+          holds_cache: see `Task`.
         """
         if not tokens:
             raise ValueError("The prompt is empty. Give it a token, such as BOS.")
@@ -153,7 +157,7 @@ class Limits:
         if self.most_padded < math.inf and 2 * round_up(start) <= total:
             start = round_up(start)  # So that prompts of like lengths fit in one batch.
         return min(
-            total - start, usual() or (_PAGED_NEW_TOKENS if is_paged else _UNPAGED_NEW_TOKENS)
+            total - start, usual() or (_UNPAGED_NEW_TOKENS if holds_cache else _PAGED_NEW_TOKENS)
         )
 
 

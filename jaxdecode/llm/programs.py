@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int32, UInt32
+from jaxtyping import Array, Float, Int32, UInt32
 
 from jaxdecode._core.axes import put_rows, take_rows
+from jaxdecode._core.indexing import get_in_rows
 from jaxdecode._core.keys import fold_places
 from jaxdecode._core.mesh import program
 from jaxdecode._core.pytrees import replace
@@ -24,6 +25,8 @@ from jaxdecode.loops.method import Method, State, unshared
 from jaxdecode.loops.options import LoopRequest
 
 Saved: TypeAlias = dict[str, States]  # The states after some pages, where rows would be.
+# For a drafter, the model's hidden states at each token of the pool that was read as a prompt's.
+Taps: TypeAlias = Float[Array, "pages page width"] | None
 Results: TypeAlias = tuple[dict[str, Any], Any]
 
 
@@ -48,9 +51,11 @@ class Links(NamedTuple):
     writes: Int32[Array, " rows"]
 
 
-@program("tokens", "states")
-def grow(method: Method, pool: Pool, saved: Saved, tokens: int, states: int) -> Results:
-    """A pool of so many tokens and so many saved states, which keep what the old ones held."""
+@program("pages", "page", "states")
+def grow(
+    method: Method, pool: Pool, saved: Saved, taps: Taps, pages: int, page: int, states: int
+) -> Results:
+    """A pool of so many pages and so many saved states, which keep what the old ones held."""
 
     def resized(tree: Any, axis: int, size: int) -> Any:
         def one(array: Array) -> Array:
@@ -59,18 +64,22 @@ def grow(method: Method, pool: Pool, saved: Saved, tokens: int, states: int) -> 
 
         return jax.tree.map(one, tree)
 
-    if not pool and not saved:
-        cache = probe(method.runner, None)[1].cache
+    if not pool and not saved and taps is None:
+        _, hidden, cache = probe(method.runner, None)[1]
         pool = {name: Pages(x.keys, x.values) for name, x in pageable(cache).items()}
         pool, saved = resized(pool, 3, 0), resized(cache.states, 0, 0)
-    return {"pool": resized(pool, 3, tokens), "saved": resized(saved, 0, states)}, None
+        if hidden is not None and hidden.ndim == 3:
+            taps = jnp.zeros((0, page, hidden.shape[2]), hidden.dtype)
+    grown = {"pool": resized(pool, 3, pages * page), "saved": resized(saved, 0, states)}
+    return grown | {"taps": resized(taps, 0, pages)}, None
 
 
-@program("most_tokens", donate=("pool", "saved"))
+@program("most_tokens", donate=("pool", "saved", "taps"))
 def read(
     method: Method,
     pool: Pool,
     saved: Saved,
+    taps: Taps,
     tokens: Int32[Array, "rows page"],
     lengths: Int32[Array, " rows"],
     table: PageTable,
@@ -88,23 +97,42 @@ def read(
     cache, pool = without_pool(cache)
     saved = put_rows(saved, links.writes, count, cache.states, with_shared=False)
     cache = take_rows(cache, ends, len(tokens))
-    return {"pool": pool, "saved": saved, "prompts_read": Pass(logits, hidden, cache)}, None
+    if taps is not None:
+        own = get_in_rows(table.pages, lengths // table.size)
+        taps, hidden = taps.at[own].set(hidden, mode="drop", wrap_negative_indices=False), None
+    kept = {"pool": pool, "saved": saved, "taps": taps}
+    return kept | {"prompts_read": Pass(logits, hidden, cache)}, None
+
+
+class Started(NamedTuple):
+    """Which of the prompts that the last pass ended are to start, and their pages."""
+
+    ends: Int32[Array, " some"]
+    pages: Int32[Array, "some most_pages"]
 
 
 @program("width")
 def start(
     method: Method,
     pool: Pool,
+    taps: Taps,
     prompts_read: Pass | None,
+    which: Started | None,
     request: LoopRequest,
     prompts: Int32[Array, "some length"],
     places: Int32[Array, "some folds"],
     bitmask: Any,
     width: int | None,
 ) -> Results:
-    """Takes each request's first token. Without a pool, it first reads so much of the prompts."""
+    """Takes each request's first token. A row's own cache is made of so much of its prompt."""
     request = replace(request, key=_keys(request.key, places))
-    if prompts_read is not None:
+    if prompts_read is not None and which is not None:
+        prompts_read = take_rows(prompts_read, which.ends, len(prompts_read.logits))
+        if taps is not None and width is not None:
+            hidden = lax.collapse(taps[which.pages[:, : -(-width // taps.shape[1])]], 1, 3)
+            # A drafter's attention would not mask a NaN that another row had left in a page.
+            hidden = jnp.where(prompts[:, :width, None] >= 0, hidden[:, :width], 0)
+            prompts_read = prompts_read._replace(hidden=hidden)
         no_pages = PageTable(jnp.full((len(prompts), 1), -1, jnp.int32), size=1)
         prompts_read = prompts_read._replace(cache=with_pool(prompts_read.cache, pool, no_pages))
     prefill = replace(request.prefill(prompts), in_slots=True, width=width, read=prompts_read)

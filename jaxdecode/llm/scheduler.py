@@ -76,16 +76,19 @@ class Scheduler:
             self._running.append(row := self._waiting.popleft())
             row.slot = self._free_slots.pop()
             if not self._pages:
-                self._queue(*self._engine.start([row]), steps=1)
+                self._start([row])
             self._read(pieces, least=self._engine.pieces)
         self._read(pieces, least=1)
 
     def _read(self, pieces: list[Piece], least: int) -> None:
         """Takes pieces off the list, a pass at a time, while it has so many."""
         while len(pieces) >= least:
-            if ended := self._engine.read(pieces[: self._engine.pieces]):
-                self._queue(*self._engine.start(ended), steps=1)
+            self._start(self._engine.read(pieces[: self._engine.pieces]))
             del pieces[: self._engine.pieces]
+
+    def _start(self, rows: Sequence[Row]) -> None:
+        for call in self._engine.start(rows):
+            self._queue(*call, steps=1)
 
     def _take_pages(self, row: Row, pieces: list[Piece]) -> bool:
         """Gives a row pages for what it has read, and lists the pieces that they lack."""
@@ -146,6 +149,7 @@ class Scheduler:
             yield from events
 
     def _release_pages(self, row: Row) -> None:
-        if self._pages:  # The next turn of a chat will start with this answer.
-            self._pages.remember(row.pages, row.read)
+        if self._pages:
+            if self._engine.may_share_answers:  # The next turn of a chat will start with this one.
+                self._pages.remember(row.pages, row.read)
             self._pages.release(row.pages)

@@ -49,6 +49,7 @@ class Task:
       places: for each row that it takes, what is folded into that key in turn. -1 is nothing.
       shared: the loop's options, but for those in `settings`.
       is_paged: whether its cache can be in the pool of pages.
+      holds_cache: whether its row holds a cache: the model's if that is not paged, or a drafter's.
     """
 
     index: int
@@ -60,6 +61,7 @@ class Task:
     shared: LoopRequest
     settings: Settings
     is_paged: bool
+    holds_cache: bool
     reading: Reading | None
     grammar: Grammar | None
 
@@ -114,6 +116,7 @@ class Call:
         settings = self._own_row(settings, index)
         guides = [each for each in settings.processors if isinstance(each, Guidance)]
         is_paged = self.limits.has_pages and settings.inputs is None and not guides
+        holds_cache = not is_paged or (self.limits.drafter_has_cache and not shared.num_beams)
         model = self.limits.of_model(settings.inputs)
         check_count("top_n", shared.top_n if shared.num_beams is None else 0, 0, model.vocab_size)
         budget = self.limits.budget(
@@ -124,6 +127,7 @@ class Call:
             model=model,
             spare=self.limits.places_for_drafts(shared),
             is_paged=is_paged,
+            holds_cache=holds_cache,
         )
         kinds, reading, grammar = set(map(type, settings.processors)), None, None
         usual = self._own_settings.processors(len(tokens), budget)
@@ -149,6 +153,7 @@ class Call:
             shared,
             settings,
             is_paged,
+            holds_cache,
             reading,
             grammar,
         )

@@ -21,20 +21,21 @@ _LEAST_EXTRA = 0.02  # Whatever a noisy clock says, a wider step costs this much
 _measured: dict[Any, Float32[np.ndarray, " sizes"]] = {}
 
 
-def with_measured(method: Method, state: Any, run: Run) -> Any:
+def with_measured(method: Method, state: Any, run: Run, rows: int | None) -> Any:
     """The state with the costs of its sizes. Each set of shapes is measured once in a process."""
     leaves, structure = jax.tree.flatten((method, state))
-    signature = structure, tuple((np.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
+    controller = state._controller
+    lengths = [size.depth for size in controller.sizes_for(rows or state.done.size)]
+    signature = structure, rows, tuple((np.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
     if signature not in _measured:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             # Under `jit` nothing runs. Another thread is not under it, and runs on stand-ins.
             with ThreadPoolExecutor(1) as worker:
-                costs = worker.submit(_measure_on_stand_ins, method, state).result()
+                costs = worker.submit(_measure_on_stand_ins, method, state, lengths).result()
         else:
-            costs = _measure(method, state, run)
+            costs = _measure(method, state, lengths, run)
         _measured[signature] = costs
-    lengths = [size.depth for size in state._controller.sizes]
-    table = cost_table(dict(zip(lengths, _measured[signature], strict=True)))
+    table = cost_table(dict(zip(lengths, _measured[signature], strict=True)), controller.max_drafts)
     return _with_table(state, to_device(table))
 
 
@@ -70,15 +71,19 @@ def time_steps(
     return np.array([one_round() for _ in range(_ROUNDS)])
 
 
-def _measure(method: Method, state: Any, run: Run) -> Float32[np.ndarray, " sizes"]:
+def _measure(
+    method: Method, state: Any, lengths: Sequence[int], run: Run
+) -> Float32[np.ndarray, " sizes"]:
     """The time that a step of each size takes, over that of a plain step."""
-    seconds = time_steps(method, state, [size.depth for size in state._controller.sizes], run)
+    seconds = time_steps(method, state, lengths, run)
     costs = np.median(seconds / seconds[:, :1], axis=0)
     margins = _LEAST_EXTRA * np.arange(len(costs))
     return agreed(state, np.maximum.accumulate(costs - margins) + margins)
 
 
-def _measure_on_stand_ins(method: Method, state: Any) -> Float32[np.ndarray, " sizes"]:
+def _measure_on_stand_ins(
+    method: Method, state: Any, lengths: Sequence[int]
+) -> Float32[np.ndarray, " sizes"]:
     def filled(tree: Any, value: int) -> Any:
         def fill(leaf: Any) -> Any:
             if not isinstance(leaf, jax.core.Tracer):
@@ -90,7 +95,7 @@ def _measure_on_stand_ins(method: Method, state: Any) -> Float32[np.ndarray, " s
 
     # Weights of 0 cannot overflow, and settings of 1 are valid.
     with jax.transfer_guard("allow"):
-        return _measure(filled(method, 0), filled(state, 1), take_steps)
+        return _measure(filled(method, 0), filled(state, 1), lengths, take_steps)
 
 
 @program()

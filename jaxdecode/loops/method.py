@@ -78,8 +78,11 @@ class Method(abc.ABC):
         """What the next step will read besides each row's newest token, if anything."""
         return None
 
-    def with_costs(self, state: Any, run: Run | None = None) -> Any:
-        """Times steps, if the state's choices depend on what they cost. `run` takes the steps."""
+    def with_costs(self, state: Any, run: Run | None = None, rows: int | None = None) -> Any:
+        """Times steps, if the state's choices depend on what they cost.
+
+        `run` takes the steps, perhaps for only so many of the `rows`.
+        """
         return state
 
 

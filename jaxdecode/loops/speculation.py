@@ -233,9 +233,9 @@ class Speculative(Sampling):
         start = vary_like(_Loop(state, steps), state)
         return lax.while_loop(goes_on, wide_step_or_pause, start).state
 
-    def with_costs(self, state: Any, run: Run | None = None) -> Any:
+    def with_costs(self, state: Any, run: Run | None = None, rows: int | None = None) -> Any:
         is_timed = state._controller.is_timed
-        return costs.with_measured(self, state, run or take_steps) if is_timed else state
+        return costs.with_measured(self, state, run or take_steps, rows) if is_timed else state
 
     def _plan(
         self, request: LoopRequest, prefill: Prefill
@@ -296,7 +296,7 @@ class Speculative(Sampling):
         # A plain step does not use the drafts, so XLA could take it while they are being made.
         # It would then copy EAGLE's cache, which drafting reads and the step writes.
         chosen, _ = lax.optimization_barrier((proposal._size, proposal._drafted))
-        for index, size in list(enumerate(controller.sizes))[first_size:]:
+        for index, size in list(enumerate(controller.sizes_for(len(proposal.tokens))))[first_size:]:
             state = _when(chosen == index, functools.partial(run, size), state)
         return state
 

@@ -27,6 +27,9 @@ _HORIZON, _SHARE_OF_PAUSE = 16, 0.01
 # A batch ends with its slowest row, which gains less than the average row does. A row counts for
 # less by a factor of e for each `_LEAD` tokens that it is ahead.
 _LEAD, _SLOWEST_ROWS_SHARE = 4.0, 0.75
+# `"auto"` compiles no pass of more tokens than this for a whole batch, except its narrowest. By
+# then arithmetic sets a pass's time, and so a draft costs as much as a token.
+_MOST_TOKENS = 1024
 
 
 class Size(NamedTuple):
@@ -105,6 +108,11 @@ class Controller:
         """The width of a draft, which is never 0."""
         return max(self.sizes[-1].depth, 1)
 
+    def sizes_for(self, rows: int) -> tuple[Size, ...]:
+        """The first sizes, which a batch of so many rows may use."""
+        wider = (x for x in self.sizes[2:] if not self.is_timed or rows * x.nodes <= _MOST_TOKENS)
+        return *self.sizes[:2], *wider
+
     def length(
         self,
         lengths: Int32[Array, " batch"],
@@ -116,6 +124,7 @@ class Controller:
         if not isinstance(self.policy, ThroughputPolicy):
             return self.policy(requests, evidence.rate(_PRIOR_FOR_USERS))
         table = self.policy._table[:, : self.max_drafts + 1]
+        table = table.at[:, self.sizes_for(len(lengths))[-1].depth + 1 :].set(NEVER)
         costs, weights = (
             table[jnp.clip(requests - 1, 0, len(table) - 1)],
             self._weights(lengths, running),

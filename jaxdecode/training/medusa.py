@@ -108,8 +108,8 @@ class _Examples(NamedTuple):
 
     def take(self, numbers: np.ndarray) -> tuple[Float32[Array, "batch width"], Labels]:
         """These examples. -1 gives one with no labels."""
-        given = jax.device_put((*self.places[numbers].T, numbers >= 0))
-        return _take(self.passages, *given, heads=self.heads)
+        rows, places, exists = jax.device_put((*self.places[numbers].T, numbers >= 0))
+        return _take(self.passages, rows, places, exists, self.heads)
 
 
 @jitted("heads")

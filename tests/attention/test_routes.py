@@ -186,7 +186,8 @@ def test_the_kernel_and_cudnn(name, dtype):
 
 @pytest.mark.skipif(not HAS_KERNELS or ON_HOPPER, reason="needs JAX 0.11.2, and a GPU runs it")
 @pytest.mark.parametrize(
-    "name", ["one token", "tree in a window", "tree of odd heads", "beams", "long", "pages", "a ring"]
+    "name",
+    ["one token", "tree in a window", "tree of odd heads", "beams", "long", "pages", "a ring"],
 )
 def test_the_kernel_interpreted(name, capfd):
     from jax.experimental.pallas import mosaic_gpu as plgpu

@@ -3,11 +3,14 @@
 import json
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxdecode as jd
 from benchmarks import random_drafters
+from jaxdecode.llm import engine
+from jaxdecode.loops import costs
 from tests import decoders, folders, toys
 
 KEY, PARAMS = jax.random.key(0), jd.SamplingParams(temperature=0.9, top_k=5)
@@ -41,15 +44,49 @@ def test_guidance():
     )
 
 
-def test_eagle_and_auto(pretend_costs):
-    model = jd.models.random_model(KEY, toys.TINY_LLAMA)
-    assert_as_generate(
-        model, random_drafters.eagle(model, toys.TINY_LLAMA, 6, 50), max_new_tokens=9
-    )
-    llm = jd.LLM(model, drafter=jd.PromptLookup())
-    [answer] = llm.generate(KEY, PROMPTS[:1], PARAMS, max_new_tokens=9, drafts="auto")
-    expected = jd.generate(KEY, model, PROMPTS[:1], PARAMS, max_new_tokens=9)
-    assert [answer.tokens] == expected.tokens.tolist()
+@pytest.mark.parametrize("kind", ["eagle", "model"])
+def test_a_drafter_with_a_cache_drafts_the_same_from_shared_and_lost_pages(kind):
+    model = jd.models.random_model(KEY, toys.TINY_LLAMA | {"max_position_embeddings": 256})
+    drafter = jd.ModelDrafter(jax.tree.map(lambda weight: 0.9 * weight, model))
+    if kind == "eagle":
+        drafter = random_drafters.eagle(model, toys.TINY_LLAMA, 12, 50)
+    llm, options = jd.LLM(model, drafter=drafter, cache_tokens=128), {"max_new_tokens": 32}
+    first = llm.generate(KEY, PROMPTS, PARAMS, **options)
+    # The answer's pages hold no hidden states, so EAGLE's next turn must not take them.
+    [turn] = llm.generate(KEY, PROMPTS[1:2], PARAMS, **options)
+    prompts = [PROMPTS[1] + turn.tokens, *PROMPTS[1:]]
+    for given, answers in [
+        (PROMPTS, first),
+        (prompts, llm.generate(KEY, prompts, PARAMS, **options)),
+    ]:
+        padded = np.array([each + [-1] * (35 - len(each)) for each in given])
+        expected = jd.speculative_generate(KEY, model, drafter, padded, PARAMS, **options)
+        assert [each.tokens for each in answers] == expected.tokens.tolist()
+        assert [each.target_calls for each in answers] == expected.target_calls.tolist()
+        assert expected.accepted.sum().item() > 10
+    assert first[2].cached_tokens == 16
+
+
+def test_auto_drafts_only_in_the_widths_where_it_pays(monkeypatch):
+    def seconds(method, state, lengths, run):
+        run(method, state := jax.tree.map(jnp.copy, state), np.int32(0))
+        return np.array([[1 + length * (0.01 if widths[-1] == 1 else 9) for length in lengths]])
+
+    def spy(self, width, steps):
+        widths.append(width)
+        return original(self, width, steps)
+
+    widths, original = [], engine.Engine._step_without_pages
+    monkeypatch.setattr(engine.Engine, "_step_without_pages", spy)
+    monkeypatch.setattr(costs, "time_steps", seconds)
+    monkeypatch.setattr(costs, "_measured", {})
+    table = 100 * np.eye(10, dtype=np.float32)[np.arange(1, 11) % 10]
+    llm = jd.LLM(toys.trigram(np.tile(table, (10, 1, 1))), drafter=jd.PromptLookup())
+    prompt = [*range(10), 0, 1]
+    requests = [jd.Request(prompt, max_new_tokens=new) for new in [9] * 5 + [60]]
+    *crowd, last = llm.generate(KEY, requests, drafts="auto")
+    assert last.tokens == [(2 + i) % 10 for i in range(60)]
+    assert [each.target_calls for each in crowd] == [8] * 5 and last.target_calls < 25
 
 
 def test_a_long_prompt_and_a_long_answer_fit_a_fixed_length_one_after_the_other():

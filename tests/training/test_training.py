@@ -31,7 +31,9 @@ def test_passages_hold_the_models_states_and_predictions():
         batch = passages.read(runner, given, counts.append)
         assert sum(counts) == batch.size > 0
         assert sizes is None or (batch.labels[:3, :, 0] >= 0).sum(1).tolist() == sizes
-        for tokens, hidden, labels, weights in zip(*jax.device_get(batch.take(np.arange(3))), strict=True):
+        for tokens, hidden, labels, weights in zip(
+            *jax.device_get(batch.take(np.arange(3))), strict=True
+        ):
             text, count = tokens[tokens >= 0].tolist(), (labels[:, 0] >= 0).sum()
             expected = eagles.hidden_states(WEIGHTS, text, (2, 1, 0))
             np.testing.assert_allclose(hidden[tokens >= 0].astype("f4"), expected, 0.01, 0.01)
