@@ -34,19 +34,21 @@ class Pace(NamedTuple):
       page: the tokens in a page. The attention kernel reads 64 at once.
       pieces: the pages of prompts that one pass reads.
       steps: those of a round, after which the host sees the tokens.
+      few: so many rows cost a step little more than one does.
     """
 
     widths: tuple[int, ...]
     page: int
     pieces: int
     steps: int
+    few: int
 
 
 def pace() -> Pace:
     """That of the default device."""
     if jax.default_backend() == "cpu":
-        return Pace(widths=(1, 4, 16), page=16, pieces=16, steps=4)
-    return Pace(widths=(1, 16, 64, 128, 256), page=64, pieces=32, steps=16)
+        return Pace(widths=(1, 4, 16), page=16, pieces=16, steps=4, few=1)
+    return Pace(widths=(1, 16, 64, 128, 256), page=64, pieces=32, steps=16, few=16)
 
 
 class Sizes(NamedTuple):

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Int32
 
-from jaxdecode._core.arguments import round_up
+from jaxdecode._core.arguments import round_up, to_device
 from jaxdecode._core.prompts import pad_lists
 from jaxdecode._core.pytrees import replace
 from jaxdecode.attention import PageTable
@@ -21,9 +21,10 @@ from jaxdecode.text.matcher import GrammarMatcher
 
 Rows: TypeAlias = Sequence[Row | None]
 _NARROWEST = 32  # A row's own cache is made of a prompt at this width times a power of two.
-# A lone row leaves most of a pass over prompts empty, and no other row waits for its round to end.
-# So its passes are smaller by this factor, and its rounds longer.
-_FOR_ONE_ROW = 4
+_FOR_ONE_ROW = 4  # It would leave most of a pass over prompts empty, so its passes are smaller.
+# A round costs a GPU a few steps' time to start. So a few rows take rounds that are so many times
+# longer, if no one waits for their tokens or their slots.
+_LONG_ROUND = 4
 _LEAST_COMMON_PAGES = 4  # Reading a shorter prefix once for all rows costs more than it saves.
 
 
@@ -46,20 +47,19 @@ class Engine:
 
     Attributes:
       pieces: how many of them a pass reads.
-      most_steps: the most steps of a round.
       matcher: where each slot stands in its grammar, if the tasks have grammars.
       most_per_step: the most tokens that a step can give a row.
       may_share_answers: whether a later prompt may use their pages. Steps leave no taps in them.
     """
 
-    def __init__(self, device: Device, batch: Batch, sizes: Sizes) -> None:
+    def __init__(self, device: Device, batch: Batch, sizes: Sizes, evidence: Any) -> None:
         self.batch, self.sizes, self._device, first = batch, sizes, device, batch.tasks[0]
-        scale = _FOR_ONE_ROW if sizes.slots == 1 else 1
-        self.pieces, self.most_steps = pace().pieces // scale, pace().steps * scale
+        self.pieces = pace().pieces // (_FOR_ONE_ROW if sizes.slots == 1 else 1)
         self.most_per_step, self.matcher = 1, None
         self._is_paged, self._holds_cache = first.is_paged, first.holds_cache
         self.may_share_answers = not getattr(device.method.runner, "taps", None)
         self._costed_width: int | None = None
+        self._is_auto, self._earlier_evidence = is_auto(first.shared.drafts), evidence
         prefix = first.prompt[: (least := _LEAST_COMMON_PAGES * pace().page)]
         self._has_common_prefix = all(task.prompt[:least] == prefix for task in batch.tasks)
         self._has_common_prefix &= len(prefix) == least
@@ -70,6 +70,10 @@ class Engine:
         if first.grammar and (reading := first.reading):
             options: Any = {"eos": reading.hidden, "continues_prompt": reading.after is not None}
             self.matcher = GrammarMatcher(reading.tokenizer, [None] * sizes.slots, **options)
+
+    def most_steps(self, rows: int) -> int:
+        """The longest round for so many rows."""
+        return pace().steps * (_LONG_ROUND if self._width(rows) <= pace().few else 1)
 
     def read(self, pieces: Sequence[Piece]) -> list[Row]:
         """Reads pieces into their pages, and gives the rows that are then to `start`."""
@@ -129,7 +133,7 @@ class Engine:
 
     def step(self, rows: Sequence[Row], steps: int) -> tuple[Future[Any], Rows]:
         """Steps the rows, in the narrowest batch that holds them."""
-        width = next(each for each in self._widths if each >= len(rows))
+        width = self._width(len(rows))
         # A GPU starts the rows' attention in order, and so ends soonest if the longest are first.
         rows = sorted(rows, key=lambda row: -len(row.pages))
         placed: Rows = [*rows, *[None] * (width - len(rows))]
@@ -143,6 +147,12 @@ class Engine:
             bitmask = self.matcher.bitmask(jax.device_get(drafts), rows=order)
         static, given = self._step(order, self._table(placed, width), np.int32(steps), bitmask)
         return self._device.call(programs.step, static, **given), placed
+
+    def evidence(self) -> Any:
+        """How drafts have fared under `"auto"`, so that the next job need not find out again."""
+        self._device.wait()
+        state = self._device.arrays["state"]
+        return jax.device_get(state._controller.evidence) if self._is_auto else None
 
     def advance(self, info: Any, rows: Rows) -> dict[int, str | None]:
         """Moves the grammars on by a step's tokens, and gives any errors by slot."""
@@ -158,7 +168,10 @@ class Engine:
         given = {"order": order, "table": table, "steps": steps, "bitmask": bitmask}
         if table and len(order) > 1:
             given["table"] = replace(table, has_common_prefix=self._has_common_prefix)
-        return {"most_steps": self.most_steps if bitmask is None else 1}, given
+        return {"most_steps": self.most_steps(len(order)) if bitmask is None else 1}, given
+
+    def _width(self, rows: int) -> int:
+        return next(each for each in self._widths if each >= rows)
 
     def _step_without_pages(self, width: int, steps: Any) -> tuple[Any, Any]:
         order = np.arange(width, dtype=np.int32)
@@ -168,7 +181,10 @@ class Engine:
         """Makes the slots, and compiles and times each width now, so that no later job has to."""
         device = self._device
         device.call(programs.spread, {"slots": self.sizes.slots}).result()
-        self.most_per_step = getattr(device.arrays["state"], "_most_per_step", 1)
+        self.most_per_step = getattr(state := device.arrays["state"], "_most_per_step", 1)
+        if self._earlier_evidence is not None:
+            controller = replace(state._controller, evidence=to_device(self._earlier_evidence))
+            device.arrays["state"] = replace(state, _controller=controller)
         widths = self._widths if device.is_first and not self.matcher else ()
         device.compile(programs.step, [self._step_without_pages(x, np.int32(0)) for x in widths])
         for width in widths:
@@ -177,7 +193,7 @@ class Engine:
     def _use_costs(self, width: int) -> None:
         """Drafts cost more in a wider step, so `"auto"` gets the costs of the one that it is in."""
         device = self._device
-        if width == self._costed_width or not is_auto(self.batch.tasks[0].shared.drafts):
+        if width == self._costed_width or not self._is_auto:
             return
 
         def timed(_: Any, state: Any, steps: Any) -> Any:

@@ -35,11 +35,13 @@ class Kept:
     Attributes:
       cache: a job takes it while it runs. So one that fails leaves none, and two never share one.
       sizes: those that each kind of batch was compiled for.
+      evidence: how each kind's drafts have fared.
       pool_tokens: the most that the pool may hold. It is measured once, since it is compiled in.
     """
 
     cache: Cache | None = None
     sizes: dict[Any, Sizes] = dataclasses.field(default_factory=dict)
+    evidence: dict[Any, Any] = dataclasses.field(default_factory=dict)
     pool_tokens: int | None = None
 
 
@@ -78,8 +80,15 @@ class Job:
                 if batch.tasks[0].is_paged:
                     yield from self._paged(device, batch, sizes)
                 else:
-                    yield from Scheduler(Engine(device, batch, sizes), None, self._streams).run()
+                    yield from self._run(device, batch, sizes, pages=None)
             self._kept.sizes[batch.kind] = sizes
+
+    def _run(
+        self, device: Device, batch: Batch, sizes: Sizes, pages: Allocator | None
+    ) -> Iterator[Event]:
+        engine = Engine(device, batch, sizes, self._kept.evidence.get(batch.kind))
+        yield from Scheduler(engine, pages, self._streams).run()
+        self._kept.evidence[batch.kind] = engine.evidence()
 
     def _paged(self, device: Device, batch: Batch, sizes: Sizes) -> Iterator[Event]:
         pages = self._take_cache(device)
@@ -92,7 +101,7 @@ class Job:
             pages.grow(count)
             pages.states.grow(states)
         try:
-            yield from Scheduler(Engine(device, batch, sizes), pages, self._streams).run()
+            yield from self._run(device, batch, sizes, pages)
         except GeneratorExit:  # At an event, every page that is known has been written.
             self._keep_cache(device, pages)
             raise

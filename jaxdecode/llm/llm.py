@@ -87,6 +87,15 @@ class LLM:
         choose_method(model, self.drafter)
         self._model, self._kept.cache = model, None
 
+    @property
+    def drafter(self) -> Drafter | None:
+        """Setting it makes `"auto"` forget how drafts have fared."""
+        return self._drafter
+
+    @drafter.setter
+    def drafter(self, drafter: Drafter | None) -> None:
+        self._drafter, self._kept.evidence = drafter, {}
+
     def generate(
         self,
         key: PRNGKeyArray | None,

@@ -44,8 +44,15 @@ class Scheduler:
         self._paused: deque[Row] = deque()
         self._free_slots = list(range(engine.sizes.slots))[::-1]
         self._queued: deque[_Queued] = deque()
-        is_watched = streams or any(task.reading and task.reading.stop for task in tasks)
-        self._steps = 1 if engine.matcher else pace().steps if is_watched else engine.most_steps
+        self._is_watched = streams or any(task.reading and task.reading.stop for task in tasks)
+
+    @property
+    def _steps(self) -> int:
+        """The length of the next round."""
+        if self._engine.matcher:
+            return 1
+        is_awaited = self._is_watched or self._waiting or self._paused
+        return pace().steps if is_awaited else self._engine.most_steps(len(self._running))
 
     def run(self) -> Iterator[Event]:
         """The events of all rows."""

@@ -14,6 +14,7 @@ from jaxdecode._core.arguments import to_device
 from jaxdecode._core.mesh import agreed, program
 from jaxdecode._core.pytrees import replace
 from jaxdecode.loops.method import Method, Run, take_steps, unshared
+from jaxdecode.reductions.xla import control
 from jaxdecode.speculative.controller import cost_table
 
 _SECONDS_PER_TIMING, _MOST_STEPS, _ROUNDS = 0.02, 8, 5
@@ -52,14 +53,17 @@ def time_steps(
         taken = int(jax.device_get(run(method, copy, count)._output.target_calls).max())
         return time.perf_counter() - started, max(taken, 1)
 
+    # On a GPU a call's first pass takes milliseconds longer than the rest, so it is left out.
+    first = int(control.on_accelerator())
     timed(0, steps=0)  # Compiles.
     overhead = min(timed(0, steps=0)[0] for _ in range(_ROUNDS))
-    fitting = np.clip(_SECONDS_PER_TIMING / timed(0, steps=1)[0], 1, _MOST_STEPS)
-    steps = int(agreed(state, fitting))
+    fitting = (1 + first) * _SECONDS_PER_TIMING / timed(0, steps=1)[0]
+    steps = int(agreed(state, np.clip(fitting, 1, _MOST_STEPS)))
 
     def per_step(length: int) -> float:
-        seconds, taken = timed(length, steps)
-        return max(seconds - overhead, 1e-7) / taken
+        before = timed(length, first)[0] if first else overhead
+        seconds, taken = timed(length, first + steps)
+        return max(seconds - before, 1e-7) / max(taken - first, 1)
 
     def one_round() -> list[float]:
         # A shared machine's speed drifts. So plain steps are timed on both sides of the narrowest

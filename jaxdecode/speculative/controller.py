@@ -19,6 +19,9 @@ NEVER = 1e30  # The cost of a length that must not be chosen.
 # Evidence fades by `_DECAY` at each step, towards a prior rate that weighs as much as two drafts.
 # So a drafter that was given up is tried again now and then, at about 1% if it is still wrong.
 _DECAY, _PRIOR_DRAFTS = 0.995, 2.0
+# After this many failed tries in a row, the wait before the next grows with their number, up to the
+# second factor. A try costs a GPU more than its pass does, since that pass's launches are cold.
+_FREE_MISSES, _LONGEST_BACKOFF = 5, 16
 # A user's policy may draft only above a high rate, so its prior is higher than the usual rate.
 _PRIOR_RATE, _PRIOR_FOR_USERS = 0.65, 0.8
 # After a pause, a draft model must read the tokens that it missed. That cost is spread over the
@@ -46,11 +49,13 @@ class Evidence(NamedTuple):
       accepted: drafts that were accepted.
       judged: drafts that were judged, or for drafts that come with chances, the sum of those.
       pause: steps since the last that had drafts.
+      misses: steps that had drafts, since the last in which any was accepted.
     """
 
     accepted: Float32[Array, ""]
     judged: Float32[Array, ""]
     pause: Float32[Array, ""]
+    misses: Float32[Array, ""]
 
     def rate(self, prior: float) -> Float32[Array, ""]:
         """The chance that a draft is accepted, given that those before it were."""
@@ -90,7 +95,7 @@ class Controller:
             policy = ThroughputPolicy(cost_table({size.depth: 1 for size in [Size(1, 0), *sizes]}))
         else:
             sizes = [_whole(tree, max(policy.max_length, 1))]
-        evidence = Evidence(*jnp.zeros(3, jnp.float32))
+        evidence = Evidence(*jnp.zeros(4, jnp.float32))
         return cls(policy, evidence, (Size(1, 0), *sizes), is_timed, **fields)
 
     @property
@@ -170,10 +175,14 @@ class Controller:
         judged = jnp.minimum(accepted + 1, drafted) if chances is None else chances
         # At full weight, one bad step of a large batch would stop drafting for hundreds of steps.
         weight = jnp.maximum((drafted > 0).sum(dtype=jnp.float32), 1) ** -0.5
+        old, has_drafts = self.evidence, drafted.any()
+        backoff = jnp.clip((old.misses - _FREE_MISSES) / 2, 1, _LONGEST_BACKOFF)
+        decay = 1 - (1 - _DECAY) / backoff
         evidence = Evidence(
-            accepted=_DECAY * self.evidence.accepted + weight * accepted.sum(dtype=jnp.float32),
-            judged=_DECAY * self.evidence.judged + weight * judged.sum(dtype=jnp.float32),
-            pause=jnp.where(drafted.any(), 0, self.evidence.pause + 1),
+            accepted=decay * old.accepted + weight * accepted.sum(dtype=jnp.float32),
+            judged=decay * old.judged + weight * judged.sum(dtype=jnp.float32),
+            pause=jnp.where(has_drafts, 0, old.pause + 1),
+            misses=jnp.where(accepted.any(), 0, old.misses + has_drafts.astype(jnp.float32)),
         )
         return replace(self, evidence=evidence)
 
