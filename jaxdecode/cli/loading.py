@@ -16,6 +16,7 @@ from jaxdecode.llm import LLM
 from jaxdecode.llm.own_settings import usual_dtype
 from jaxdecode.models.io.hub import Repository
 from jaxdecode.models.language_model import LanguageModel
+from jaxdecode.models.narrow import Scheme
 from jaxdecode.text import Grammar
 from jaxdecode.trees.dynamic import DynamicTree
 from jaxdecode.trees.tree import Tree
@@ -30,7 +31,7 @@ def load(
     """The model, its settings, and what else the flags ask for. See `settings.read`."""
     grammar = _grammar(options)
     runtime.keep_compiled_code()
-    model = load_model(options.model, options.revision, options.dtype)
+    model = load_model(options.model, options.revision, options.dtype, options.quantize)
     tokenizer = models.load_tokenizer(options.model, revision=options.revision)
     config = settings.read(options, tokenizer.eos, new_tokens)
     drafts = _drafts(options, config)
@@ -47,10 +48,12 @@ def load(
     return LLM(model, tokenizer, drafter=drafter, generation_config=config), config, asked
 
 
-def load_model(name: str, revision: str | None, dtype: str | None = None) -> LanguageModel:
+def load_model(
+    name: str, revision: str | None, dtype: str | None = None, quantize: Scheme | None = None
+) -> LanguageModel:
     """By default in the dtype that `LLM` would choose."""
     dtype = dtype or usual_dtype(Repository(name, revision).settings("config.json"))
-    return models.load_model(name, dtype=dtype, revision=revision)
+    return models.load_model(name, dtype=dtype, quantize=quantize, revision=revision)
 
 
 def _grammar(options: argparse.Namespace) -> Grammar | None:

@@ -72,6 +72,9 @@ def _add_decoding(parser: argparse.ArgumentParser, model: str, new_tokens: str) 
     add("--max-new-tokens", type=count, metavar="N", help=f"default: {new_tokens}")
     about = "default: the checkpoint's on an accelerator that has it, and otherwise float32"
     add("--dtype", choices=["float32", "bfloat16"], help=about)
+    add(
+        "--quantize", choices=["int8", "fp8", "int4"], help="round the layers' weights as they load"
+    )
     about = (
         "the model's own generation settings hold unless flags override them. --no-model-defaults "
         "ignores them, and --model-defaults fills in the rest as Transformers does"

@@ -22,13 +22,15 @@ from jaxdecode.models.architectures.llama import Llama
 from jaxdecode.models.architectures.t5 import T5
 from jaxdecode.models.architectures.whisper import Whisper
 from jaxdecode.models.io.adapter import Adapted
-from jaxdecode.models.io.checkpoint import Checkpoint
+from jaxdecode.models.io.checkpoint import Checkpoint, quantization
 from jaxdecode.models.io.config import Config
 from jaxdecode.models.io.hub import Name, Repository
 from jaxdecode.models.io.layout import Tensor, Weights
 from jaxdecode.models.io.origin import Origin, read_companions
+from jaxdecode.models.io.quantized import read_scheme
 from jaxdecode.models.io.tokenizer_files import eos_and_vocabulary
 from jaxdecode.models.language_model import LanguageModel
+from jaxdecode.models.narrow import Narrow, Scheme, check_scheme, quantized
 
 _KINDS: dict[str, Callable[[Config, Weights], Any]] = {
     "bart": Bart.load,
@@ -68,6 +70,7 @@ def load_model(
     name: Name,
     *,
     dtype: DTypeLike = jnp.float32,
+    quantize: Scheme | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
     adapter: Name | None = None,
@@ -81,6 +84,8 @@ def load_model(
     Args:
       name: a name on the Hugging Face Hub, or a folder with `config.json` and safetensors.
       dtype: float32 or bfloat16, for the weights, the cache and the logits.
+      quantize: `"int8"`, `"fp8"` or `"int4"` rounds the layers' matrices as they are read, which
+        changes the model's distribution a little. Those of a quantised checkpoint stay as they are.
       revision: a branch, tag or commit on the Hub.
       subfolder: where in the repository or folder the files lie.
       adapter: a PEFT LoRA adapter, as a folder or a name on the Hub, to merge into the weights.
@@ -95,16 +100,13 @@ def load_model(
     """
     devices, repository = _Devices.of(mesh, mesh_axes), Repository(name, revision, subfolder)
     dtype = _check_dtype(dtype)
+    check_scheme(quantize)
     checkpoint = (
         Checkpoint(repository) if adapter is None else Adapted(repository, Repository(adapter))
     )
     config = _text_model(repository.settings("config.json", required=True))
     layout, names = _layout(config, devices.shards, checkpoint)
-
-    def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        return checkpoint.read(name, shape).astype(dtype, copy=False)
-
-    architecture = _filled(layout, read, devices)
+    architecture = _filled(layout, checkpoint.read, devices, dtype, quantize)
     checkpoint.check_all_used(
         names, lambda name: _is_derived(name) or name.startswith(_NOT_FOR_TEXT)
     )
@@ -118,6 +120,8 @@ def check_loads_whole(repository: Repository) -> None:
     config, checkpoint = repository.settings("config.json", required=True), Checkpoint(repository)
     if _text_model(config) is not config:
         raise ValueError("Its model also reads images, and jaxdecode keeps only the part for text.")
+    if quantization(config):
+        raise ValueError("Its weights are quantised, and jaxdecode saves only wide ones.")
     checkpoint.check_all_used(_layout(config, 1, checkpoint)[1], _is_derived)
 
 
@@ -126,6 +130,7 @@ def random_model(
     config: Mapping[str, Any],
     *,
     dtype: DTypeLike = jnp.float32,
+    quantize: Scheme | None = None,
     mesh: Mesh | None = None,
     mesh_axes: tuple[str, str] = ("data", "model"),
 ) -> LanguageModel:
@@ -134,6 +139,7 @@ def random_model(
     A key gives the same model on any mesh. The other arguments are as in `load_model`.
     """
     devices, dtype, config = _Devices.of(mesh, mesh_axes), _check_dtype(dtype), _text_model(config)
+    check_scheme(quantize)
     layout, names = _layout(config, devices.shards, stored=None)
 
     def draw(name: str, shape: tuple[int, ...]) -> Array:
@@ -144,7 +150,7 @@ def random_model(
         return 0.1 * noise + (0 if name.endswith("bias") else 1)
 
     origin = Origin(config, jax.tree.leaves(layout), companions={}, eos=())
-    return LanguageModel(_filled(layout, draw, devices), origin, devices.axes)
+    return LanguageModel(_filled(layout, draw, devices, dtype, quantize), origin, devices.axes)
 
 
 class _Devices(NamedTuple):
@@ -175,7 +181,9 @@ class _Devices(NamedTuple):
     def place(self, array: Any, split: int | None) -> Array:
         if self.mesh is None:
             return jnp.asarray(array)
-        spec = P() if split is None or self.shards == 1 else P(*[None] * split, self.axes.model)
+        # A row's scales may be too few to split as its values are.
+        is_whole = split is None or self.shards == 1 or array.shape[split] % self.shards
+        spec = P() if is_whole else P(*[None] * (split or 0), self.axes.model)
         sharding, on_host = NamedSharding(self.mesh, spec), np.asarray(array)
         return jax.make_array_from_callback(array.shape, sharding, on_host.__getitem__)
 
@@ -201,17 +209,27 @@ def _layout(
         raise ValueError(
             f"model_type={kind!r} is not supported. jaxdecode handles: {list(_KINDS)}."
         )
-    config.choice("quantization_config", None)
+    if (settings := quantization(values)) is not None:
+        read_scheme(settings)  # Refuses an unknown scheme before any weights are fetched.
     # Transformers' masks and caches heed these on any model, whatever its own code says.
     config.choice("is_causal", True)
     config.choice("attention_chunk_size", None)
     return _KINDS[kind](config, weights), weights.names + weights.unused
 
 
-def _filled(layout: Any, read: Callable[[str, tuple[int, ...]], Any], devices: _Devices) -> Any:
-    def fill(tensor: Tensor) -> Array:
-        array = tensor.join([read(name, shape) for name, shape in tensor.shapes.items()])
-        return devices.place(array, tensor.split)
+def _filled(
+    layout: Any,
+    read: Callable[[str, tuple[int, ...]], Any],
+    devices: _Devices,
+    dtype: DTypeLike,
+    scheme: Scheme | None,
+) -> Any:
+    def fill(tensor: Tensor) -> Any:
+        array = tensor.assemble([read(name, shape) for name, shape in tensor.shapes.items()], dtype)
+        if scheme and tensor.may_be_narrow and not isinstance(array, Narrow):
+            # Waiting keeps the wide matrices from queueing up on the device.
+            array = jax.block_until_ready(quantized(array, scheme))
+        return jax.tree.map(lambda part: devices.place(part, tensor.split), array)
 
     return jax.tree.map(fill, layout)
 

@@ -17,6 +17,7 @@ from jaxdecode.models.io.origin import COMPANIONS, DTYPE_KEYS, read_companions
 from jaxdecode.models.io.writing import finish_replacing, replacing
 from jaxdecode.models.language_model import LanguageModel
 from jaxdecode.models.loading import check_loads_whole
+from jaxdecode.models.narrow import is_narrow
 
 _FILE_BYTES = 4 * 10**9  # The host holds one file's tensors at a time.
 # Loading drops the prefix that Transformers gives all tensors but those of the head.
@@ -34,7 +35,7 @@ def save_model(model: LanguageModel, folder: Name, *, like: Name | None = None) 
     It holds the config, the weights in the model's dtype, and the tokenizer's files and generation
     settings as they were when the model was loaded. A model that was there before is replaced as a
     whole or not at all. If the model is sharded over processes, all of them must call this, and
-    the first one writes.
+    the first one writes. Quantised matrices are written wide, with the values that they stand for.
 
     Args:
       model: from `load_model` or `random_model`, trained or not.
@@ -136,7 +137,9 @@ def _files(model: LanguageModel) -> Iterator[dict[str, np.ndarray]]:
     """The tensors of each file, under Transformers' names."""
     prefix = _PREFIXES.get(model.origin.config["model_type"], "model.")
     tensors: dict[str, np.ndarray] = {}
-    for tensor, array in zip(model.origin.tensors, jax.tree.leaves(model), strict=True):
+    arrays = jax.tree.leaves(model._architecture, is_leaf=is_narrow)
+    for tensor, array in zip(model.origin.tensors, arrays, strict=True):
+        array = array.astype(model.output_matrix.dtype) if is_narrow(array) else array
         if tensors and sum(each.nbytes for each in tensors.values()) + array.nbytes > _FILE_BYTES:
             yield tensors
             tensors = {}

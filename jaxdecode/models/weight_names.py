@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jaxdecode.models.architectures.layers import Dense, Fused, Norm
+from jaxdecode.models.narrow import is_narrow
 
 
 def by_name(part: Any) -> Any:
@@ -23,7 +24,8 @@ def by_name(part: Any) -> Any:
     fields: dict[str, Any] = {}
     for (key,), child in jax.tree.leaves_with_path(part, is_leaf=lambda node: node is not part):
         if isinstance(child, Dense | Fused | Norm):
-            fields |= zip([key.name, f"{key.name}_bias"], jax.tree.leaves(child), strict=False)
+            arrays = map(by_name, jax.tree.leaves(child, is_leaf=is_narrow))
+            fields |= zip([key.name, f"{key.name}_bias"], arrays, strict=False)
         elif child is not None:
             fields[key.name] = by_name(child)
     return _tuple_type(tuple(fields))(*fields.values())

@@ -18,7 +18,9 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.mosaic.primitives import Ref
 from pallas_kernels.mosaic.tensor_cores import (
+    COLUMN,
     MATRIX,
+    across,
     add_product,
     matrix_buffer,
     store,
@@ -34,7 +36,6 @@ _TILE = 64  # Queries in a program, and keys in a block.
 _STAGES = 2  # Blocks in flight. With more, fewer programs fit on a multiprocessor.
 _PROGRAMS, _MOST_SPLITS = 264, 16  # Two programs for each multiprocessor of an H100.
 _UNSEEN = -1e30  # Finite, so that seeing no key at all gives no NaN.
-_COLUMN = plgpu.Layout.WGMMA.reduce(1)
 
 
 class Cached(NamedTuple):
@@ -233,14 +234,14 @@ def _program(
     # The maximum starts far above an unseen key's score, whose weight is then 0 with no mask.
     softmax = _Softmax(
         plgpu.layout_cast(jnp.zeros((_TILE, size), jnp.float32), MATRIX),
-        plgpu.layout_cast(jnp.full(_TILE, _UNSEEN / 2, jnp.float32), _COLUMN),
-        plgpu.layout_cast(jnp.zeros(_TILE, jnp.float32), _COLUMN),
+        plgpu.layout_cast(jnp.full(_TILE, _UNSEEN / 2, jnp.float32), COLUMN),
+        plgpu.layout_cast(jnp.zeros(_TILE, jnp.float32), COLUMN),
     )
     first_entries, sees_new = None, None
     if cached.first_entries is not None:
         first_entries = plgpu.load(
             cached.first_entries.at[row, whole_tile],  # type: ignore[arg-type]
-            layout=_COLUMN,
+            layout=COLUMN,
             optimized=False,
         )
     if inputs.visible is not None:
@@ -263,7 +264,7 @@ def _program(
             entry = start + plgpu.broadcasted_iota(jnp.int32, (_TILE, _TILE), 1, layout=MATRIX)
             visible = entry < length
             if first_entries is not None:
-                visible &= entry >= _across(first_entries, _TILE)
+                visible &= entry >= across(first_entries, _TILE)
         softmax = add(softmax, scratch.keys.at[stage], values, visible)
         # Every warp must be done with this stage before the next block overwrites it.
         plgpu.commit_smem()
@@ -277,7 +278,7 @@ def _program(
     total = jnp.maximum(
         softmax.total, 1.0
     )  # The best key has weight 1, so only an empty sum moves.
-    result = (softmax.weighted / _across(total, size)).astype(outputs.dtype)
+    result = (softmax.weighted / across(total, size)).astype(outputs.dtype)
     store(scratch.outputs, result)
     store(scratch.log_sums, softmax.maximum * math.log(2) + jnp.log(total))
     plgpu.commit_smem()
@@ -314,15 +315,11 @@ def _add(
     if visible is not None:
         scores = jnp.where(visible, scores, _UNSEEN)
     maximum = jnp.maximum(softmax.maximum, scores.max(axis=1))
-    weights = jnp.exp2(scores - _across(maximum, scores.shape[1]))
+    weights = jnp.exp2(scores - across(maximum, scores.shape[1]))
     shrink = jnp.exp2(softmax.maximum - maximum)
-    weighted = softmax.weighted * _across(shrink, values.shape[1])
+    weighted = softmax.weighted * across(shrink, values.shape[1])
     weighted = add_product(weighted, weights.astype(values.dtype), values)
     return _Softmax(weighted, maximum, softmax.total * shrink + weights.sum(axis=1))
-
-
-def _across(column: Array, width: int) -> Array:
-    return lax.broadcast_in_dim(column, (_TILE, width), [0])
 
 
 def _round_up(size: int, multiple: int) -> int:

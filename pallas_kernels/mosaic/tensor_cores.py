@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32
@@ -10,11 +12,13 @@ from jaxtyping import Array, Float32
 from pallas_kernels.mosaic.primitives import Ref, is_interpreted
 
 MATRIX = plgpu.Layout.WGMMA
+COLUMN = MATRIX.reduce(1)
 
 
 def matrix_buffer(shape: tuple[int, ...], dtype: Any, swizzle: int = 128) -> Any:
-    """Shared memory for half-precision matrices that a product will read."""
-    transforms = plgpu.TilingTransform((8, swizzle // 2)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
+    """Shared memory for matrices that a product will read."""
+    columns = 8 * swizzle // jax.dtypes.itemsize_bits(dtype)
+    transforms = plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
@@ -40,6 +44,11 @@ def add_product(
         )
     other = b.transpose((1, 0)) if transpose else b
     return pl.run_state(lambda sums: plgpu.wgmma(sums, a, other))(plgpu.ACC.init(sums))
+
+
+def across(column: Array, width: int) -> Array:
+    """A matrix that has this column so many times."""
+    return lax.broadcast_in_dim(column, (len(column), width), [0])
 
 
 def store(buffer: Ref, value: Array) -> None:

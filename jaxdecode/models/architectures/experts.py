@@ -1,5 +1,7 @@
 """A mixture of experts (Shazeer et al., 2017), which reads only the experts that are chosen."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -8,7 +10,8 @@ from jaxtyping import Array, Float, Float32, Int32
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.models.architectures.layers import Hidden
 from jaxdecode.models.io.config import ACTIVATIONS, Config
-from jaxdecode.models.io.layout import Weights
+from jaxdecode.models.io.layout import Weights, narrowable
+from jaxdecode.models.narrow import widened
 
 _LARGEST_BLOCK = 256
 _BYTES_AT_ONCE = 2**29  # Of the experts that are gathered for one product.
@@ -54,8 +57,8 @@ class Experts:
             first = {x.format(name): (inner, width) for x in each for name in ("gate", "up")}  # type: ignore[misc]
             second = {x.format("down"): (width, inner) for x in each}  # type: ignore[misc]
         return cls(
-            weights.stacked(first, (count, 2, inner, width), split=2),
-            weights.stacked(second, (count, width, inner), split=2),
+            narrowable(weights.stacked(first, (count, 2, inner, width), split=2)),
+            narrowable(weights.stacked(second, (count, width, inner), split=2)),
             activation,
         )
 
@@ -80,7 +83,8 @@ class Experts:
     ) -> Float[Array, "pairs width"]:
         def fused(matrices: Array, experts: Array, vectors: Array) -> Array:
             # A GPU fuses the gather into a sum of products. For a `dot` it would copy the experts.
-            chosen = matrices.at[experts].get(mode="promise_in_bounds").astype(jnp.float32)
+            gathered = jax.tree.map(lambda x: x.at[experts].get(mode="promise_in_bounds"), matrices)
+            chosen = gathered.astype(jnp.float32)
             return (chosen * jnp.expand_dims(vectors, range(1, chosen.ndim - 1))).sum(-1)
 
         def in_turn(matrices: Array, *pairs: Array) -> Array:
@@ -125,12 +129,13 @@ class Experts:
             tokens, expert = block
             return self._one(tokens, self.gate_and_up[expert], self.down[expert])
 
-        at_once = max(_BYTES_AT_ONCE * count // (3 * self.down.size * self.down.itemsize), 1)
+        at_once = max(_BYTES_AT_ONCE // (3 * math.prod(self.down.shape[1:]) * inputs.itemsize), 1)
         given = inputs[sources].reshape(blocks, size, -1), owners
         outputs = lax.map(jax.checkpoint(one_block), given, batch_size=min(at_once, blocks))
         return lax.collapse(outputs, 0, 2)[places]
 
     def _one(self, tokens: Float[Array, "tokens width"], first: Array, down: Array) -> Array:
+        first, down = widened(first, like=tokens), widened(down, like=tokens)
         both = jnp.einsum("tw,piw->tpi", tokens, first, precision=lax.Precision.HIGHEST)
         return jnp.einsum("ti,wi->tw", self._gated(both), down, precision=lax.Precision.HIGHEST)
 

@@ -203,7 +203,7 @@ class _LayerEmbeddings:
         )
         total, width = size * config.size("num_hidden_layers"), config.size("hidden_size")
         return cls(
-            Dense.load(weights, "embed_tokens_per_layer", tokens, total, split="outputs"),
+            Dense.table(weights, "embed_tokens_per_layer", tokens, total),
             Dense(weights("per_layer_model_projection.weight", total, width)),
             _norm(config, weights, "per_layer_projection_norm", size),
         )

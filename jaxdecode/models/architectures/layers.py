@@ -1,58 +1,23 @@
 """The layers that the architectures share. Each is a pytree of its tensors."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
-from jaxdecode._core.mesh import placement
 from jaxdecode._core.pytrees import pytree, static
-from jaxdecode.models.io.layout import Weights
+from jaxdecode.models.architectures.products import linear
+from jaxdecode.models.io.layout import Weights, narrowable
 
 Hidden: TypeAlias = Float[Array, "batch new width"]
 
 
-def linear(
-    x: Float[Array, "*batch in"], weight: Float[Array, "*out in"]
-) -> Float[Array, "*batch_and_out"]:
-    """`x @ weight.T`, in full precision unless `jax.default_matmul_precision` says otherwise."""
-    # Left alone, a GPU rounds float32 to 10-bit mantissas.
-    precision = jax.config.jax_default_matmul_precision or "highest"
-
-    def plain(x: Array, weight: Array) -> Array:
-        return jnp.tensordot(x, weight, (-1, -1), precision=precision)
-
-    def weight_first(x: Array, weight: Array) -> Array:
-        # On a CPU, `weight @ x.T` is twice as fast for a few rows, and best at 2, 4 or 8 of them.
-        # The barriers keep XLA from undoing the transposes.
-        padding = (1 << (rows - 1).bit_length()) - rows if rows < 8 else 0
-        columns = lax.optimization_barrier(jnp.pad(x.reshape(rows, -1), ((0, padding), (0, 0))).T)
-        product = lax.optimization_barrier(weight @ columns)
-        return product.T[:rows].reshape(*x.shape[:-1], -1)
-
-    def half_precision(x: Array, weight: Array) -> Array:
-        # A CPU's fast product of bfloat16 needs a float32 result, and at least two rows. For any
-        # other, XLA first writes out the weights in float32. The barriers keep XLA to this form.
-        both = lax.optimization_barrier(jnp.pad(x.reshape(rows, -1), ((0, int(rows == 1)), (0, 0))))
-        product = jnp.inner(both, weight, preferred_element_type=jnp.float32)
-        return lax.optimization_barrier(product)[:rows].astype(x.dtype).reshape(*x.shape[:-1], -1)
-
-    if placement():  # Flattening the outputs would cut across their split among devices.
-        return plain(x, weight)
-    matrix, shape = weight.reshape(-1, x.shape[-1]), (*x.shape[:-1], *weight.shape[:-1])
-    rows = math.prod(x.shape[:-1])
-    on_cpu = half_precision if x.dtype == jnp.bfloat16 else weight_first if rows > 1 else plain
-    return lax.platform_dependent(x, matrix, cpu=on_cpu, default=plain).reshape(shape)
-
-
 @pytree
 class Dense:
-    """A linear map."""
+    """A linear map. In a layer of a quantised model, its `weight` is a `Narrow`."""
 
     weight: Float[Array, "*out in"]
     bias: Float[Array, "*out"] | None = None
@@ -76,9 +41,13 @@ class Dense:
         """
         axis = 0 if split == "outputs" else 1
         weight = weights(f"{name}.weight", outputs, inputs, split=axis, is_transposed=is_transposed)
-        if not has_bias:
-            return cls(weight)
-        return cls(weight, weights(f"{name}.bias", outputs, split=None if axis else 0))
+        bias = weights(f"{name}.bias", outputs, split=None if axis else 0) if has_bias else None
+        return cls(narrowable(weight), bias)
+
+    @classmethod
+    def table(cls, weights: Weights, name: str, tokens: int, width: int) -> "Dense":
+        """A matrix with a row for each token. Its rows are read one by one, so it stays wide."""
+        return cls(weights(f"{name}.weight", tokens, width, split=0))
 
     def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch_and_out"]:
         y = linear(x, self.weight)
@@ -108,7 +77,7 @@ class Vocabulary(NamedTuple):
 
     def load_embedding(self, weights: Weights) -> Dense:
         """The embedding."""
-        return Dense.load(weights, self._embedding(weights), *self.shape, split="outputs")
+        return Dense.table(weights, self._embedding(weights), *self.shape)
 
     def load_head(self, weights: Weights) -> Dense | None:
         """The output matrix, or `None` if the embedding serves as that.
@@ -118,7 +87,7 @@ class Vocabulary(NamedTuple):
         names = (f"{name}.weight" for name in (self.head, self._embedding(weights)))
         if self.is_tied and not weights.differs(*names):
             return None
-        return Dense.load(weights, self.head, *self.shape, split="outputs")
+        return Dense.table(weights, self.head, *self.shape)
 
     def _embedding(self, weights: Weights) -> str:
         names = [*self.embeddings, self.head] if self.is_tied else self.embeddings
@@ -162,7 +131,7 @@ class Fused:
     ) -> "Fused":
         """From stored tensors, whose rows are those of each map in turn."""
         bias = weights.fused(biases, sizes, groups) if biases else None
-        return cls(Dense(weights.fused(matrices, sizes, groups), bias), sizes, groups)
+        return cls(Dense(narrowable(weights.fused(matrices, sizes, groups)), bias), sizes, groups)
 
     def __call__(self, x: Hidden) -> list[Hidden]:
         parts = self.dense(x)

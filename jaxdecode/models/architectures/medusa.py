@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxdecode.models.architectures.layers import linear
+from jaxdecode.models.architectures.products import linear
 
 
 class MedusaHeads(nnx.Module):

@@ -2,14 +2,18 @@
 
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
 from jaxdecode.models.io.hub import Repository
+from jaxdecode.models.io.quantized import with_narrow_weights
 from jaxdecode.models.io.tensor_files import Stored, open_safetensors
+from jaxdecode.models.narrow import Narrow
 
 # What only some exports put before a tensor's name.
 PREFIXES = re.compile(r"^(model\.|transformer\.|language_model\.)+")
@@ -23,7 +27,7 @@ class Checkpoint:
         self._repository = repository
         self._index: dict[str, Stored] = {}
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Float[np.ndarray, "..."]:
+    def read(self, name: str, shape: tuple[int, ...]) -> Float[np.ndarray, "..."] | Narrow:
         """A tensor, which must have the shape that the config implies."""
         if name not in self._tensors():
             raise ValueError(f"The checkpoint of {self._repository} lacks the tensor {name}.")
@@ -39,7 +43,10 @@ class Checkpoint:
 
     def are_equal(self, name: str, other: str) -> bool:
         """Whether two tensors have the same values."""
-        return name == other or np.array_equal(self._read(name), self._read(other))
+        if name == other:
+            return True
+        first, second = (jax.tree.leaves(self._read(each)) for each in (name, other))
+        return len(first) == len(second) and all(map(np.array_equal, first, second))
 
     def check_all_used(self, used: Collection[str], is_derived: Callable[[str], bool]) -> None:
         """Refuses tensors that the model leaves out, unless they are derived or copy a tied one."""
@@ -51,7 +58,7 @@ class Checkpoint:
                     "architecture in its config.json does not use."
                 )
 
-    def _read(self, name: str) -> np.ndarray:
+    def _read(self, name: str) -> Any:
         return self._tensors()[name].read_weights(name)
 
     def _tensors(self) -> dict[str, Stored]:
@@ -60,7 +67,15 @@ class Checkpoint:
 
     def _open(self) -> dict[str, Stored]:
         files = (open_safetensors(path)[0] for path in weight_files(self._repository))
-        return {PREFIXES.sub("", name): x for file in files for name, x in file.items()}
+        tensors = {PREFIXES.sub("", name): x for file in files for name, x in file.items()}
+        return with_narrow_weights(tensors, quantization(self._repository.settings("config.json")))
+
+
+def quantization(config: Mapping[str, Any]) -> Any:
+    """The `quantization_config` of a `config.json`, if it has one."""
+    inner = config.get("text_config")
+    usual = inner.get("quantization_config") if isinstance(inner, dict) else None
+    return config.get("quantization_config", usual)
 
 
 def weight_files(repository: Repository) -> list[Path]:

@@ -9,9 +9,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxdecode.models.io.checkpoint import Checkpoint
+from jaxdecode.models.narrow import Narrow
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Tensor:
         takes one head of every group, so a device's share of the rows is whole groups.
       is_transposed: whether a matrix is stored with its inputs first.
       shape: if given, that of the array, whose values are those of the stored tensors in order.
+      may_be_narrow: whether it is a layer's matrix, which can stay quantised. Embeddings, the head
+        and routers cannot.
     """
 
     shapes: dict[str, tuple[int, ...]]
@@ -35,12 +40,23 @@ class Tensor:
     groups: int = 1
     is_transposed: bool = False
     shape: tuple[int, ...] | None = None
+    may_be_narrow: bool = False
+
+    def assemble(self, stored: Sequence[Any], dtype: DTypeLike) -> Any:
+        """`join`, for tensors that may be `Narrow`. They stay so if they are all of one form."""
+        if self.may_be_narrow and not self.is_transposed and _are_narrow_alike(stored):
+            return jax.tree.map(lambda *parts: self.join(parts), *stored)
+        return self.join(
+            [x if getattr(x, "dtype", None) == dtype else x.astype(dtype) for x in stored]
+        )
 
     def join(self, stored: Sequence[Any]) -> Any:
         """The array, from NumPy or JAX arrays in the order of `shapes`."""
         xp, parts = stored[0].__array_namespace__(), [self._oriented(each) for each in stored]
         array = parts[0] if len(parts) == 1 else xp.concatenate(parts)
-        return array[self._order()] if self.sections else array.reshape(self.shape or array.shape)
+        if self.sections:
+            return array[self._order()]
+        return array.reshape(*self.shape[:-1], -1) if self.shape else array
 
     def separate(self, array: np.ndarray) -> dict[str, np.ndarray]:
         """The inverse of `join`."""
@@ -64,6 +80,16 @@ class Tensor:
         sections = np.split(np.arange(sum(self.sections)), np.cumsum(self.sections)[:-1])
         heads = [each.reshape(self.groups, -1, rows // self.groups) for each in sections]
         return np.concatenate(heads, axis=1).swapaxes(0, 1).reshape(-1, rows)
+
+
+def _are_narrow_alike(stored: Sequence[Any]) -> bool:
+    forms = {tuple((x.dtype, x.shape[-1]) for x in jax.tree.leaves(each)) for each in stored}
+    return isinstance(stored[0], Narrow) and len(forms) == 1
+
+
+def narrowable(tensor: Tensor) -> Any:
+    """Marks a layer's matrix."""
+    return dataclasses.replace(tensor, may_be_narrow=True)
 
 
 class Weights:

@@ -1,9 +1,9 @@
 """Reading the prediction layer out of a Qwen3.5 checkpoint."""
 
 import dataclasses
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxdecode._core.arguments import check_count
 from jaxdecode.drafters.eagle import EagleDrafter
@@ -56,9 +56,9 @@ def load_mtp(
     checkpoint = _PredictionLayer(Repository(name, revision, subfolder))
     layout = Mtp.load(config, weights := Weights(shards=1, stored=checkpoint))
 
-    def fill(tensor: Tensor) -> jax.Array:
-        array = tensor.join([checkpoint.read(*each) for each in tensor.shapes.items()])
-        return jnp.asarray(array.astype(model.output_matrix.dtype))
+    def fill(tensor: Tensor) -> Any:
+        stored = [checkpoint.read(*each) for each in tensor.shapes.items()]
+        return jax.device_put(tensor.assemble(stored, model.output_matrix.dtype))
 
     layer = jax.tree.map(fill, layout)
     checkpoint.check_all_used(weights.names, is_derived=lambda _: False)

@@ -52,7 +52,8 @@ class Origin:
         companions: Mapping[str, bytes],
         eos: tuple[int, ...],
     ) -> None:
-        self.config = copy.deepcopy({k: v for k, v in config.items() if k not in DTYPE_KEYS})
+        of_storage = *DTYPE_KEYS, "quantization_config"  # Saving chooses these anew.
+        self.config = copy.deepcopy({k: v for k, v in config.items() if k not in of_storage})
         self.tensors, self.companions, self.eos = tensors, companions, eos
         files = {name: hashlib.sha256(data).hexdigest() for name, data in companions.items()}
         facts = json.dumps([self.config, files, eos], sort_keys=True, default=repr)

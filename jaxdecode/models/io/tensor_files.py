@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import json
 import pickle
 import zipfile
 import zlib
@@ -13,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+from jaxdecode.models.narrow import Narrow
+
 _STORAGES = {
     "FloatStorage": jnp.float32,
     "HalfStorage": jnp.float16,
@@ -22,7 +25,9 @@ _STORAGES = {
     "IntStorage": jnp.int32,
     "BoolStorage": jnp.bool,
 }
-_DTYPES = ("F32", "F16", "BF16", "F64", "I64", "I32", "BOOL")
+_DTYPES = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16, "F64": jnp.float64}
+_DTYPES |= {"F8_E4M3": jnp.float8_e4m3fn, "I64": jnp.int64, "I32": jnp.int32, "I8": jnp.int8}
+_DTYPES |= {"BOOL": jnp.bool}
 # What a damaged archive or pickle can raise.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, EOFError, LookupError)
 
@@ -31,13 +36,16 @@ class Stored(NamedTuple):
     """A tensor whose shape can be checked before it takes any memory."""
 
     shape: tuple[int, ...]
-    read: Callable[[], np.ndarray]
+    read: Callable[[], Any]  # It gives a NumPy array, or a `Narrow` of them.
 
-    def read_weights(self, name: str) -> np.ndarray:
-        """Refuses integers, which are quantised weights that mean nothing without their scales."""
-        if not jnp.issubdtype((tensor := self.read()).dtype, jnp.floating):
+    def read_weights(self, name: str) -> Any:
+        """Refuses quantised weights that came without their scales."""
+        if isinstance(tensor := self.read(), Narrow):
+            return tensor
+        if not jnp.issubdtype(tensor.dtype, jnp.floating) or tensor.itemsize == 1:
             raise ValueError(
-                f"The tensor {name} is stored as {tensor.dtype}, which is not supported."
+                f"The tensor {name} is stored as {tensor.dtype}, which is not supported without "
+                "scales and a quantization_config."
             )
         return tensor
 
@@ -49,14 +57,21 @@ def open_safetensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is cut off or is not a safetensors file: {error}.") from error
 
-    def read(name: str) -> np.ndarray:
-        if (dtype := file.get_slice(name).get_dtype()) not in _DTYPES:
-            raise ValueError(f"The tensor {name} is stored as {dtype}, which is not supported.")
-        # Pages that were read count as the process's memory for as long as the file stays mapped.
-        with safetensors.safe_open(path, framework="numpy") as briefly:
-            return briefly.get_tensor(name)
+    # That has checked the header. But the library cannot give float8 to NumPy, and the pages of a
+    # file that it has mapped count as the process's memory.
+    with path.open("rb") as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        start = stream.tell()
 
-    shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    def read(name: str) -> np.ndarray:
+        entry = header[name]
+        if (dtype := entry["dtype"]) not in _DTYPES:
+            raise ValueError(f"The tensor {name} is stored as {dtype}, which is not supported.")
+        first, end = entry["data_offsets"]
+        data = np.fromfile(path, np.uint8, end - first, offset=start + first)
+        return data.view(_DTYPES[dtype]).reshape(entry["shape"])
+
+    shapes = {name: tuple(header[name]["shape"]) for name in file.keys()}  # noqa: SIM118
     tensors = {name: Stored(shape, functools.partial(read, name)) for name, shape in shapes.items()}
     return tensors, file.metadata() or {}
 
