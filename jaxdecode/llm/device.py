@@ -1,9 +1,9 @@
 """A queue of calls to the device, and the arrays that pass from one to the next."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
@@ -12,14 +12,27 @@ from jaxdecode._core.memory import if_it_fits
 from jaxdecode._core.mesh import mesh_of
 from jaxdecode.loops.method import Method
 
+Result: TypeAlias = Callable[[], Any]  # Waits for a call, and gives what the host is to read.
+
+
+class _Program(NamedTuple):
+    """Its executable, the names of the `arrays` that it takes, and the shapes that it leaves."""
+
+    compiled: Future[Any]
+    names: list[str]
+    leaves: dict[str, Any]
+
 
 class Device:
     """Runs programs in order on a thread, so that the host prepares one while the last is running.
 
     JAX's own asynchronous dispatch is not enough: on a GPU, a call with a loop in it blocks.
 
+    New programs compile side by side, while the caller goes on to trace the next from shapes. Calls
+    are held back until a result is wanted, since XLA can crash if cuDNN runs while it compiles.
+
     Attributes:
-      arrays: what the programs have left, by name. Read them only after `wait`.
+      arrays: what the programs have left, by name. Read or change them only after `wait`.
       is_first: whether no earlier job had these sizes. If one had, JAX still has the programs, and
         they are known to fit. Checking that takes longer than a short job does.
     """
@@ -29,54 +42,78 @@ class Device:
         self.arrays: dict[str, Any] = {"pool": {}, "saved": {}}
         self.arrays |= {"prompts_read": None, "proposal": None, "taps": None}
         self.method, self._is_sharded = method, mesh_of(method) is not None
-        self._compiled: dict[Any, tuple[Any, list[str]]] = {}
+        self._programs: dict[Any, _Program] = {}
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="jaxdecode")
+        self._compilers = ThreadPoolExecutor(thread_name_prefix="jaxdecode-compiler")
         self._last: Future[Any] = self._worker.submit(lambda: None)
+        self._hold: Future[None] | None = None
+        self._shapes: dict[str, Any] = {}  # During a hold, what `arrays` will be after it.
 
-    def call(self, program: Any, static: dict[str, Any], **given: Any) -> Future[Any]:
+    def call(self, program: Any, static: dict[str, Any], **given: Any) -> Result:
         """Queues one of `programs`. Its other arguments are the method and `arrays`."""
-        given = to_device(given)
-        if (signature := _signature(program, static, given)) not in self._compiled:
-            self.compile(program, [(static, given)])
-        self._last = self._worker.submit(self._run, self._last, *self._compiled[signature], given)
-        return self._last
+        found = self.prepare(program, static, **(given := to_device(given)))
+        self._shapes |= found.leaves
+        self._last = queued = self._worker.submit(self._run, self._last, found, given)
+        # On a mesh, the layouts of a program's results are known only once it is compiled.
+        if self._is_sharded or not self.is_first:
+            self._release()
 
-    def compile(self, program: Any, calls: Sequence[tuple[dict[str, Any], dict[str, Any]]]) -> None:
-        """Compiles side by side for these pairs of `call`'s static and other arguments."""
-        self.wait()
-        names = [name for name in inspect.signature(program).parameters if name in self.arrays]
-        compiling = {}
-        with ThreadPoolExecutor() as compilers:
-            for static, given in calls:
-                # Tracing is done on the caller's thread, where the caller's JAX settings hold.
-                lowered = program.lower(**self._arguments(names, to_device(given)), **static)
-                compiling[_signature(program, static, given)] = compilers.submit(lowered.compile)
-        for signature, each in compiling.items():
-            compiled = if_it_fits(each.result()) if self.is_first else each.result()
-            self._compiled[signature] = compiled, names
+        def result() -> Any:
+            self._release()
+            return queued.result()
+
+        return result
+
+    def prepare(self, program: Any, static: dict[str, Any], **given: Any) -> _Program:
+        """Starts to compile for a later `call`."""
+        signature = program, *static.values(), *(leaf.shape for leaf in jax.tree.leaves(given))
+        if signature not in self._programs:
+            if self._hold is None:
+                self.wait()
+                self._shapes = dict(self.arrays)
+                self._hold = self._last = Future()
+            names = [name for name in inspect.signature(program).parameters if name in self._shapes]
+            kept = {name: self._shapes[name] for name in names}
+            kept = kept if self._is_sharded else jax.tree.map(_shape, kept)
+            # Tracing is done on the caller's thread, where the caller's JAX settings hold.
+            lowered = program.lower(method=self.method, **kept, **to_device(given), **static)
+            compiled = self._compilers.submit(self._compile, lowered)
+            self._programs[signature] = _Program(compiled, names, lowered.out_info[0])
+        return self._programs[signature]
 
     def wait(self) -> None:
         """Returns once every call has been made, or raises the first one's error."""
+        self._release()
         self._last.result()
 
     def close(self) -> None:
-        """Ends the thread, once it has made the calls that are queued."""
+        """Ends the threads, once they have made the calls that are queued and not held back."""
+        if self._hold is not None:
+            self._hold.cancel()
+        self._compilers.shutdown(cancel_futures=True)
         self._worker.shutdown()
 
-    def _arguments(self, names: list[str], given: dict[str, Any]) -> dict[str, Any]:
-        return {"method": self.method} | {name: self.arrays[name] for name in names} | given
+    def _compile(self, lowered: Any) -> Any:
+        return if_it_fits(lowered.compile()) if self.is_first else lowered.compile()
 
-    def _run(self, before: Future[Any], compiled: Any, names: list[str], given: Any) -> Any:
+    def _release(self) -> None:
+        if self._hold is not None:
+            for each in self._programs.values():
+                each.compiled.result()
+            self._hold.set_result(None)
+            self._hold = None
+
+    def _run(self, before: Future[Any], program: _Program, given: Any) -> Any:
         before.result()
-        arguments = self._arguments(names, given)
+        compiled, own = program.compiled.result(), {x: self.arrays[x] for x in program.names}
         # One program may leave an array in another layout than the next takes.
         if self._is_sharded:
             layouts = compiled.input_shardings[1]
-            arguments |= {name: jax.device_put(arguments[name], layouts[name]) for name in names}
-        kept, result = compiled(**arguments)
+            own = {name: jax.device_put(each, layouts[name]) for name, each in own.items()}
+        kept, result = compiled(method=self.method, **own, **given)
         self.arrays |= kept
         return result
 
 
-def _signature(program: Any, static: dict[str, Any], given: dict[str, Any]) -> tuple[Any, ...]:
-    return program, *static.values(), *(leaf.shape for leaf in jax.tree.leaves(given))
+def _shape(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, weak_type=array.weak_type)

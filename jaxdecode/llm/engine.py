@@ -1,7 +1,6 @@
 """The scheduler's rows as arrays for the programs, and the order in which those are called."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -14,7 +13,7 @@ from jaxdecode._core.pytrees import replace
 from jaxdecode.attention import PageTable
 from jaxdecode.llm import programs
 from jaxdecode.llm.batches import Batch, Sizes, pace
-from jaxdecode.llm.device import Device
+from jaxdecode.llm.device import Device, Result
 from jaxdecode.llm.rows import Row
 from jaxdecode.speculative.policies import is_auto
 from jaxdecode.text.matcher import GrammarMatcher
@@ -58,7 +57,7 @@ class Engine:
         self.most_per_step, self.matcher = 1, None
         self._is_paged, self._holds_cache = first.is_paged, first.holds_cache
         self.may_share_answers = not getattr(device.method.runner, "taps", None)
-        self._costed_width: int | None = None
+        self._has_slots, self._costed_width = False, 0
         self._is_auto, self._earlier_evidence = is_auto(first.shared.drafts), evidence
         prefix = first.prompt[: (least := _LEAST_COMMON_PAGES * pace().page)]
         self._has_common_prefix = all(task.prompt[:least] == prefix for task in batch.tasks)
@@ -90,7 +89,7 @@ class Engine:
         )
         return [pieces[place].row for place in ends]
 
-    def start(self, rows: Sequence[Row]) -> Iterator[tuple[Future[Any], Rows]]:
+    def start(self, rows: Sequence[Row]) -> Iterator[tuple[Result, Rows]]:
         """Takes the rows' first tokens, and moves the rows into their slots.
 
         Making a row's own cache costs as much for padding as for tokens. So such rows start with
@@ -106,9 +105,7 @@ class Engine:
             yield self._start(dict(waiting[:count]), count, width)
             del waiting[:count]
 
-    def _start(
-        self, ends: dict[int, Row], count: int, width: int | None
-    ) -> tuple[Future[Any], Rows]:
+    def _start(self, ends: dict[int, Row], count: int, width: int | None) -> tuple[Result, Rows]:
         rows, spare, bitmask, which = [*ends.values()], count - len(ends), None, None
         placed, filled = [*rows, *[None] * spare], [*rows, *[rows[0]] * spare]
         if self.matcher:
@@ -126,12 +123,14 @@ class Engine:
             places=np.stack([row.task.places[row.sample] for row in filled]),
             bitmask=bitmask,
         )
-        if "state" not in self._device.arrays:
-            self._prepare()
+        if is_new := not self._has_slots:
+            self._device.call(programs.spread, {"slots": self.sizes.slots})
         self._device.call(programs.put, {}, slots=_slots(placed))
+        if is_new:
+            self._prepare()
         return results, placed
 
-    def step(self, rows: Sequence[Row], steps: int) -> tuple[Future[Any], Rows]:
+    def step(self, rows: Sequence[Row], steps: int) -> tuple[Result, Rows]:
         """Steps the rows, in the narrowest batch that holds them."""
         width = self._width(len(rows))
         # A GPU starts the rows' attention in order, and so ends soonest if the longest are first.
@@ -143,7 +142,7 @@ class Engine:
         self._use_costs(width)
         if self.matcher:
             if rows[0].task.shared.drafts is not None:
-                drafts = self._device.call(programs.propose, {}, order=order).result()
+                drafts = self._device.call(programs.propose, {}, order=order)()
             bitmask = self.matcher.bitmask(jax.device_get(drafts), rows=order)
         static, given = self._step(order, self._table(placed, width), np.int32(steps), bitmask)
         return self._device.call(programs.step, static, **given), placed
@@ -178,15 +177,17 @@ class Engine:
         return self._step(order, self._table([], width), steps, bitmask=None)
 
     def _prepare(self) -> None:
-        """Makes the slots, and compiles and times each width now, so that no later job has to."""
-        device = self._device
-        device.call(programs.spread, {"slots": self.sizes.slots}).result()
+        """Compiles and times each width now, so that no later job has to."""
+        device, self._has_slots = self._device, True
+        widths = self._widths if device.is_first and not self.matcher else ()
+        for width in reversed(widths):
+            static, given = self._step_without_pages(width, np.int32(0))
+            device.prepare(programs.step, static, **given)
+        device.wait()
         self.most_per_step = getattr(state := device.arrays["state"], "_most_per_step", 1)
         if self._earlier_evidence is not None:
             controller = replace(state._controller, evidence=to_device(self._earlier_evidence))
             device.arrays["state"] = replace(state, _controller=controller)
-        widths = self._widths if device.is_first and not self.matcher else ()
-        device.compile(programs.step, [self._step_without_pages(x, np.int32(0)) for x in widths])
         for width in widths:
             self._use_costs(width)
 
@@ -199,7 +200,7 @@ class Engine:
         def timed(_: Any, state: Any, steps: Any) -> Any:
             device.arrays["state"] = state
             static, given = self._step_without_pages(width, steps)
-            device.call(programs.step, static, **given).result()
+            device.call(programs.step, static, **given)()
             return device.arrays["state"]
 
         device.wait()

@@ -2,13 +2,13 @@
 
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from jaxdecode.llm.batches import pace
+from jaxdecode.llm.device import Result
 from jaxdecode.llm.engine import Engine, Piece
 from jaxdecode.llm.pages import Allocator
 from jaxdecode.llm.requests import Event
@@ -18,7 +18,7 @@ from jaxdecode.llm.rows import Row
 class _Queued(NamedTuple):
     """A call whose tokens the host has yet to see, and the row at each place of its results."""
 
-    results: Future[Any]
+    results: Result
     rows: Sequence[Row | None]
     steps: int
 
@@ -131,7 +131,7 @@ class Scheduler:
         most = len(row.tokens) + (row.unseen + self._steps) * self._engine.most_per_step
         return self._pages.extend(row.pages, len(row.task.prompt) + min(most, row.task.budget) - 1)
 
-    def _queue(self, results: Future[Any], rows: Sequence[Row | None], steps: int) -> None:
+    def _queue(self, results: Result, rows: Sequence[Row | None], steps: int) -> None:
         self._queued.append(_Queued(results, rows, steps))
         for row in filter(None, rows):
             row.steps += steps
@@ -141,7 +141,7 @@ class Scheduler:
         """Waits for all but so many of the queued calls, and frees the rows that have ended."""
         while len(self._queued) > leave:
             results, rows, steps = self._queued.popleft()
-            news, info = jax.device_get(results.result())
+            news, info = jax.device_get(results())
             errors, events = self._engine.advance(info, rows), list[Event]()
             for place, row in enumerate(rows):
                 if row is None or row.is_done:
