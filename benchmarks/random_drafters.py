@@ -61,7 +61,7 @@ def block(
     depth: int,
     markov_rank: int | None = None,
 ) -> BlockDrafter:
-    """Layers of the target's own sizes. With a `markov_rank` it is DSpark, and otherwise DFlash."""
+    """Layers of the target's own sizes. With a `markov_rank` it is as `train_dflash` makes it."""
     dense = functools.partial(_dense, model)
     width, inner = config["hidden_size"], config["intermediate_size"]
     size = width // config["num_attention_heads"]
@@ -97,6 +97,7 @@ def block(
         block_size=depth + (markov is None),
         mask_token=0,
         guesses_next=markov is not None,
+        shortcut=markov and dense(depth * width, width),
     )
     return BlockDrafter(network, tree)
 

@@ -26,6 +26,8 @@ CONFIGS = {
     "speculators' DSpark": _SPECULATORS
     | {"speculators_model_type": "dspark", "markov_rank": RANK, "markov_head_type": "rnn"}
     | {"sliding_window_non_causal": True},
+    "DeepSpec, with our shortcut": _DEEPSPEC
+    | {"markov_head_type": "vanilla", "has_shortcut": True},
 }
 
 
@@ -52,6 +54,8 @@ def tensors(name):
     }
     if "z-lab" not in name:
         shapes |= {"lm_head": (short, WIDTH), "embed_tokens": (VOCAB, WIDTH)}
+    if "has_shortcut" in config:
+        shapes["shortcut"] = BLOCK * WIDTH, WIDTH
     if "markov_rank" in config:
         shapes |= {"markov_head.markov_w1": (VOCAB, RANK), "markov_head.markov_w2": (short, RANK)}
         shapes |= {"confidence_head.proj": (1, WIDTH + RANK)}
@@ -92,6 +96,8 @@ def logits(name, w, embedding, output_matrix, hidden, anchor, drafts):
 
     features = norm(dense(np.float64(hidden), "fc"), "hidden_norm")
     x = w.get("embed_tokens", np.float64(embedding))[[anchor] + [MASK] * (BLOCK - 1)]
+    if "shortcut" in w:
+        x = x + dense(features[-1], "shortcut").reshape(BLOCK, WIDTH)
     own, seen = count + np.arange(BLOCK)[:, None], np.arange(count + BLOCK)[None]
     for i, kind in enumerate(body.get("layer_types", [None, None])):
         at, normed = f"layers.{i}.", norm(x, f"layers.{i}.input_layernorm")

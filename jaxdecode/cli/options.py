@@ -131,12 +131,13 @@ def _add_train(train: argparse.ArgumentParser, drafter: str) -> None:
     add("--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)")
     add("--revision", metavar="R", help="a branch, tag or commit of --model on the Hub")
     add("--out", type=Path, required=True, metavar="PATH", help="the file to write")
-    about = "tokens to train on (default: 150,000 on a CPU, and otherwise 4 million)"
+    about = "tokens to train on (default: 150,000 on a CPU, and otherwise 8 million)"
     add("--tokens", type=_within(int, 256, 10**8), metavar="N", help=about)
     add = train.add_mutually_exclusive_group().add_argument
     add("--text", type=Path, metavar="FILE", help="train on this, and not on the model's answers")
     add("--conversations", type=Path, metavar="FILE", help="or on these: JSON Lines of messages")
-    add_number("--epochs", 3, 1, 1000, "passes over the tokens")
+    about = "passes over the tokens (default: 3 on a CPU, and otherwise 2)"
+    train.add_argument("--epochs", type=_within(int, 1, 1000), metavar="N", help=about)
     about = "how many of the commonest tokens to draft (default: 8,192 on a CPU, or 16,384)"
     train.add_argument("--draft-vocab", type=_within(int, 1, 2**31 - 1), metavar="N", help=about)
     add_number("--seed", 0, 0, 2**32 - 1, "for the prompts and the training")

@@ -23,10 +23,11 @@ Outputs = Float[Array, "batch depth width"]
 
 
 class _State(NamedTuple):
-    """Each layer's keys and values for the tokens that the target has read, and their number."""
+    """Each layer's keys and values for what the target has read, and its last token's feature."""
 
     cache: KeysAndValues
     lengths: Int32[Array, " batch"]
+    feature: Float[Array, "batch width"]
 
 
 @pytree
@@ -60,9 +61,10 @@ class BlockDrafter:
         """See `Drafter`."""
         if hidden is None:
             raise TypeError("DFlash needs hidden=. A drafter that wraps it must have its `spec`.")
-        cache = self._read(hidden, starts=jnp.zeros(len(prompts), jnp.int32))
-        lengths = (prompts >= 0).sum(1, dtype=jnp.int32)
-        return _State(cache.with_room(prompts.shape[1] + max_new_tokens), lengths)
+        features, lengths = self.network.features(hidden), (prompts >= 0).sum(1, dtype=jnp.int32)
+        cache = self._read(features, starts=jnp.zeros_like(lengths))
+        room = prompts.shape[1] + max_new_tokens
+        return _State(cache.with_room(room), lengths, get_in_rows(features, lengths - 1, 0))
 
     def observe(
         self,
@@ -71,8 +73,10 @@ class BlockDrafter:
         hidden: Float[Array, "batch read taps*width"],
     ) -> _State:
         """See `Drafter`."""
-        counts, new = (tokens >= 0).sum(1, dtype=jnp.int32), self._read(hidden, state.lengths)
-        return _State(state.cache.append(new, state.lengths, counts), state.lengths + counts)
+        features, counts = self.network.features(hidden), (tokens >= 0).sum(1, dtype=jnp.int32)
+        cache = state.cache.append(self._read(features, state.lengths), state.lengths, counts)
+        last = jnp.where(counts[:, None] > 0, get_in_rows(features, counts - 1, 0), state.feature)
+        return _State(cache, state.lengths + counts, last)
 
     def propose(self, state: _State, request: DraftRequest) -> tuple[Draft, _State]:
         """See `Drafter`."""
@@ -95,10 +99,10 @@ class BlockDrafter:
 
         return growing.if_wanted(request, guess, reads=(self, state)), state
 
-    def _read(self, hidden: Array, starts: Int32[Array, " batch"]) -> KeysAndValues:
-        positions = starts[:, None] + jnp.indices(hidden.shape[:2], jnp.int32)[1]
+    def _read(self, features: Array, starts: Int32[Array, " batch"]) -> KeysAndValues:
+        positions = starts[:, None] + jnp.indices(features.shape[:2], jnp.int32)[1]
         layers = (
-            KeysAndValues.of_layer(*x) for x in self.network.keys_and_values(hidden, positions)
+            KeysAndValues.of_layer(*x) for x in self.network.keys_and_values(features, positions)
         )
         return jax.tree.map(lambda *each: jnp.concatenate(each, axis=1), *layers)
 
@@ -113,7 +117,8 @@ class BlockDrafter:
             weighting = Weighting(query.shape[3] ** -0.5, window=window and jnp.int32(window))
             return attend(query, key, value, state.cache.past(places), jnp.int32(layer), weighting)
 
-        return self.network.outputs(anchors[:, None], state.lengths[:, None], attention)[:, 0]
+        one_block = (each[:, None] for each in (anchors, state.lengths, state.feature))
+        return self.network.outputs(*one_block, attention)[:, 0]
 
     def _chain(
         self, anchors: Array, outputs: Outputs, logits: Logits, request: DraftRequest

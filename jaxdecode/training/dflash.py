@@ -2,7 +2,8 @@
 
 One pass learns from many blocks of each passage, at random anchors. To learn from little text, the
 head and the bias are the model's own matrices behind small trained ones, and what the layers read
-and write is whitened. All of that is folded into the weights.
+and write is whitened. All of that is folded into the weights. The drafter also learns to predict
+the model's last hidden state, which tells it more than a token does.
 """
 
 import dataclasses
@@ -30,7 +31,7 @@ from jaxdecode.speculative.candidates import head_top_k
 from jaxdecode.training import fit
 from jaxdecode.training.fit import Labels, Rivals
 from jaxdecode.training.job import Job, Trained
-from jaxdecode.training.passages import Passages, labels_at
+from jaxdecode.training.passages import Passages, labels_at, last_hidden_at
 from jaxdecode.training.scale import quickly_compiled
 from jaxdecode.training.whitening import (
     check_finite,
@@ -42,10 +43,11 @@ from jaxdecode.training.whitening import (
 )
 from jaxdecode.trees.choices import MAX_NODES
 
-_PASSAGES, _LEARNING_RATE, _WEIGHT_DECAY = 4, 1e-3, 0.1
+_PASSAGES, _LEARNING_RATE, _WEIGHT_DECAY = 4, 1.5e-3, 0.1
 _HEAD_SIZE, _RANK, _SAMPLES = 64, 256, 16_384
 _TOKENS_PER_ANCHOR = 3
 _GAMMA = 4.0  # Place `k` of a block counts by `exp(-k / gamma)`, as few drafts get far.
+_TUNED_WIDTH = 576  # A wider drafter gets a lower learning rate.
 
 
 def train_dflash(
@@ -56,7 +58,7 @@ def train_dflash(
     texts: Sequence[Sequence[int]] | None = None,
     eos: Any = None,
     tokens: int | None = None,
-    epochs: int = 3,
+    epochs: int | None = None,
     block_size: int = 7,
     layers: int = 2,
     nodes: int = 16,
@@ -74,12 +76,11 @@ def train_dflash(
       layers: the drafter's.
     """
     target = Target.of(model, output_matrix=output_matrix, embedding=embedding)
-    for name, count in {"epochs": epochs, "layers": layers}.items():
-        check_count(name, count, 1)
+    check_count("layers", layers, 1)
     check_count("block_size", block_size, 1, 64)
     check_count("nodes", nodes, 2, MAX_NODES)
     data: dict[str, Any] = {"prompts": prompts, "texts": texts, "eos": eos, "tokens": tokens}
-    data["draft_vocab"] = draft_vocab
+    data |= {"epochs": epochs, "draft_vocab": draft_vocab}
     job = Job.start(
         key, model, target, taps=None, **data, checkpoints=checkpoints, progress=progress
     )
@@ -95,8 +96,7 @@ def train_dflash(
         examples_of=functools.partial(fit.Examples.whole, places=anchors),
         count=lambda shard: len(shard.answers),
         batch_size=_PASSAGES,
-        epochs=epochs,
-        learning_rate=_LEARNING_RATE,
+        learning_rate=_LEARNING_RATE * min(_TUNED_WIDTH / target.embedding.shape[1], 1) ** 0.5,
         weight_decay=_WEIGHT_DECAY,
         settings=("dflash", block_size, layers),
     )
@@ -125,18 +125,21 @@ def _config(target: Target, draft_vocab: int, block_size: int, layers: int, mask
         "mask_token_id": mask_token,
         "markov_rank": min(_RANK, width),
         "enable_confidence_head": False,
+        "has_shortcut": True,
     }
 
 
 class _Frozen(NamedTuple):
-    """The model's matrices, and those that whiten each tap, its embeddings and its output rows."""
+    """The model's matrices, and those that whiten what the drafter reads and predicts."""
 
     embedding: Float[Array, "vocab width"]
     output_matrix: Float[Array, "vocab output_width"]
     for_taps: Float32[Array, "taps tap_width tap_width"]
     for_embedding: Float32[Array, "width width"]
     for_output: Float32[Array, "output_width output_width"]
+    for_hidden: Float32[Array, "output_width output_width"]
     embedding_size: Float32[Array, ""]
+    usual_hidden: Float32[Array, " output_width"]
 
     @classmethod
     def of(cls, passages: Passages, target: Target) -> "_Frozen":
@@ -149,13 +152,15 @@ class _Frozen(NamedTuple):
             whitening_of_taps(taps, last),
             whitening(embedded),
             whitening_of_outputs(outputs),
+            whitening(hidden[:, -last:]),
             np.sqrt(np.square(embedded).mean()),
+            hidden[:, -last:].mean(0),
         )
         return cls(target.embedding, target.output_matrix, *jax.device_put(found))
 
     def fold(self, trained: DFlash) -> DFlash:
         """A drafter whose head, and whose bias from an embedding, give a last hidden state."""
-        assert trained.markov is not None
+        assert trained.markov is not None and trained.shortcut is not None
         by_tap = trained.fc.weight.reshape(len(trained.fc.weight), len(self.for_taps), -1)
         fc = jnp.einsum("oti,tij->otj", by_tap, self.for_taps).reshape(len(by_tap), -1)
 
@@ -168,19 +173,24 @@ class _Frozen(NamedTuple):
             )
             return dataclasses.replace(layer, down=down, output=output)
 
-        latent = Dense(trained.markov.embedding.weight @ self.for_embedding)
+        # The bias's first factor is always 1 and adds the mean hidden state, whose logits say how
+        # common each token is. If the layers had to supply that, it would drown out their input.
+        first = jnp.eye(1, len(trained.markov.embedding.weight), dtype=jnp.float32)[0]
+        latent = (1 - first[:, None]) * trained.markov.embedding.weight @ self.for_embedding
+        bias_head = to_output(trained.markov.head).weight + jnp.outer(self.usual_hidden, first)
         return dataclasses.replace(
             trained,
             embedding=Dense(self.embedding),
             fc=Dense(fc),
+            shortcut=Dense(trained.shortcut.weight * self.embedding_size),
             layers=tuple(map(scaled, trained.layers)),
             head=to_output(trained.head),
-            markov=Markov(latent, to_output(trained.markov.head)),
+            markov=Markov(Dense(latent, first), Dense(bias_head)),
         )
 
 
 def _random(rng: np.random.Generator, settings: dict[str, Any], frozen: _Frozen) -> DFlash:
-    """What training starts from, which gives every token the same logit."""
+    """What training starts from, which guesses the commonest tokens."""
     config = Config(settings | settings["transformer_layer_config"])
     width, rank, last = (
         config.size("hidden_size"),
@@ -197,7 +207,7 @@ def _random(rng: np.random.Generator, settings: dict[str, Any], frozen: _Frozen)
         shapes = layer_shapes(config)
         shapes |= {name: (2 * shapes[name][0], width) for name in ("key_and_value", "gate_and_up")}
         return Layer(
-            **{name: part(*shape) for name, shape in shapes.items()},
+            **{name: part(*shape, scale=name != "down") for name, shape in shapes.items()},
             masking=Masking(from_anchor=True),
         )
 
@@ -215,6 +225,7 @@ def _random(rng: np.random.Generator, settings: dict[str, Any], frozen: _Frozen)
         block_size=config.size("block_size"),
         mask_token=settings["mask_token_id"],
         guesses_next=True,
+        shortcut=Dense(np.tile(np.eye(width, dtype=np.float32), (config.size("block_size"), 1))),  # type: ignore[arg-type]
     )
 
 
@@ -224,7 +235,8 @@ def in_blocks(
     """The outputs for a block at each of these places of the answers, and the token before each."""
     tokens, columns = passages.tokens, passages.prompt_length + anchors
     positions = jnp.indices(tokens.shape, jnp.int32)[1]
-    context = network.keys_and_values(passages.hidden[..., : network.fc.weight.shape[1]], positions)
+    features = network.features(passages.hidden[..., : network.fc.weight.shape[1]])
+    context = network.keys_and_values(features, positions)
     sees = (positions[:, None] < columns[None, :, None]) & (tokens[:, None] >= 0)
 
     def attend(layer: int, *block: Heads) -> Heads:
@@ -240,7 +252,8 @@ def in_blocks(
         return seen.reshape(block[0].shape)
 
     before = tokens.at[:, _places(network, columns)].get(mode="fill", fill_value=-1)
-    return network.outputs(tokens[:, columns], positions[:, columns], attend), before
+    blocks = tokens[:, columns], positions[:, columns], features[:, columns - 1]
+    return network.outputs(*blocks, attend), before
 
 
 def _places(network: DFlash, anchors: Int32[Array, " blocks"]) -> Int32[Array, "blocks depth"]:
@@ -253,9 +266,11 @@ def _loss(trained: DFlash, frozen: _Frozen, batch: Any, rivals: Rivals) -> Float
     outputs, before = in_blocks(network, passages, anchors)
     embedded = network.embedding.embed(jnp.maximum(before, 0)).astype(jnp.float32)
     features = network.head(outputs) + network.markov.head(network.markov.embedding(embedded))
-    labels, weights = labels_at(passages, _places(network, anchors))
+    labels, weights = labels_at(passages, places := _places(network, anchors))
     weights *= np.exp(-np.arange(network.depth, dtype=np.float32) / _GAMMA)[None, None, :, None]
     total = fit.cross_entropy(features, frozen.output_matrix, Labels(labels, weights), rivals)
+    errors = (features - last_hidden_at(passages, places, features.shape[3])) @ frozen.for_hidden.T
+    total += (jnp.square(errors).mean(3) * weights.sum(3)).sum()
     return total / jnp.maximum(weights.sum(), 1)
 
 

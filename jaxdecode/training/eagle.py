@@ -30,7 +30,7 @@ from jaxdecode.training import fit
 from jaxdecode.training.eagle_start import Start
 from jaxdecode.training.fit import Labels, Rivals
 from jaxdecode.training.job import Job, Trained
-from jaxdecode.training.passages import Passages, labels_at
+from jaxdecode.training.passages import Passages, labels_at, last_hidden_at
 from jaxdecode.training.scale import quickly_compiled
 from jaxdecode.trees.choices import MAX_NODES
 from jaxdecode.trees.dynamic import DynamicTree
@@ -50,7 +50,7 @@ def train_eagle(
     texts: Sequence[Sequence[int]] | None = None,
     eos: Any = None,
     tokens: int | None = None,
-    epochs: int = 3,
+    epochs: int | None = None,
     unroll: int = 7,
     nodes: int = 16,
     draft_vocab: int | None = None,
@@ -68,9 +68,9 @@ def train_eagle(
       texts: token lists to learn from instead, which are cut as long as answers can be: 128
         tokens on a CPU, and 512 on an accelerator.
       eos: an id or a list of ids that end an answer, if not the model's own.
-      tokens: how many to learn from, at most. By default it is 150,000 on a CPU, and otherwise 4
+      tokens: how many to learn from, at most. By default it is 150,000 on a CPU, and otherwise 8
         million. Their hidden states are held on the device 2 GiB at a time.
-      epochs: passes over them.
+      epochs: passes over them: by default 3 on a CPU, and otherwise 2.
       unroll: how many tokens ahead the layer learns to draft.
       nodes: the size of the drafter's tree, with its root.
       draft_vocab: the drafter guesses among so many of the commonest tokens: by default 8,192 on
@@ -83,11 +83,10 @@ def train_eagle(
       progress: shows bars on standard error.
     """
     target = Target.of(model, output_matrix=output_matrix, embedding=embedding)
-    for name, count in {"epochs": epochs, "unroll": unroll}.items():
-        check_count(name, count, 1)
+    check_count("unroll", unroll, 1)
     tree = DynamicTree(check_count("nodes", nodes, 2, MAX_NODES))
     data: dict[str, Any] = {"prompts": prompts, "texts": texts, "eos": eos, "tokens": tokens}
-    data["draft_vocab"] = draft_vocab
+    data |= {"epochs": epochs, "draft_vocab": draft_vocab}
     job = Job.start(
         key, model, target, taps=None, **data, checkpoints=checkpoints, progress=progress
     )
@@ -102,7 +101,6 @@ def train_eagle(
         examples_of=lambda passages: fit.Examples.whole(passages, passages.labels.shape[1]),
         count=lambda shard: len(shard.answers),
         batch_size=_PASSAGES,
-        epochs=epochs,
         learning_rate=_LEARNING_RATE,
         weight_decay=_WEIGHT_DECAY,
         settings=("eagle", unroll),
@@ -189,8 +187,7 @@ def _loss(
     normed, at = layer.norm(jnp.concatenate(outputs, axis=1)), jnp.concatenate(places)
     labels = Labels(*labels_at(passages, at))
     tokens_loss = fit.cross_entropy(layer.head(normed), output_matrix, labels, rivals)
-    hidden = passages.hidden[:, passages.prompt_length :, -output_matrix.shape[1] :]
-    wanted = hidden.at[:, at].get(mode="clip").astype(jnp.float32) @ start.for_hidden.T
+    wanted = last_hidden_at(passages, at, output_matrix.shape[1]) @ start.for_hidden.T
     hidden_loss = (jnp.square(normed - wanted).mean(2) * labels.weights.sum(2)).sum()
     return (tokens_loss + _HIDDEN_WEIGHT * hidden_loss) / jnp.maximum(labels.weights.sum(), 1)
 

@@ -99,7 +99,6 @@ def fit(
     examples_of: Callable[[Passages], Examples],
     count: Callable[[Texts], int],
     batch_size: int,
-    epochs: int,
     learning_rate: float,
     weight_decay: float,
     settings: Any,
@@ -114,16 +113,17 @@ def fit(
       examples_of: gives those of a shard.
       count: about how many that will be, before the shard is read.
       batch_size: how many each step takes on a CPU.
-      epochs: passes over them.
-      learning_rate: the peak of a cosine schedule.
+      learning_rate: the peak of a cosine schedule, for that batch.
       weight_decay: AdamW's.
       settings: whatever else tells this run's checkpoints from another's.
     """
-    batch_size *= scale().batch
-    plan = [-(-count(shard) // batch_size) for shard in job.shards] * epochs
+    batch_size, learning_rate = batch_size * scale().batch, learning_rate * scale().batch ** 0.5
+    plan = [-(-count(shard) // batch_size) for shard in job.shards] * job.epochs
     steps = sum(plan)
     schedule = optax.warmup_cosine_decay_schedule(0, learning_rate, steps // 20, steps)
-    optimizer = _optimizer(schedule, weight_decay)
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.98, weight_decay=weight_decay)
+    )
 
     @functools.partial(quickly_compiled, donate_argnums=(0, 1))
     def update(parameters: Any, state: Any, *given: Any) -> tuple[Any, Any, Array]:
@@ -153,12 +153,6 @@ def fit(
                 last_save = time.monotonic()
             shown.update()
     return parameters
-
-
-def _optimizer(schedule: optax.Schedule, weight_decay: float) -> optax.GradientTransformation:
-    return optax.chain(
-        optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.98, weight_decay=weight_decay)
-    )
 
 
 def _batches(

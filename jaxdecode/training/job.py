@@ -54,6 +54,7 @@ class Job:
 
     Attributes:
       seed: for all that the host draws.
+      epochs: passes over the shards.
       shards: the texts to learn from, in parts whose hidden states fit in memory.
       read: gives the passages of a shard, by its number. It keeps the last that it gave.
       held_out: whole passages, since neighbouring tokens give each other away.
@@ -64,6 +65,7 @@ class Job:
     """
 
     seed: list[int]
+    epochs: int
     shards: list[Texts]
     read: Callable[[int], Passages]
     held_out: Passages
@@ -89,6 +91,7 @@ class Job:
         texts: Sequence[Sequence[int]] | None,
         eos: Any,
         tokens: int | None,
+        epochs: int | None,
         draft_vocab: int | None,
         checkpoints: str | os.PathLike[str] | None,
         progress: bool,
@@ -97,6 +100,7 @@ class Job:
         """Has the model answer the prompts, or cuts up the texts. See `labelled_by_text`."""
         key, usual = as_keys(key, ()), scale()
         tokens = check_count("tokens", usual.tokens if tokens is None else tokens, 1)
+        epochs = check_count("epochs", usual.epochs if epochs is None else epochs, 1)
         draft_vocab = usual.draft_vocab if draft_vocab is None else draft_vocab
         check_count("draft_vocab", draft_vocab, 1)
         plain = as_runner(model, *TREE_METHODS)
@@ -147,7 +151,9 @@ class Job:
         ranking = _ranking(read(0), shards[1:], target.vocab_size)
         held = passages_of(whole.take(held_out), is_shown=False)
         saved = saved.for_model(runner, target)
-        return cls(seed, shards, read, held, ranking, ranking[:draft_vocab], saved, progress)
+        return cls(
+            seed, epochs, shards, read, held, ranking, ranking[:draft_vocab], saved, progress
+        )
 
 
 def _ranking(first: Passages, others: list[Texts], vocab: int) -> Int32[np.ndarray, " vocab"]:

@@ -20,7 +20,7 @@ from jaxdecode.training import fit
 from jaxdecode.training.fit import Labels, Rivals
 from jaxdecode.training.job import Job, Trained
 from jaxdecode.training.passages import Passages
-from jaxdecode.training.scale import quickly_compiled
+from jaxdecode.training.scale import quickly_compiled, scale
 from jaxdecode.trees.choices import MAX_NODES
 from jaxdecode.trees.tree import Tree
 
@@ -35,7 +35,7 @@ def train_medusa(
     texts: Sequence[Sequence[int]] | None = None,
     eos: Any = None,
     tokens: int | None = None,
-    epochs: int = 3,
+    epochs: int | None = None,
     heads: int = 4,
     layers: int = 1,
     nodes: int = 16,
@@ -53,14 +53,14 @@ def train_medusa(
       layers: residual blocks in each head.
     """
     target = Target.of(model, output_matrix=output_matrix)
-    for name, count in {"epochs": epochs, "heads": heads, "layers": layers}.items():
+    for name, count in {"heads": heads, "layers": layers}.items():
         check_count(name, count, 1)
     check_count("nodes", nodes, 2, MAX_NODES)
     data: dict[str, Any] = {"prompts": prompts, "texts": texts, "eos": eos, "tokens": tokens}
-    data["draft_vocab"] = draft_vocab
+    data |= {"epochs": epochs, "draft_vocab": draft_vocab}
     data["labels_are_text"] = texts is not None
     job = Job.start(key, model, target, taps=(), **data, checkpoints=checkpoints, progress=progress)
-    changes, scales = _fit(job, target.output_matrix, heads, layers, epochs)
+    changes, scales = _fit(job, target.output_matrix, heads, layers)
     token_ids = jnp.asarray(job.draft_tokens) if len(job.draft_tokens) < target.vocab_size else None
     projection = target.output_matrix if token_ids is None else target.output_matrix[token_ids]
     trained = jax.tree.map(
@@ -146,7 +146,7 @@ class _Changes(NamedTuple):
 
 
 def _fit(
-    job: Job, output: Float[Array, "vocab width"], heads: int, layers: int, epochs: int
+    job: Job, output: Float[Array, "vocab width"], heads: int, layers: int
 ) -> tuple[_Changes, Float32[Array, " width"]]:
     some, width = _Examples.of(job.read(0), heads).spread(4096), output.shape[1]
     if some.shape[1] != width:
@@ -168,7 +168,6 @@ def _fit(
         examples_of=examples_of,
         count=lambda shard: shard.size - len(shard.answers),
         batch_size=_BATCH,
-        epochs=epochs,
         learning_rate=_LEARNING_RATE,
         weight_decay=_WEIGHT_DECAY,
         settings=("medusa", heads, layers),
@@ -178,8 +177,9 @@ def _fit(
 
 def _loss(changes: _Changes, frozen: Any, batch: Any, rivals: Rivals) -> Float32[Array, ""]:
     (scales, output), (hidden, labels, seed) = frozen, batch
-    kept = jax.random.bernoulli(jax.random.key(seed), 1 - _DROPOUT, hidden.shape)
-    hidden = jnp.where(kept, hidden / (1 - _DROPOUT), 0)
+    share = 1 - _DROPOUT / scale().batch  # With more text there is less to guard against.
+    kept = jax.random.bernoulli(jax.random.key(seed), share, hidden.shape)
+    hidden = jnp.where(kept, hidden / share, 0)
     features = changes.heads(scales, output)._features(hidden)
     return fit.cross_entropy(features, output, labels, rivals) / labels.weights.sum()
 

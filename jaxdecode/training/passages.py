@@ -117,3 +117,9 @@ def labels_at(passages: Any, places: Int32[Array, "*places"]) -> tuple[Array, Ar
         passages.labels.at[:, places].get(mode="fill", fill_value=-1),
         passages.weights.at[:, places].get(mode="fill", fill_value=0),
     )
+
+
+def last_hidden_at(passages: Any, places: Int32[Array, "*places"], width: int) -> Array:
+    """The last hidden state, of this width, at these places of every answer."""
+    hidden = passages.hidden[:, passages.prompt_length :, -width:]
+    return hidden.at[:, places].get(mode="clip").astype(jnp.float32)

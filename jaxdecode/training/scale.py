@@ -16,6 +16,7 @@ class Scale(NamedTuple):
 
     Attributes:
       tokens: how many to learn from, by default.
+      epochs: passes over them, by default.
       draft_vocab: how many of the commonest tokens a drafter guesses among, by default.
       length: the most tokens of an answer.
       writers: the prompts that are answered between two checkpoints.
@@ -23,6 +24,7 @@ class Scale(NamedTuple):
     """
 
     tokens: int
+    epochs: int
     draft_vocab: int
     length: int
     writers: int
@@ -32,5 +34,5 @@ class Scale(NamedTuple):
 def scale() -> Scale:
     """That of the default device."""
     if jax.default_backend() == "cpu":
-        return Scale(tokens=150_000, draft_vocab=8192, length=128, writers=128, batch=1)
-    return Scale(tokens=4_000_000, draft_vocab=16_384, length=512, writers=2048, batch=4)
+        return Scale(tokens=150_000, epochs=3, draft_vocab=8192, length=128, writers=128, batch=1)
+    return Scale(tokens=8_000_000, epochs=2, draft_vocab=16_384, length=512, writers=2048, batch=4)

@@ -98,7 +98,8 @@ def test_under_auto_in_llm(tmp_path, tree, pretend_costs):
 
 
 def test_training_gives_each_block_numpys_logits(tmp_path):
-    network, text = load(tmp_path, "DeepSpec").network, [3, 9, 4, 3, 9, 5, 1, 2]
+    name = "DeepSpec, with our shortcut"
+    network, text = load(tmp_path, name).network, [3, 9, 4, 3, 9, 5, 1, 2]
 
     def for_each_head(dense):  # Training has as many heads of keys as of queries.
         weight = dense.weight.reshape(4, blocks.SIZE, -1).repeat(2, 0)
@@ -113,7 +114,7 @@ def test_training_gives_each_block_numpys_logits(tmp_path):
     outputs, before = jax.jit(in_blocks)(network, passages, np.int32([1, 0]))
     found = network.logits(outputs[0]) + network.markov(None, before[0], outputs[0])[1]
     for block, anchor in enumerate([4, 3]):
-        expected = numpy_logits("DeepSpec", text[: anchor + 1], text[anchor + 1 : anchor + 3])
+        expected = numpy_logits(name, text[: anchor + 1], text[anchor + 1 : anchor + 3])
         np.testing.assert_allclose(found[block, 2], expected, atol=2e-4)
 
 

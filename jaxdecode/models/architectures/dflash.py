@@ -95,6 +95,8 @@ class DFlash:
       token_ids: the target's id for each token of that vocabulary, if it is a short one.
       taps: the target's layers whose inputs are joined. `None` is EAGLE-3's choice.
       guesses_next: whether a place guesses the token after it, as in DSpark, and not its own.
+      shortcut: adds a map of the last feature to each place's embedding. Published drafters have
+        none, and must learn to find that feature by attention, which takes far more text.
       embedding_scale: multiplies the embeddings, as Gemma does.
       logit_scale: multiplies the logits.
       logit_cap: then turns them into `logit_cap * tanh(logits / logit_cap)`.
@@ -113,6 +115,7 @@ class DFlash:
     block_size: int = static()
     mask_token: int = static()
     guesses_next: bool = static()
+    shortcut: Dense | None = None
     activation: str = static(default="silu")
     embedding_scale: float = static(default=1.0)
     logit_scale: float = static(default=1.0)
@@ -123,23 +126,27 @@ class DFlash:
         """How many tokens it guesses."""
         return self.block_size - (not self.guesses_next)
 
-    def keys_and_values(
-        self, hidden: Float[Array, "batch new taps*width"], positions: Int32[Array, "batch new"]
-    ) -> list[tuple[Heads, Heads]]:
-        """Each layer's, for tokens that the target has read."""
+    def features(self, hidden: Float[Array, "batch new taps*width"]) -> Hidden:
+        """Those of tokens that the target has read."""
         if hidden.shape[2] != (wanted := self.fc.weight.shape[1]):
             raise ValueError(
                 f"The block drafter reads hidden states of width {wanted} in all, and the model's "
                 f"have {hidden.shape[2]}. Use a drafter that was trained for this model, and with "
                 "from_decoder call attention.tap on each layer's input."
             )
-        features = self.feature_norm(self.fc(hidden.astype(self.fc.weight.dtype)))
+        return self.feature_norm(self.fc(hidden.astype(self.fc.weight.dtype)))
+
+    def keys_and_values(
+        self, features: Hidden, positions: Int32[Array, "batch new"]
+    ) -> list[tuple[Heads, Heads]]:
+        """Each layer's."""
         return [layer.keys_and_values(features, self.rope.at(positions)) for layer in self.layers]
 
     def outputs(
         self,
         anchors: Int32[Array, "batch blocks"],
         positions: Int32[Array, "batch blocks"],
+        last_features: Float[Array, "batch blocks width"],
         attend: Attend,
     ) -> Float[Array, "batch blocks depth width"]:
         """What each guess is made from. `attend` gets a row's blocks side by side."""
@@ -148,6 +155,8 @@ class DFlash:
         rotate = self.rope.at((positions[..., None] + places).reshape(len(anchors), -1))
         x = self.embedding.embed(tokens.reshape(len(anchors), -1)).astype(self.fc.weight.dtype)
         x *= self.embedding_scale
+        if self.shortcut:
+            x += self.shortcut(last_features).reshape(x.shape)
         for number, layer in enumerate(self.layers):
             normed = layer.attention_norm(x)
             query = layer.query_norm(split_heads(layer.query(normed), len(layer.query_norm.gain)))

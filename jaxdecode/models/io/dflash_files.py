@@ -73,9 +73,10 @@ def save_dflash(
 ) -> None:
     """Writes a trained drafter under the published names. The file appears whole or not at all."""
     network = jax.device_get(dataclasses.replace(network, embedding=None))  # type: ignore[arg-type]
-    assert network.markov is not None
+    assert network.markov is not None and network.shortcut is not None
     weights = {"fc": network.fc.weight, "hidden_norm": network.feature_norm.gain}
     weights |= {"norm": network.norm.gain, "lm_head": network.head.weight}
+    weights["shortcut"] = network.shortcut.weight
     weights["markov_head.markov_w1"] = network.markov.embedding.weight
     weights["markov_head.markov_w2"] = network.markov.head.weight
     for number, layer in enumerate(network.layers):
@@ -145,6 +146,8 @@ def _build(settings: dict[str, Any], tensors: Tensors, target: Target) -> DFlash
         )
 
     cap = config.get("final_logit_softcapping") and config.number("final_logit_softcapping")
+    size = check_count("block_size", config.size("block_size"), 2 - guesses_next, 64)
+    has_shortcut = config.choice("has_shortcut", False, True)
     network = DFlash(
         embedding=embedding,
         fc=tensors.dense(width, tensors.inputs("fc"), "fc"),
@@ -158,9 +161,10 @@ def _build(settings: dict[str, Any], tensors: Tensors, target: Target) -> DFlash
         token_ids=token_ids,
         rope=Rope.of(config),
         taps=_taps(config, is_speculators=bool(kind)),
-        block_size=check_count("block_size", config.size("block_size"), 2 - guesses_next, 64),
+        block_size=size,
         mask_token=mask_token,
         guesses_next=guesses_next,
+        shortcut=tensors.dense(size * width, width, "shortcut") if has_shortcut else None,
         activation=config.choice("hidden_act", "silu", *ACTIVATIONS),
         embedding_scale=1.0 if has_own_embedding or kind else target.embedding_scale,
         logit_scale=config.number("logit_scale", 1.0),
