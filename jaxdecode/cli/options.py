@@ -131,7 +131,7 @@ def _add_train(train: argparse.ArgumentParser, drafter: str) -> None:
     add("--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)")
     add("--revision", metavar="R", help="a branch, tag or commit of --model on the Hub")
     add("--out", type=Path, required=True, metavar="PATH", help="the file to write")
-    about = "tokens to train on (default: 150,000 on a CPU, and otherwise 8 million)"
+    about = "tokens to train on (default: 150,000 on a CPU, and otherwise 6 million)"
     add("--tokens", type=_within(int, 256, 10**8), metavar="N", help=about)
     add = train.add_mutually_exclusive_group().add_argument
     add("--text", type=Path, metavar="FILE", help="train on this, and not on the model's answers")

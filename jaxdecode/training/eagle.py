@@ -68,7 +68,7 @@ def train_eagle(
       texts: token lists to learn from instead, which are cut as long as answers can be: 128
         tokens on a CPU, and 512 on an accelerator.
       eos: an id or a list of ids that end an answer, if not the model's own.
-      tokens: how many to learn from, at most. By default it is 150,000 on a CPU, and otherwise 8
+      tokens: how many to learn from, at most. By default it is 150,000 on a CPU, and otherwise 6
         million. Their hidden states are held on the device 2 GiB at a time.
       epochs: passes over them: by default 3 on a CPU, and otherwise 2.
       unroll: how many tokens ahead the layer learns to draft.

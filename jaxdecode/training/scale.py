@@ -35,4 +35,4 @@ def scale() -> Scale:
     """That of the default device."""
     if jax.default_backend() == "cpu":
         return Scale(tokens=150_000, epochs=3, draft_vocab=8192, length=128, writers=128, batch=1)
-    return Scale(tokens=8_000_000, epochs=2, draft_vocab=16_384, length=512, writers=2048, batch=4)
+    return Scale(tokens=6_000_000, epochs=2, draft_vocab=16_384, length=512, writers=2048, batch=4)
