@@ -49,10 +49,11 @@ def _add_generate(generate: argparse.ArgumentParser) -> None:
     _add_decoding(generate, model, f"{DEFAULT_NEW_TOKENS}, or as many as the model has room for")
 
     add = generate.add_argument_group("speech").add_argument
-    about = "transcribe this clip of up to 30 seconds with Whisper (may be repeated)"
+    about = "transcribe this recording with Whisper (may be repeated)"
     add("--audio", type=Path, action="append", default=[], metavar="FILE", help=about)
     add("--language", metavar="CODE", help="such as de or german (default: detected)")
     add("--task", choices=["transcribe", "translate"], help="translate gives English")
+    add("--subtitles", type=Path, metavar="FILE.srt", help="also write the segments there")
 
 
 def _add_batch(batch: argparse.ArgumentParser) -> None:
@@ -160,6 +161,12 @@ def _settle_prompts(options: argparse.Namespace) -> None:
         raise ValueError("--audio gives one answer for each file. Leave out the prompts.")
     if not options.audio and (options.language or options.task):
         raise ValueError("--language and --task need --audio.")
+    if options.subtitles and len(options.audio) != 1:
+        raise ValueError("--subtitles needs exactly one --audio.")
+    if options.subtitles and options.subtitles.suffix.lower() != ".srt":
+        raise ValueError(
+            f"--subtitles must name a file that ends in .srt, got {options.subtitles}."
+        )
     if options.model is None:
         options.model = DEFAULT_AUDIO_MODEL if options.audio else DEFAULT_MODEL
     if options.audio and options.model_defaults is False:

@@ -48,6 +48,10 @@ class Printer:
         record = {"prompt": self._prompts[row], "text": answer.text, "tokens": answer.tokens}
         record |= {"finish_reason": answer.finish_reason.name.lower()}
         more = {name: getattr(answer, name) for name in ("target_calls", "score", "reasoning")}
+        if answer.segments is not None:
+            more["segments"] = [
+                {"start": x.start, "end": x.end, "text": x.text} for x in answer.segments
+            ]
         return {**record, **{name: value for name, value in more.items() if value is not None}}
 
     def _heading(self, row: int) -> str:

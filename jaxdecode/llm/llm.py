@@ -1,5 +1,6 @@
 """A list of prompts in, and their answers out."""
 
+import importlib
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, Unpack
@@ -10,11 +11,12 @@ from jaxtyping import PRNGKeyArray
 from tqdm.auto import tqdm
 
 from jaxdecode._core.arguments import check_count
+from jaxdecode._core.keys import as_keys
 from jaxdecode.drafters.interface import Drafter
 from jaxdecode.llm import own_settings, texts
 from jaxdecode.llm.job import Job, Kept
 from jaxdecode.llm.limits import Limits
-from jaxdecode.llm.requests import Event, Params, Prompt, Request, RequestOptions, given
+from jaxdecode.llm.requests import Answer, Event, Params, Prompt, Request, RequestOptions, given
 from jaxdecode.llm.tasks import Call
 from jaxdecode.loops.generate import choose_method
 from jaxdecode.text.tokenizer import Tokenizer
@@ -75,6 +77,7 @@ class LLM:
             raise TypeError(f"{next(iter(loading))} is for loading a model by its name.")
         self._kept = Kept()
         self.tokenizer, self.drafter, self.model = tokenizer, drafter, model
+        self._generation_config = generation_config
         self._own_settings = own_settings.OwnSettings(generation_config)
 
     @property
@@ -169,6 +172,49 @@ class LLM:
         and at the end of an answer the whole `answer`.
         """
         return self._events(key, _as_list("prompts", prompts), params, options, streams=True)
+
+    def transcribe(
+        self,
+        key: PRNGKeyArray,
+        clips: Sequence[Any],
+        params: Params = None,
+        *,
+        language: str | Sequence[str] | None = None,
+        task: str | None = None,
+        timestamps: bool = True,
+        retries: Sequence[float] = (0.2, 0.4, 0.6, 0.8, 1.0),
+        progress: bool | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> list[Answer]:
+        """Whisper's transcript of each recording, of any length, with its `segments`.
+
+        A window that is silent gives no text. One whose text is unlikely, or repeats itself, is
+        tried again at rising temperatures. An unreadable file gets an answer with an `error`.
+
+        Args:
+          key: for those tries.
+          clips: files or arrays, as in `jd.models.audio_features`.
+          params: for the first try at each window.
+          language: as in `GenerationConfig.whisper_prompts`, and so is `task`.
+          timestamps: if not, each 30 seconds are one segment, whatever words that cuts.
+          retries: the temperatures of the further tries. The last one's text is kept in any case.
+          progress: as in `generate`, and so are the options, which hold for each window.
+        """
+        if isinstance(clips, str | os.PathLike) or getattr(clips, "ndim", 2) < 2:
+            raise TypeError("clips must be a list of files or arrays. Wrap one clip in [].")
+        languages = [language] * len(clips) if isinstance(language, str | None) else language
+        if len(languages) != len(clips):
+            raise ValueError(
+                f"language has {len(languages)} codes, but there are {len(clips)} clips."
+            )
+        speech = importlib.import_module("jaxdecode.llm.speech")  # It loads Flax.
+        config, chosen = self._generation_config, given(options, params=params)
+        transcriber = speech.Transcriber(
+            self, config, as_keys(key, ()), timestamps, retries, chosen
+        )
+        hides = None if progress is None else not progress
+        with tqdm(total=0, unit="s", desc="Audio", disable=hides, leave=False, delay=1) as bar:
+            return transcriber.run(clips, languages, task, bar)
 
     def _events(
         self, key: Any, prompts: Prompts, params: Params, options: Any, streams: bool

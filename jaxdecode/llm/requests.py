@@ -66,6 +66,16 @@ def given(options: Mapping[str, Any], **more: Any) -> dict[str, Any]:
 
 
 @dataclasses.dataclass(frozen=True)
+class Segment:
+    """A stretch of speech: its times in seconds, its text, and its tokens with their timestamps."""
+
+    start: float
+    end: float
+    text: str
+    tokens: list[int]
+
+
+@dataclasses.dataclass(frozen=True)
 class Answer:
     """One continuation of a prompt.
 
@@ -80,6 +90,7 @@ class Answer:
       tool_calls: a chat's calls, each with a `name` and a dictionary of `arguments`.
       error: why the request could not run, or failed.
       target_calls: as in `Generation`, and so are the fields after `score`, for this one row.
+      segments: those of a transcript, each with a `start`, an `end`, a `text` and `tokens`.
       score: that of a search's hypothesis.
     """
 
@@ -99,6 +110,7 @@ class Answer:
     kept: Int32[np.ndarray, "new max_kept"] | None = None
     overflow: Bool[np.ndarray, " new"] | None = None
     kept_bitmask: Int32[np.ndarray, "new words"] | None = None
+    segments: list[Segment] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

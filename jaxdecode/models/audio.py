@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,6 +14,8 @@ from jaxdecode.models.language_model import LanguageModel
 
 _RATE, _WINDOW, _HOP = 16_000, 400, 160  # Samples in a second, in a frame, and between frames.
 _CODEC_PADDING = _RATE // 8  # MP3 and AAC fill up their last frame, which lengthens a clip.
+FRAMES_PER_SECOND = _RATE // _HOP
+_FRAMES_AT_ONCE, _MOST_HOURS = 3000, 24
 _LOUDEST = 8  # Codecs, resampling and mixing overshoot 1, but not by this much.
 
 
@@ -30,22 +32,53 @@ def audio_features(
     Raises:
       ValueError: for a clip that is empty, is too long, is out of range, or is not audio.
     """
+    bins, frames = check_hears(model)
+    if isinstance(clips, str | os.PathLike) or not len(clips):
+        raise ValueError("clips must be a list of at least one file or array. Wrap one clip in [].")
+    most = frames * _HOP
+    limit = f"{most / _RATE:g} seconds, which is the most that this model hears at once"
+    limit += ". LLM.transcribe takes any length"
+    samples = [_samples(clip, number, most, limit) for number, clip in enumerate(clips)]
+    return jax.device_put(np.array([_log_mel(each, bins, frames) for each in samples]))
+
+
+def check_hears(model: Any) -> tuple[int, int]:
+    """The mel bins and the frames that a model reads."""
     if getattr(model, "feature_shape", None) is None:
         raise ValueError(
             "model does not read audio. Use a Whisper model, such as openai/whisper-tiny."
         )
-    if isinstance(clips, str | os.PathLike) or not len(clips):
-        raise ValueError("clips must be a list of at least one file or array. Wrap one clip in [].")
-    assert model.feature_shape is not None
-    bins, frames = model.feature_shape
-    most = frames * _HOP
-    samples = [_samples(clip, number, most) for number, clip in enumerate(clips)]
-    filters = _mel_filters(bins)
-    spectrograms = [_log_mel(np.pad(each, (0, most - len(each))), filters) for each in samples]
-    return jax.device_put(np.array(spectrograms, np.float32))
+    return model.feature_shape
 
 
-def _samples(clip: Any, number: int, most: int) -> Float32[np.ndarray, " samples"]:
+class Spectrogram(NamedTuple):
+    """That of a whole recording, which takes half the memory of its samples.
+
+    Attributes:
+      frames: how many the recording has. A short one's `features` go on with silence.
+      width: how many the model hears at once.
+    """
+
+    features: Float32[np.ndarray, "mel_bins padded_frames"]
+    frames: int
+    width: int
+
+    @classmethod
+    def of(cls, model: LanguageModel, clip: Any, number: int) -> "Spectrogram":
+        """From a clip as in `audio_features`, but of any length."""
+        bins, width = check_hears(model)
+        samples = _samples(
+            clip, number, _MOST_HOURS * 3600 * _RATE, f"{_MOST_HOURS} hours. Cut it up"
+        )
+        return cls(_log_mel(samples, bins, width), max(len(samples) // _HOP, 1), width)
+
+    def window(self, start: int) -> Float32[np.ndarray, "mel_bins width"]:
+        """What the model hears from this frame on."""
+        some = self.features[:, start : start + self.width]
+        return np.pad(some, ((0, 0), (0, self.width - some.shape[1])))
+
+
+def _samples(clip: Any, number: int, most: int, limit: str) -> Float32[np.ndarray, " samples"]:
     if isinstance(clip, str | os.PathLike):
         name, allowed = os.fspath(clip), most + _CODEC_PADDING
         samples = read_audio(Path(clip).expanduser(), _RATE, allowed)
@@ -57,13 +90,10 @@ def _samples(clip: Any, number: int, most: int) -> Float32[np.ndarray, " samples
                 f"Got {samples.dtype} of shape {samples.shape}."
             )
     if len(samples) > allowed:
-        raise ValueError(
-            f"{name} is longer than {most / _RATE:g} seconds, which is the most that this model "
-            "hears at once. Cut it into shorter clips."
-        )
-    if not len(samples) or not np.isfinite(samples).all():
+        raise ValueError(f"{name} is longer than {limit}.")
+    if not len(samples) or not np.isfinite(peak := np.maximum(samples.max(), -samples.min())):
         raise ValueError(f"{name} holds no audio, or samples that are not finite.")
-    if (peak := np.abs(samples).max()) > _LOUDEST:
+    if peak > _LOUDEST:
         raise ValueError(
             f"{name} has samples as large as {peak:g}, and they must lie between -1 and 1. "
             "Divide those in the range of int16 by 32768."
@@ -72,14 +102,19 @@ def _samples(clip: Any, number: int, most: int) -> Float32[np.ndarray, " samples
 
 
 def _log_mel(
-    samples: Float32[np.ndarray, " samples"], filters: Float64[np.ndarray, "bins frequencies"]
-) -> Float64[np.ndarray, "bins frames"]:
-    centred = np.pad(samples, _WINDOW // 2, mode="reflect")
+    samples: Float32[np.ndarray, " samples"], bins: int, least_frames: int
+) -> Float32[np.ndarray, "bins frames"]:
+    if (silence := least_frames * _HOP - len(samples)) > 0:
+        samples = np.pad(samples, (0, silence))
+    centred, filters = np.pad(samples, _WINDOW // 2, mode="reflect"), _mel_filters(bins)
     frames = np.lib.stride_tricks.sliding_window_view(centred, _WINDOW)[::_HOP][:-1]
-    power = np.abs(np.fft.rfft(frames * np.hanning(_WINDOW + 1)[:-1])) ** 2
-    logs = np.log10(np.maximum(filters @ power.T, 1e-10))
-    # As in training: a range of 80 dB, scaled to lie about within -1 and 1.
-    return (np.maximum(logs, logs.max() - 8) + 4) / 4
+    logs = np.empty((bins, len(frames)), np.float32)
+    for start in range(0, len(frames), _FRAMES_AT_ONCE):
+        some = slice(start, start + _FRAMES_AT_ONCE)
+        power = np.abs(np.fft.rfft(frames[some] * np.hanning(_WINDOW + 1)[:-1])) ** 2
+        # As in training, they are scaled to lie about within -1 and 1.
+        logs[:, some] = (np.log10(np.maximum(filters @ power.T, 1e-10)) + 4) / 4
+    return np.maximum(logs, logs.max() - 2, out=logs)  # That is a range of 80 dB.
 
 
 def _mel_filters(bins: int) -> Float64[np.ndarray, "bins frequencies"]:

@@ -14,9 +14,10 @@ from jaxdecode.models.whisper_languages import language_token
 
 _READ = {"decoder_start_token_id", "forced_decoder_ids", "lang_to_id", "task", "task_to_id"}
 _READ |= {"is_multilingual", "language", "no_timestamps_token_id"}
-# These matter only for timestamps and for clips of more than one window.
-_INERT = {"alignment_heads", "max_initial_timestamp_index", "prev_sot_token_id"}
-HONOURED = _READ | _INERT
+# `LLM.transcribe` reads these, or they matter only for what we do not offer.
+_OTHERS = {"max_initial_timestamp_index", "compression_ratio_threshold", "logprob_threshold"}
+_OTHERS |= {"no_speech_threshold", "alignment_heads", "prev_sot_token_id"}
+HONOURED = _READ | _OTHERS
 
 
 def prompts(

@@ -67,9 +67,15 @@ def test_audio_needs_whisper(run):
 
 
 @pytest.mark.hub
-def test_whisper_transcribes_each_clip(capsys, monkeypatch):
+def test_whisper_transcribes_each_clip(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr("jaxdecode.cli.runtime.keep_compiled_code", lambda: None)
     clips = [flag for clip in references.CLIPS for flag in ("--audio", str(clip))]
     assert main(["generate", *clips, "--json"]) == 0
-    texts = [json.loads(line)["text"] for line in capsys.readouterr().out.splitlines()]
-    assert texts == [case["text"] for case in CASES[references.WHISPER]]
+    records = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    # Those were recorded with no timestamps, which can change a full stop.
+    texts = [[x["text"].rstrip(".") for x in each] for each in (records, CASES[references.WHISPER])]
+    assert texts[0] == texts[1]
+    assert main(["generate", *clips[:2], "--subtitles", str(tmp_path / "a.srt")]) == 0
+    [segment, *_], lines = records[0]["segments"], (tmp_path / "a.srt").read_text().splitlines()
+    assert segment["start"] == 0 < segment["end"] and lines[2] == segment["text"].strip()
+    assert lines[1].startswith("00:00:00,000 --> 00:00:0")

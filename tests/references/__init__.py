@@ -39,6 +39,29 @@ def tiny_source(config):
     return np.arange(3, 40, 2)
 
 
+def recording(clips):
+    """Two minutes of the clips' samples at several volumes, with pauses of which one is long."""
+    rng, (english, german) = np.random.RandomState(0), clips
+    parts = [
+        english,
+        3,
+        german,
+        2,
+        english[:40_000],
+        9,
+        0.5 * english,
+        4,
+        german,
+        1,
+        english,
+        62,
+        english,
+        30,
+    ]
+    samples = np.concatenate([np.zeros(16_000 * x) if np.isscalar(x) else x for x in parts])
+    return np.float32(samples[: 120 * 16_000] + rng.normal(0, 1e-4, 120 * 16_000))
+
+
 def processor_inputs():
     """Prompts and outputs full of repeats, logits, and the logits after a negative prompt."""
     rng = np.random.RandomState(0)

@@ -1,0 +1,83 @@
+"""Long recordings, against Transformers and on scripted outputs."""
+
+import tracemalloc
+import types
+
+import jax
+import numpy as np
+import pytest
+
+import jaxdecode as jd
+from jaxdecode.cli.subtitles import as_srt
+from jaxdecode.llm import speech
+from jaxdecode.llm.requests import Segment
+from jaxdecode.models import audio
+from jaxdecode.models.io.audio_files import read_audio
+from tests import references
+from tests.marks import slow
+
+KEY, CASES = jax.random.key(0), references.load("long_speech")
+TIME, EOS = 50364, 50257
+
+
+@pytest.fixture(scope="module")
+def llm():
+    return jd.LLM(references.WHISPER)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["greedy", slow("beams")])
+def test_two_minutes_give_transformers_segments_and_silence_none(llm, name, tmp_path):
+    samples = references.recording([read_audio(clip, 16_000, 2**30) for clip in references.CLIPS])
+    quiet = np.float32(np.random.RandomState(0).normal(0, 1e-3, 35 * 16_000))
+    options = {"num_beams": 3} if name == "beams" else {}
+    clips, languages = [samples, tmp_path / "missing.wav", quiet], [None, None, "en"]
+    found, missing, silent = llm.transcribe(KEY, clips, language=languages, retries=(), **options)
+    assert [[round(x.start, 2), round(x.end, 2), x.tokens] for x in found.segments] == CASES[name]
+    assert found.finish_reason == jd.FinishReason.EOS and "<|" not in found.text
+    assert len(found.logprobs) == len(found.tokens)
+    assert missing.finish_reason == jd.FinishReason.INVALID and "missing.wav" in missing.error
+    assert name == "beams" or [x.tokens for x in silent.segments] == [x[2] for x in CASES["quiet"]]
+
+
+@pytest.mark.hub
+def test_a_window_is_tried_again_while_it_repeats_itself_or_is_unlikely(llm, monkeypatch):
+    looping, unlikely, good = [TIME, *[7, 8] * 40], [TIME, 9, TIME + 5], [TIME, 10, TIME + 50]
+    outputs, temperatures = iter([looping, unlikely, good, looping, looping, looping]), []
+
+    def generate(key, requests, progress):
+        params, tokens = requests[0].options.get("params"), [*next(outputs), EOS]
+        temperatures.append(params and round(params.temperature.item(), 1))
+        return [jd.Answer("", tokens, [0.0] * len(tokens), jd.FinishReason.EOS)]
+
+    monkeypatch.setattr(llm, "generate", generate)
+    monkeypatch.setattr(speech.Transcriber, "_is_unsure", lambda _, __, x: 9 in x.tokens)
+    monkeypatch.setattr(speech.Transcriber, "_is_silent", lambda *_: False)
+    [answer] = llm.transcribe(KEY, [np.zeros(40 * 16_000, "f4")], language="en", retries=(0.3, 0.9))
+    assert temperatures == [None, 0.3, 0.9] * 2
+    assert [(x.start, x.end, x.tokens) for x in answer.segments] == [
+        (0, 1, good),
+        (30, 40, looping),
+    ]
+
+
+def test_a_spectrogram_takes_memory_in_proportion_to_its_samples():
+    def peak(minutes):
+        samples = np.zeros(minutes * 60 * 16_000, "f4")
+        tracemalloc.start()
+        audio.Spectrogram.of(types.SimpleNamespace(feature_shape=(80, 3000)), samples, 0)
+        found = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return found, samples.nbytes
+
+    more_memory, more_samples = np.subtract(peak(6), peak(2))
+    assert more_memory < 1.6 * more_samples
+
+
+def test_subtitles_keep_text_from_passing_for_markup():
+    texts = [" One\n\n2\n00:00:09,000 --> <b>", " ", " {\\an8}Two"]
+    found = as_srt([Segment(3599.98 * i, 3599.98 * i + 1.5, x, []) for i, x in enumerate(texts)])
+    assert found == (
+        "1\n00:00:00,000 --> 00:00:01,500\nOne 2 00:00:09,000 --\u203a \u2039b\u203a\n\n"
+        "2\n01:59:59,960 --> 02:00:01,460\n(\\an8)Two\n\n"
+    )
