@@ -6,7 +6,7 @@ import os
 import sys
 
 NAMES = ("steps", "loops", "ratios", "scaling", "scoring", "speculation", "logits")
-NAMES_FOR_A_GPU = "jobs", "whole_loop", "families"
+NAMES_FOR_A_GPU = "jobs", "whole_loop", "families", "search"
 NAMES_FOR_DRAFTERS = "speculative_steps", "trained_drafters", "wrong_drafters"
 
 

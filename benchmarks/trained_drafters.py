@@ -30,7 +30,7 @@ class Case(NamedTuple):
     path: str | None = None
     tree: Any = None
     batch: int = 1
-    drafts: str | None = None
+    drafts: Any = None
     dtype: str = "bfloat16"
 
     @property

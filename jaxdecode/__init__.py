@@ -29,6 +29,7 @@ from jaxdecode.loops.generate import (
     generate_init,
     generate_step,
     measure_step_costs,
+    sample_beams,
     speculative_generate,
     speculative_init,
     speculative_propose,
@@ -48,6 +49,7 @@ from jaxdecode.processors.bans import (
     StopSequences,
 )
 from jaxdecode.processors.bias import LogitBias
+from jaxdecode.processors.catalogue import Catalogue
 from jaxdecode.processors.guidance import Guidance
 from jaxdecode.processors.history import History, history_init
 from jaxdecode.processors.penalties import DRY, Penalties
@@ -84,6 +86,7 @@ __all__ = [
     "BeamSearchState",
     "BeamState",
     "Beams",
+    "Catalogue",
     "Draft",
     "DraftRequest",
     "Drafter",
@@ -156,6 +159,7 @@ __all__ = [
     "process",
     "renormalize",
     "sample",
+    "sample_beams",
     "sample_distinct",
     "sample_from_probs",
     "sample_with_logprobs",

@@ -37,6 +37,23 @@ SMALL, LARGE, SHARED = Axes(), Axes(is_large=True), Axes(rows=None)
 LOGITS = Axes(is_large=True, model=-1)
 
 
+class Shared:
+    """A base for pytrees that are too large to copy for each request, as other settings are."""
+
+    def _stated_axes(self) -> dict[str, Axes]:
+        return dict.fromkeys(vars(self), SHARED)
+
+
+def is_shared(node: Any) -> bool:
+    """For `is_leaf`."""
+    return isinstance(node, Shared)
+
+
+def map_unshared(function: Callable[[Any], Any], tree: Tree) -> Tree:
+    """`jax.tree.map`, but for the parts that are `Shared`."""
+    return jax.tree.map(lambda x: x if is_shared(x) else function(x), tree, is_leaf=is_shared)
+
+
 @pytree
 class WithRows:
     """A user's pytree, which states no axes, and the result of `find_rows` for it."""

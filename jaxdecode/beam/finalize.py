@@ -69,7 +69,11 @@ def _finalize(state: BeamState, settings: Settings, count: int) -> Beams:
     history, last = Links.unpack(state._history), Links.unpack(state._history[state.steps - 1])
     running = jnp.full_like(last.tokens, FinishReason.RUNNING.value)
     live = Hypotheses(state.scores, jnp.full_like(last.tokens, state.steps), running, last)
-    if state._pool is None:
+    if state._drawn is not None:  # Sampled beams are in the order drawn, which is kept.
+        tokens, logprobs = (each[:count] for each in _backtrack(history, live))
+        scores, reasons = state.scores[:count], state._drawn.reasons[:count]
+        reasons = jnp.where((reasons == 0) & state.done, FinishReason.LENGTH.value, reasons)
+    elif state._pool is None:
         tokens, logprobs = _backtrack(history, live)
         tokens = jnp.where(is_past_eos(tokens, settings.eos), -1, tokens)
         scores = settings.normalise(state.scores, (tokens >= 0).sum(1, dtype=jnp.int32))

@@ -30,6 +30,8 @@ class BeamParams:
         `"never"` (2): when it could not at any length.
       diversity_rate: this times a candidate's parent index is added when candidates are ranked
         (after Li et al., 2016). It stays out of the scores and of the decision to stop.
+      group_penalty: with `num_groups`, a token's log-probability is lowered by this for each beam
+        of an earlier group that took it at the same step. It stays in the scores.
       budget: the most tokens to emit, if that is below `max_new_tokens`.
 
     Example:
@@ -41,6 +43,7 @@ class BeamParams:
     length_penalty: Float32[Array, "..."]
     early_stopping: Int32[Array, "..."]
     diversity_rate: Float32[Array, "..."]
+    group_penalty: Float32[Array, "..."]
     budget: Int32[Array, "..."]
 
     def __init__(
@@ -50,6 +53,7 @@ class BeamParams:
         length_penalty: Any = 1.0,
         early_stopping: Any = False,
         diversity_rate: Any = 0.0,
+        group_penalty: Any = 1.0,
         budget: Any = None,
     ) -> None:
         modes = jax.tree.map(_mode_number, early_stopping)
@@ -58,6 +62,7 @@ class BeamParams:
             length_penalty=as_float32("length_penalty", length_penalty),
             early_stopping=as_int32("early_stopping", modes, 0, NEVER),
             diversity_rate=as_float32("diversity_rate", diversity_rate),
+            group_penalty=as_float32("group_penalty", group_penalty, 0),
             budget=as_budget(budget),
         )
 
@@ -86,6 +91,7 @@ class Settings(NamedTuple):
     length_penalty: Float32[Array, " batch"]
     early_stopping: Int32[Array, " batch"]
     diversity_rate: Float32[Array, " batch"]
+    group_penalty: Float32[Array, " batch"]
     budget: Int32[Array, " batch"]
 
     @classmethod
@@ -97,6 +103,7 @@ class Settings(NamedTuple):
             spread("length_penalty", params.length_penalty, (batch,)),
             spread("early_stopping", params.early_stopping, (batch,)),
             spread("diversity_rate", params.diversity_rate, (batch,)),
+            spread("group_penalty", params.group_penalty, (batch,)),
             budget_per_request(params.budget, batch, max_new_tokens),
         )
 
@@ -104,6 +111,7 @@ class Settings(NamedTuple):
     def is_valid(self) -> Bool[Array, "*batch"]:
         """Whether a request's values make sense, and allow it a token."""
         finite = jnp.isfinite(self.length_penalty) & jnp.isfinite(self.diversity_rate)
+        finite &= jnp.isfinite(self.group_penalty) & (self.group_penalty >= 0)
         return (
             finite & (self.early_stopping >= 0) & (self.early_stopping <= NEVER) & (self.budget > 0)
         )

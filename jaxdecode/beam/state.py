@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
 from jaxdecode._core.arguments import check_count, jitted
-from jaxdecode._core.pytrees import pytree
+from jaxdecode._core.pytrees import pytree, static
 
 
 class Links(NamedTuple):
@@ -48,6 +48,13 @@ class Hypotheses(NamedTuple):
     last: Links
 
 
+class Drawn(NamedTuple):
+    """For beams that are sampled: each one's perturbed score, and its `FinishReason`."""
+
+    gumbels: Float32[Array, "*batch beams"]
+    reasons: Int32[Array, "*batch beams"]
+
+
 @pytree
 class BeamState:
     """A beam search under way. Read its sequences with `beam_finalize`.
@@ -63,10 +70,14 @@ class BeamState:
     done: Bool[Array, " batch"]
     _history: Int32[Array, "batch max_new_tokens beams 3"]  # Packed `Links`.
     _pool: Hypotheses | None
+    _drawn: Drawn | None = None
+    _groups: int = static(default=1)
 
 
-def beam_init(batch: int, num_beams: int, max_new_tokens: int, *, pool: bool = True) -> BeamState:
-    """A search in which each request has one live beam, at index 0. All arguments are static.
+def beam_init(
+    batch: int, num_beams: int, max_new_tokens: int, *, pool: bool = True, num_groups: int = 1
+) -> BeamState:
+    """A search in which each group has one live beam, its first. All arguments are static.
 
     Args:
       batch: the number of requests.
@@ -75,21 +86,32 @@ def beam_init(batch: int, num_beams: int, max_new_tokens: int, *, pool: bool = T
       pool: whether a beam that ends moves to a pool of the `num_beams` best hypotheses and frees
         its place, as in Transformers. If not, it stays among the beams and repeats its EOS at no
         cost, and a request is done once all of its beams have ended.
+      num_groups: splits the beams into equal searches, which take each step in turn and pay
+        `BeamParams.group_penalty` for the tokens of those before them.
     """
     batch, num_beams = check_count("batch", batch, 1), check_count("num_beams", num_beams, 1)
-    return _init(batch, num_beams, check_count("max_new_tokens", max_new_tokens, 1), pool)
+    steps = check_count("max_new_tokens", max_new_tokens, 1)
+    return _init(batch, num_beams, steps, pool, check_groups(num_groups, num_beams))
 
 
-@jitted("batch", "num_beams", "steps", "pool")
-def _init(batch: int, num_beams: int, steps: int, pool: bool) -> BeamState:
+def check_groups(num_groups: int, num_beams: int) -> int:
+    """Checks a caller's `num_groups`."""
+    if num_beams % (groups := check_count("num_groups", num_groups, 1)):
+        raise ValueError(f"num_groups={groups} must divide num_beams={num_beams}.")
+    return groups
+
+
+@jitted("batch", "num_beams", "steps", "pool", "groups")
+def _init(batch: int, num_beams: int, steps: int, pool: bool, groups: int) -> BeamState:
     shape = batch, num_beams
     nothing, zeros = jnp.full(shape, -jnp.inf, jnp.float32), jnp.zeros(shape, jnp.int32)
     return BeamState(
-        scores=nothing.at[:, 0].set(0),
+        scores=nothing.at[:, :: num_beams // groups].set(0),
         steps=jnp.zeros(batch, jnp.int32),
         done=jnp.zeros(batch, bool),
         _history=Links.empty((batch, steps, num_beams)).pack(),
         _pool=Hypotheses(nothing, zeros, zeros, Links.empty(shape)) if pool else None,
+        _groups=groups,
     )
 
 

@@ -4,7 +4,7 @@ Stages 1 and 2, which are reductions over the vocabulary, give each beam's best 
 merges them. It is written for one request, and mapped over the batch.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,16 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32
 
 from jaxdecode import reductions
 from jaxdecode._core.arguments import as_float32, check_leading, check_scores
-from jaxdecode._core.pytrees import pytree
+from jaxdecode._core.pytrees import pytree, replace
 from jaxdecode._core.sharding import over_devices
 from jaxdecode._core.stopping import FinishReason, first_reason, is_eos
+from jaxdecode.beam.groups import in_turn
 from jaxdecode.beam.params import NEVER, WHEN_FULL, BeamParams, Settings
 from jaxdecode.beam.ranking import are_best, join, keep_best
 from jaxdecode.beam.state import BeamState, Hypotheses, Links, check_state
+from jaxdecode.processors.catalogue import Catalogue, with_eos
 from jaxdecode.processors.history import History
-from jaxdecode.processors.pipeline import Pipeline, stop_tokens
+from jaxdecode.processors.pipeline import Pipeline, stop_tokens, stopping
 from jaxdecode.processors.processor import Processors
 from jaxdecode.reductions import AxisName, Implementation
 from jaxdecode.sampling.batch import VocabOptions, flatten
@@ -112,8 +114,12 @@ def _step(
     if bias is not None:
         logits = logits.astype(jnp.float32) + bias
     stop_ids = stop_tokens(pipeline.processors, pipeline.history)
-    if stop_ids is not None and state._pool is None:
-        raise ValueError("Stop sequences need the pool of finished hypotheses. Pass pool=True.")
+    has_catalogue = any(isinstance(each, Catalogue) for each in pipeline.processors)
+    if (stop_ids is not None or has_catalogue) and state._pool is None:
+        raise ValueError(
+            "Stop sequences and catalogues need the pool of finished hypotheses. Pass pool=True."
+        )
+    pipeline = replace(pipeline, processors=with_eos(pipeline.processors, settings.eos))
 
     # All the next beams could extend one beam, whose best tokens could all be EOS or stop tokens.
     # So each beam offers that many candidates more than the width.
@@ -124,7 +130,7 @@ def _step(
     )
     best = _best(logits, pipeline, beams + ends, vocab_options)
     logprobs, tokens = (part.reshape(batch, beams, -1) for part in best)
-    stops = jnp.zeros(tokens.shape, bool) if stop_ids is None else is_eos(tokens, stop_ids)
+    stops = stopping(pipeline.processors, pipeline.history, tokens)
     return jax.vmap(_merge)(state, settings, logprobs, tokens, stops)
 
 
@@ -155,6 +161,17 @@ def _align_bias(bias: Float[Array, "..."], shape: tuple[int, ...]) -> Float32[Ar
     return jnp.expand_dims(bias, tuple(range(bias.ndim - 1, 2)))
 
 
+class _Group(NamedTuple):
+    """What each beam of a group offers, the tokens that they last took, and the group's pool."""
+
+    scores: Float32[Array, " beams"]
+    logprobs: Float32[Array, "beams count"]
+    tokens: Int32[Array, "beams count"]
+    stops: Bool[Array, "beams count"]
+    last: Int32[Array, " beams"]
+    pool: Hypotheses | None
+
+
 def _merge(
     state: BeamState,
     settings: Settings,
@@ -162,56 +179,94 @@ def _merge(
     tokens: Int32[Array, "beams count"],
     stops: Bool[Array, "beams count"],
 ) -> tuple[BeamState, BeamInfo]:
-    beams, length = len(tokens), state.steps + 1
-    parents, places = jnp.indices(tokens.shape, jnp.int32)
+    length = state.steps + 1
+    last = jnp.where(state.steps > 0, Links.unpack(state._history[state.steps - 1]).tokens, -1)
+    is_running = state.scores > -jnp.inf
     if state._pool is None:
-        last = Links.unpack(state._history[state.steps - 1]).tokens
-        ended = (is_eos(last, settings.eos) & (state.steps > 0))[:, None]
-        logprobs = jnp.where(ended, jnp.where(places == 0, 0.0, -jnp.inf), logprobs)
-        tokens = jnp.where(ended, last[:, None], tokens)
-    is_live = state.scores[:, None] > -jnp.inf
-    failed = (is_live & jnp.isnan(logprobs)).any() | ~settings.is_valid
-    totals = jnp.where(is_live & ~jnp.isnan(logprobs), state.scores[:, None] + logprobs, -jnp.inf)
+        is_running &= ~is_eos(last, settings.eos)
+    failed = (is_running[:, None] & jnp.isnan(logprobs)).any() | ~settings.is_valid
+
+    def choose(group: _Group, first: Int32[Array, ""], taken: Any) -> tuple[Array, Any]:
+        live, pool, done, new = _choose(group, settings, length, first, taken)
+        if pool is not None and state._groups > 1:  # It must not go on while other groups do.
+            live = live._replace(totals=jnp.where(done, -jnp.inf, live.totals))
+        return new, (live, pool, jnp.broadcast_to(done, new.shape))
+
+    offered = _Group(state.scores, logprobs, tokens, stops, last, state._pool)
+    live, pool, done = in_turn(choose, state._groups, offered)
+    if pool is not None:
+        pool = pool._replace(scores=jnp.where(failed, -jnp.inf, pool.scores))
+    done = done.all() | failed | (length >= settings.budget)
+    return advance(state, jnp.where(failed, -jnp.inf, live.totals), live.links, done, _pool=pool)
+
+
+def _choose(
+    group: _Group,
+    settings: Settings,
+    length: Int32[Array, ""],
+    first: Int32[Array, ""],
+    taken: Int32[Array, " all_beams"] | None,
+) -> tuple[_Candidates, Hypotheses | None, Bool[Array, ""], Int32[Array, " beams"]]:
+    """A group's next beams, its pool, whether it is done, and the new tokens that it takes."""
+    scores, logprobs, tokens, stops, last, pool = group
+    beams, (parents, places), gains = len(tokens), jnp.indices(tokens.shape, jnp.int32), logprobs
+    if taken is not None:
+        repeats = (tokens[..., None] == taken[None, None]).sum(2, dtype=jnp.float32)
+        gains -= settings.group_penalty * repeats
+    ended = is_eos(last, settings.eos)
+    if pool is None:  # A beam that has ended repeats its EOS, at no cost.
+        free = jnp.where(places == 0, 0.0, -jnp.inf)
+        logprobs, gains = (jnp.where(ended[:, None], free, each) for each in (logprobs, gains))
+        tokens = jnp.where(ended[:, None], last[:, None], tokens)
+    exists = (scores[:, None] > -jnp.inf) & ~jnp.isnan(gains)
+    totals = jnp.where(exists, scores[:, None] + gains, -jnp.inf)
     keys = totals + settings.diversity_rate * parents.astype(jnp.float32)
     keys = jnp.where(totals > -jnp.inf, keys, -jnp.inf).ravel()
-    candidates = jax.tree.map(jnp.ravel, _Candidates(totals, Links(tokens, logprobs, parents)))
+    links = Links(tokens, logprobs, first + parents)
+    candidates = jax.tree.map(jnp.ravel, _Candidates(totals, links))
+    if pool is None:
+        live = keep_best(keys, beams, candidates)
+        is_dead = live.totals == -jnp.inf
+        is_new = ~is_dead & ~ended[live.links.parents - first]
+        done = (is_eos(live.links.tokens, settings.eos) | is_dead).all()
+        return live, None, done, jnp.where(is_new, live.links.tokens, -1)
 
-    def unless_failed(best: _Candidates) -> _Candidates:
-        return best._replace(totals=jnp.where(failed, -jnp.inf, best.totals))
+    at_eos, is_last = is_eos(candidates.links.tokens, settings.eos), length >= settings.budget
+    ends = at_eos | stops.ravel()
+    going_on = candidates._replace(totals=jnp.where(ends, -jnp.inf, candidates.totals))
+    live = keep_best(jnp.where(ends, -jnp.inf, keys), beams, going_on)
+    finishes = are_best(keys, beams) & (ends | is_last)
+    scores = jnp.where(finishes, settings.normalise(candidates.totals, length), -jnp.inf)
+    reasons = first_reason(
+        (FinishReason.EOS, at_eos), (FinishReason.STOP, ends), (FinishReason.LENGTH, is_last)
+    )
+    lengths = jnp.full(len(scores), length)
+    merged = join(pool, Hypotheses(scores, lengths, reasons, candidates.links))
+    pool = keep_best(merged.scores, beams, merged)
+    done = _is_settled(pool.scores[-1], live.totals.max(), length, settings)
+    return live, pool, done, jnp.where(live.totals > -jnp.inf, live.links.tokens, -1)
 
-    is_last = length >= settings.budget
-    if state._pool is None:
-        pool, live = None, unless_failed(keep_best(keys, beams, candidates))
-        done = (is_eos(live.links.tokens, settings.eos) | (live.totals == -jnp.inf)).all()
-    else:
-        at_eos = is_eos(candidates.links.tokens, settings.eos)
-        ends = at_eos | stops.ravel()
-        going_on = candidates._replace(totals=jnp.where(ends, -jnp.inf, candidates.totals))
-        live = unless_failed(keep_best(jnp.where(ends, -jnp.inf, keys), beams, going_on))
-        finishes = are_best(keys, beams) & (ends | is_last)
-        scores = jnp.where(finishes, settings.normalise(candidates.totals, length), -jnp.inf)
-        reasons = first_reason(
-            (FinishReason.EOS, at_eos), (FinishReason.STOP, ends), (FinishReason.LENGTH, is_last)
-        )
-        lengths = jnp.full(len(scores), length)
-        merged = join(state._pool, Hypotheses(scores, lengths, reasons, candidates.links))
-        pool = keep_best(merged.scores, beams, merged)
-        pool = pool._replace(scores=jnp.where(failed, -jnp.inf, pool.scores))
-        done = _is_settled(pool.scores[-1], live.totals.max(), length, settings)
 
-    def unless_done(new: Array, old: Array) -> Array:
-        return jnp.where(state.done, old, new)
-
-    no_link = Links.empty((beams,))._replace(parents=jnp.arange(beams, dtype=jnp.int32))
-    is_dead = state.done | (live.totals == -jnp.inf)
-    links = jax.tree.map(lambda none, link: jnp.where(is_dead, none, link), no_link, live.links)
+def advance(
+    state: BeamState,
+    scores: Float32[Array, " beams"],
+    links: Links,
+    done: Bool[Array, ""],
+    **more: Any,
+) -> tuple[BeamState, BeamInfo]:
+    """Gives one request these beams and `more` fields, unless it was done already."""
+    beams = jnp.arange(len(scores), dtype=jnp.int32)
+    is_dead = state.done | (scores == -jnp.inf)
+    no_link = Links.empty(beams.shape)._replace(parents=beams)
+    links = jax.tree.map(lambda none, link: jnp.where(is_dead, none, link), no_link, links)
+    new = {"scores": scores, "steps": state.steps + 1, **more}
+    old = {name: getattr(state, name) for name in new}
     column = jnp.where(state.done, len(state._history), state.steps)
-    state = BeamState(
-        scores=unless_done(live.totals, state.scores),
-        steps=unless_done(length, state.steps),
-        done=state.done | done | is_last,
+    state = replace(
+        state,
+        **jax.tree.map(lambda old, new: jnp.where(state.done, old, new), old, new),
+        done=state.done | done,
         _history=state._history.at[column].set(links.pack(), mode="drop"),
-        _pool=jax.tree.map(unless_done, pool, state._pool),
     )
     return state, BeamInfo(links.tokens, links.parents, links.logprobs, state.done)
 

@@ -4,11 +4,10 @@ import abc
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxdecode._core.axes import LARGE, LOGITS, Axes
+from jaxdecode._core.axes import LARGE, LOGITS, Axes, map_unshared
 from jaxdecode._core.prompts import pad_on_the_right
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.contract.protocols import Cache
@@ -66,7 +65,7 @@ class Prefill:
             is_per_prompt = jnp.shape(leaf)[:1] == (len(self.prompts),)
             return jnp.repeat(leaf, self.copies, axis=0) if self.copies and is_per_prompt else leaf
 
-        return jax.tree.map(repeated, tree)
+        return map_unshared(repeated, tree)
 
 
 class Pass(NamedTuple):

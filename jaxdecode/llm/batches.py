@@ -15,7 +15,7 @@ from jaxdecode._core.pytrees import replace
 from jaxdecode.contract.paged_cache import pageable
 from jaxdecode.llm import programs
 from jaxdecode.llm.limits import Limits
-from jaxdecode.llm.tasks import Settings, Task
+from jaxdecode.llm.tasks import Settings, Task, is_on_device
 from jaxdecode.loops.method import Method
 from jaxdecode.loops.options import LoopRequest
 from jaxdecode.processors.processor import BUILT_IN
@@ -81,9 +81,13 @@ class Batch:
                 rows[row, ...][*map(slice, leaf.shape[1:])] = leaf[0]
             return rows
 
+        settings = jax.tree.map(stacked, self.blank, *(task.settings for task in tasks))
+        settings = jax.tree.map(
+            lambda x: x.tree if is_on_device(x) else x, settings, is_leaf=is_on_device
+        )
         return replace(
             tasks[0].shared,
-            **jax.tree.map(stacked, self.blank, *(task.settings for task in tasks))._asdict(),
+            **settings._asdict(),
             key=np.stack([task.key for task in tasks]),
             budget=np.array([task.budget for task in tasks], np.int32),
             max_new_tokens=room,
@@ -131,15 +135,16 @@ def batches(tasks: Sequence[Task], limits: Limits) -> Iterator[Batch]:
     kinds, groups = dict[Any, Any](), dict[Any, list[Task]]()
     for task in tasks:
         if (objects := (id(task.shared), id(task.settings))) not in kinds:
-            kinds[objects] = _kind(task)
+            parts = filter(is_on_device, jax.tree.leaves(task.settings, is_leaf=is_on_device))
+            kinds[objects] = _kind(task), tuple(id(each.tree) for each in parts)
         # A matcher has one set of EOS ids, and one rule for a space at the start.
         grammar = task.grammar and task.reading and (*task.reading.hidden, not task.reading.after)
         groups.setdefault((kinds[objects], grammar), []).append(task)
-    for kind, alike in groups.items():
+    for ((kind, _), grammar), alike in groups.items():
         blank = jax.tree.map(_blank, *{id(x.settings): x.settings for x in alike}.values())
         total = limits.most_padded + 1 - limits.places_for_drafts(alike[0].shared)
         for some in [alike] if total == math.inf else _fitting_together(alike, total):
-            yield Batch(some, kind, blank)
+            yield Batch(some, (kind, grammar), blank)
 
 
 def _kind(task: Task) -> Any:

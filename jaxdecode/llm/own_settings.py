@@ -28,7 +28,8 @@ class OwnSettings:
         samples = has_drafter or isinstance(given.get("params"), SamplingParams)
         beams = given.get("num_beams", None if samples else self._config.num_beams)
         if "num_beams" in given or (beams and beams > 1):
-            return {"num_beams": beams, "params": self._params[1]}
+            groups = 1 if "num_beams" in given else self._config.num_groups
+            return {"num_beams": beams, "num_groups": groups, "params": self._params[1]}
         return {"params": self._params[0]}
 
     def max_new_tokens(self, length: int) -> int | None:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Int32, UInt32
 
 from jaxdecode._core.arguments import check_count
+from jaxdecode._core.axes import Shared, is_shared
 from jaxdecode._core.pytrees import replace
 from jaxdecode.beam.params import BeamParams
 from jaxdecode.drafters.interface import Drafter
@@ -36,6 +37,29 @@ class Settings(NamedTuple):
     eos: Any
     processors: Any
     inputs: Any
+
+
+@jax.tree_util.register_static
+class OnDevice:
+    """Stands in `Settings` for a `Shared` pytree, which is neither fetched nor copied for each row.
+
+    Two are equal if they can share compiled programs.
+    """
+
+    def __init__(self, tree: Shared) -> None:
+        leaves, structure = jax.tree.flatten(tree)
+        self.tree, self._form = tree, (structure, *(leaf.shape for leaf in leaves))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, OnDevice) and self._form == other._form
+
+    def __hash__(self) -> int:
+        return hash(self._form)
+
+
+def is_on_device(node: Any) -> bool:
+    """For `is_leaf`."""
+    return isinstance(node, OnDevice)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -216,7 +240,7 @@ class Call:
                 params = replace(params, **off)
             settings = Settings(params, request.eos, request.processors, request.inputs)
             shared = replace(request, **dict.fromkeys(Settings._fields), budget=None)
-            return shared, jax.tree.map(_on_host, settings)
+            return shared, jax.tree.map(_on_host, settings, is_leaf=is_shared)
 
         given = [options.get(name) for name in _FOR_THE_LOOP]
         samples = self._samples(options) if "num_beams" in options else None
@@ -243,7 +267,9 @@ class Call:
         return self._seen[key][0]
 
 
-def _on_host(value: Any) -> np.ndarray:
+def _on_host(value: Any) -> np.ndarray | OnDevice:
+    if is_shared(value):
+        return OnDevice(value)
     array = np.atleast_1d(jax.device_get(value))
     return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
 

@@ -60,17 +60,14 @@ class BeamSearch(Method):
 
     @program()
     def init(self, request: LoopRequest, prefill: Prefill, bitmask: Any = None) -> tuple[Any, Any]:
-        assert request.num_beams is not None
         prefill, history = replace(prefill.aligned(), reorders=True), None
-        beams = beam_init(
-            len(prefill.prompts), request.num_beams, request.max_new_tokens, pool=request.pool
-        )
+        beams = self._start(request, len(prefill.prompts))
         beams = replace(beams, done=(prefill.prompts < 0).all(1))
         if request.processors:
             history = history_init(self.runner.decoder_prompts(prefill), request.max_new_tokens)
         logits, _, cache = guided(self.runner, request.processors).prefill(prefill)
         request = replace(request, key=None, inputs=None)
-        return _extend(BeamSearchState(cache, request, history, beams), logits, bitmask)
+        return self._extend(BeamSearchState(cache, request, history, beams), logits, bitmask)
 
     @program()
     def step(self, state: Any, bitmask: Any = None, proposal: Any = None) -> tuple[Any, Any]:
@@ -78,12 +75,43 @@ class BeamSearch(Method):
         done = jnp.repeat(state.done, last.tokens.shape[1])
         cache = runner.reorder(state.cache, last.parents)
         logits, _, cache = runner.decode(last.tokens.ravel(), cache, done)
-        return _extend(replace(state, cache=cache), logits, bitmask)
+        return self._extend(replace(state, cache=cache), logits, bitmask)
 
     def steps(self, state: Any, count: int) -> tuple[Any, BeamInfo]:
         after, infos = lax.scan(lambda old, _: self.step(old), state, length=count)
         infos = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), infos)
         return after, replace(infos, done=after.done)
+
+    def _start(self, request: LoopRequest, batch: int) -> BeamState:
+        assert request.num_beams is not None
+        sizes = batch, request.num_beams, request.max_new_tokens
+        return beam_init(*sizes, pool=request.pool, num_groups=request.num_groups)
+
+    def _extend(
+        self, state: BeamSearchState, logits: Float[Array, "rows vocab"], bitmask: Any
+    ) -> tuple[BeamSearchState, BeamInfo]:
+        logits = logits.reshape(*state._beams.scores.shape, -1)
+        beams, info = self._choose(state, *separate(logits, state._request.processors), bitmask)
+        history = state._history and state._history.reorder(info.parents).append(info.tokens)
+        return replace(state, _beams=beams, _last=info, _history=history), info
+
+    def _choose(
+        self,
+        state: BeamSearchState,
+        logits: Float[Array, "batch beams vocab"],
+        processors: Any,
+        bitmask: Any,
+    ) -> tuple[BeamState, BeamInfo]:
+        return beam_step(
+            state._beams,
+            logits,
+            _params(state._request),
+            bias=state._request.bias,
+            processors=processors,
+            history=state._history,
+            bitmask=bitmask,
+            **state._request.vocab_options._asdict(),
+        )
 
 
 def _params(request: LoopRequest) -> BeamParams:
@@ -93,24 +121,3 @@ def _params(request: LoopRequest) -> BeamParams:
 @program("top_n")
 def _finalize(beams: BeamState, params: BeamParams, top_n: int | None) -> Beams:
     return beam_finalize(beams, params, top_n=top_n)
-
-
-def _extend(
-    state: BeamSearchState, logits: Float[Array, "rows vocab"], bitmask: Any
-) -> tuple[BeamSearchState, BeamInfo]:
-    request, history = state._request, state._history
-    logits, processors = separate(
-        logits.reshape(*state._beams.scores.shape, -1), request.processors
-    )
-    beams, info = beam_step(
-        state._beams,
-        logits,
-        _params(request),
-        bias=request.bias,
-        processors=processors,
-        history=history,
-        bitmask=bitmask,
-        **request.vocab_options._asdict(),
-    )
-    history = history and history.reorder(info.parents).append(info.tokens)
-    return replace(state, _beams=beams, _last=info, _history=history), info

@@ -6,9 +6,9 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jaxdecode._core.arguments import as_int32, check_count
-from jaxdecode._core.keys import any_key
+from jaxdecode._core.keys import any_key, as_keys
 from jaxdecode._core.mesh import program
-from jaxdecode._core.prompts import Prompts
+from jaxdecode._core.prompts import Prompts, as_prompts
 from jaxdecode._core.pytrees import reveal_constants
 from jaxdecode.beam.finalize import Beams
 from jaxdecode.beam.params import BeamParams
@@ -17,6 +17,7 @@ from jaxdecode.contract.door import as_runner
 from jaxdecode.contract.protocols import Model, SpeculativeModel, TreeModel
 from jaxdecode.contract.runner import Prefill
 from jaxdecode.drafters.interface import Drafter
+from jaxdecode.loops.beam_sampling import BeamSampling
 from jaxdecode.loops.beams import BeamSearch, BeamSearchState
 from jaxdecode.loops.costs import time_steps
 from jaxdecode.loops.drafting import Proposal, as_argument, as_target
@@ -26,7 +27,7 @@ from jaxdecode.loops.output import Generation
 from jaxdecode.loops.sampling import GenerateInfo, GenerateState, Sampling
 from jaxdecode.loops.speculation import Speculation, Speculative, SpeculativeState
 from jaxdecode.processors.pipeline import as_bitmask
-from jaxdecode.sampling.params import SamplingParams
+from jaxdecode.sampling.params import SamplingParams, params_or_default
 from jaxdecode.speculative.policies import ThroughputPolicy, is_auto
 
 Target: TypeAlias = SpeculativeModel | TreeModel
@@ -103,6 +104,42 @@ def beam_search(
     beams = check_count("num_beams", num_beams, 1)
     request = LoopRequest.of(None, model, params, max_new_tokens, options, num_beams=beams)
     return _whole(choose_method(model, has_beams=True), request, prompts)
+
+
+def sample_beams(
+    key: PRNGKeyArray,
+    model: Model,
+    prompts: Prompts,
+    params: SamplingParams | None = None,
+    *,
+    num_beams: int,
+    max_new_tokens: int,
+    **options: Unpack[Options],
+) -> Beams:
+    """Draws each prompt's `num_beams` sequences without replacement (Kool et al., 2019).
+
+    They are in the order drawn, so the first has the distribution of `generate`. `logprobs` are
+    those after the processors and `params`, and a score is their sum. If fewer sequences are
+    possible, the last places are empty.
+
+    Args:
+      key: as in `generate`, and so are all the arguments that are not listed here.
+      num_beams: how many sequences. Static.
+
+    Example:
+      >>> model = jd.from_step(lambda _, token, position, cache: (jnp.zeros(2), cache))
+      >>> beams = jd.sample_beams(jax.random.key(0), model, [[0]], num_beams=4, max_new_tokens=2)
+      >>> sorted(beams.tokens[0].tolist())
+      [[0, 0], [0, 1], [1, 0], [1, 1]]
+    """
+    for name in options.keys() & {"pool", "num_groups", "bias"}:
+        raise ValueError(f"{name} is for beam_search, and means nothing to sample_beams.")
+    beams = check_count("num_beams", num_beams, 1)
+    request = LoopRequest.of(None, model, None, max_new_tokens, options, num_beams=beams)
+    method = BeamSampling(
+        as_runner(model), as_keys(key, as_prompts(prompts).shape[:1]), params_or_default(params)
+    )
+    return _whole(method, request, prompts)
 
 
 def speculative_generate(

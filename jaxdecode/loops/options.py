@@ -13,9 +13,11 @@ from jaxdecode._core.prompts import Prompts, as_inputs, as_prompts
 from jaxdecode._core.pytrees import pytree, replace, static
 from jaxdecode._core.stopping import as_budget, as_eos
 from jaxdecode.beam.params import BeamParams, beam_params_or_default
+from jaxdecode.beam.state import check_groups
 from jaxdecode.contract.door import own_eos
 from jaxdecode.contract.runner import Prefill
 from jaxdecode.drafters.interface import AnyTree, Drafter, spec_of, tree_of
+from jaxdecode.processors.catalogue import check_catalogues
 from jaxdecode.processors.processor import Processors, in_order
 from jaxdecode.reductions import Implementation
 from jaxdecode.sampling.batch import VocabOptions
@@ -60,6 +62,7 @@ class Options(TypedDict, total=False):
 
     With beams:
       pool: see `beam_init`. Static.
+      num_groups: see `beam_init`. Static.
       bias: see `beam_step`.
     """
 
@@ -78,6 +81,7 @@ class Options(TypedDict, total=False):
     method: Method
     threshold: Any
     pool: bool
+    num_groups: int
     bias: Float[Array, "... vocab"] | None
 
 
@@ -109,6 +113,7 @@ class LoopRequest:
     method: Method = static(default="block")
     threshold: Float32[Array, "..."] | None = None
     pool: bool = static(default=True)
+    num_groups: int = static(default=1)
     bias: Float[Array, "... vocab"] | None = None
 
     @classmethod
@@ -129,8 +134,9 @@ class LoopRequest:
         if not isinstance(flag := given.get("kept_bitmask", False), bool):
             raise TypeError(f"kept_bitmask must be True or False, got {type(flag).__name__}.")
         params, eos, budget = split_params(params, given, has_beams=num_beams is not None)
-        given |= {"eos": as_eos(own_eos(model, eos)), "budget": as_budget(budget)}
+        given |= {"eos": as_eos(eos := own_eos(model, eos)), "budget": as_budget(budget)}
         given["processors"] = in_order(given.get("processors", ()))
+        check_catalogues(given["processors"], eos, getattr(model, "vocab_size", None))
         tree, method = tree_of(drafter), given.get("method", "block")
         if drafter is not None:
             if tree is not None and method == "lossy_threshold":
@@ -141,6 +147,8 @@ class LoopRequest:
             given["drafts"] = as_policy(given.get("drafts", usual))
             given["threshold"] = as_threshold(method, given.get("threshold"))
         num_beams = None if num_beams is None else check_count("num_beams", num_beams, 1)
+        if num_beams is not None:
+            given["num_groups"] = check_groups(given.get("num_groups", 1), num_beams)
         max_new_tokens = check_count("max_new_tokens", max_new_tokens, 1)
         return cls(key, params, max_new_tokens, num_beams, tree, **given)
 
@@ -210,6 +218,8 @@ def _given(options: Options, has_drafter: bool, has_beams: bool) -> dict[str, An
             raise ValueError(f"{name} means nothing to a beam search. {_NOT_FOR_BEAMS[name]}.")
         if not has_beams and name in ("pool", "bias"):
             raise ValueError(f"{name} is for a beam search. To bias draws, use jd.LogitBias.")
+        if not has_beams and name == "num_groups":
+            raise ValueError("num_groups is for a beam search. Pass num_beams= too.")
         if not has_drafter and name in ("drafts", "method", "threshold"):
             raise ValueError(f"{name} is for speculation, and nothing drafts. Pass drafter= too.")
         given[name] = value

@@ -11,15 +11,16 @@ from jaxdecode._core.arguments import check_scores
 from jaxdecode._core.keys import check_keys_differ, fold_places
 from jaxdecode._core.mesh import program
 from jaxdecode._core.pytrees import pytree, replace
-from jaxdecode._core.stopping import budget_per_request, eos_per_request, is_eos
+from jaxdecode._core.stopping import budget_per_request, eos_per_request
 from jaxdecode.contract.guidance import guided, separate
 from jaxdecode.contract.runner import Prefill
 from jaxdecode.loops import output as outputs
 from jaxdecode.loops.method import Method, State
 from jaxdecode.loops.options import LoopRequest
 from jaxdecode.loops.output import Generation
+from jaxdecode.processors.catalogue import with_eos
 from jaxdecode.processors.history import history_init
-from jaxdecode.processors.pipeline import Pipeline, run_pipeline, stop_tokens
+from jaxdecode.processors.pipeline import Pipeline, run_pipeline, stopping
 from jaxdecode.processors.processor import reads_counts
 from jaxdecode.sampling.batch import flatten_keys, key_per_row
 from jaxdecode.sampling.draw import sample_with_logprobs
@@ -133,6 +134,7 @@ def _per_row(request: LoopRequest, prefill: Prefill, vocab_size: int) -> LoopReq
         key=None,
         inputs=None,
         vocab_size=vocab_size,
+        processors=with_eos(request.processors, eos_per_request(request.eos, batch)),
         eos=eos_per_request(request.eos, batch),
         budget=budget_per_request(request.budget, batch, request.max_new_tokens),
     )
@@ -162,8 +164,7 @@ def _draw(
     tokens = jnp.where(output.done, -1, drawn.token)
     logprobs = drawn.logprob if request.filtered_logprobs else drawn.raw_logprob
     logprobs = jnp.where(output.done, 0.0, logprobs)
-    stop_ids = stop_tokens(processors, history)
-    stops = jnp.zeros_like(output.done) if stop_ids is None else is_eos(tokens, stop_ids)
+    stops = stopping(processors, history, tokens[:, None])[:, 0]
     processed, pipeline = logits, Pipeline.of(processors, history, bitmask)
     if (request.top_n or request.max_kept or request.kept_bitmask) and not pipeline.is_empty:
         processed = run_pipeline(logits, pipeline, request.vocab_size, axis_name=None)

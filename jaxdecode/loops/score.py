@@ -4,20 +4,22 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 
+from jaxdecode._core.axes import map_unshared
 from jaxdecode._core.mesh import program
 from jaxdecode._core.prompts import Prompts, as_padded, pad_on_the_right
 from jaxdecode._core.pytrees import pytree, reveal_constants
+from jaxdecode._core.stopping import as_eos
 from jaxdecode.contract.decoder import Decoder
-from jaxdecode.contract.door import as_runner
+from jaxdecode.contract.door import as_runner, own_eos
 from jaxdecode.contract.guidance import interleave, requests_under, separate
 from jaxdecode.contract.protocols import Model
 from jaxdecode.contract.runner import Prefill, Runner
 from jaxdecode.loops.options import as_prefill
+from jaxdecode.processors.catalogue import with_eos
 from jaxdecode.processors.history import History, history_init
 from jaxdecode.processors.pipeline import check_batch, process
 from jaxdecode.processors.processor import Processors, changing, in_order
@@ -71,7 +73,8 @@ def score(
         cannot push a sampled token out. Only where a list overflowed do the filters find its set
         again. If `params` has none, that place is NaN.
       kept_bitmask: the same, from a `Generation`'s bitmask, which has no cap.
-      processors: those that the continuations were drawn with.
+      processors: those that the continuations were drawn with. A `Catalogue` takes the model's own
+        EOS ids, unless it was given others.
 
     Example:
       >>> bigrams = jnp.log(jnp.array([[0.25, 0.75], [0.5, 0.5]]))
@@ -94,7 +97,8 @@ def score(
         )
     targets = Targets.of(tokens, params, kept, kept_bitmask, vocab_size, implementation)
     can_extend = callable(getattr(model, "extend", None))
-    return _score(as_runner(model), prefill, targets, changing(in_order(processors)), can_extend)
+    processors = with_eos(changing(in_order(processors)), as_eos(own_eos(model, None)))
+    return _score(as_runner(model), prefill, targets, processors, can_extend)
 
 
 @program("can_extend")
@@ -171,7 +175,7 @@ def _with_processors(
         is_earlier = jnp.indices(tokens.shape, jnp.int32)[1] < (starts + places)[:, None]
         history = History(jnp.where(is_earlier, tokens, -1), starts + places, starts)
         both = interleave([_logits(runner, each) for each in outputs])
-        logits, own = separate(both, jax.tree.map(for_each_token, processors))
+        logits, own = separate(both, map_unshared(for_each_token, processors))
         return process(logits, own, history, vocab_size=vocab_size)
 
     return head

@@ -9,12 +9,11 @@ from jaxtyping import Array, Float, Int32, PRNGKeyArray
 
 from jaxdecode._core.indexing import get_in_rows
 from jaxdecode._core.keys import fold_places
-from jaxdecode._core.stopping import is_eos
 from jaxdecode.contract.guidance import separate
 from jaxdecode.contract.runner import Pass, Runner, read_tree
 from jaxdecode.loops import output as outputs
 from jaxdecode.loops.sampling import GenerateState
-from jaxdecode.processors.pipeline import Pipeline, run_pipeline, stop_tokens
+from jaxdecode.processors.pipeline import Pipeline, run_pipeline, stopping
 from jaxdecode.sampling.draw import sample
 from jaxdecode.sampling.ranking import logprobs
 from jaxdecode.speculative.chain import verify_chain, verify_ids
@@ -122,8 +121,8 @@ def _emit(state: GenerateState, verdict: Verdict, kept: Pass, processed: Logits)
     """Adds a verdict's tokens, up to any stop sequence, and counts the drafts among them."""
     request, history, tokens = state._request, state._history, verdict.tokens
     raw, hidden, cache = kept
-    stop_ids = stop_tokens(request.processors, history and history.branch(tokens[:, :-1]))
-    stops = jnp.zeros(tokens.shape, bool) if stop_ids is None else is_eos(tokens, stop_ids)
+    before_each = history and history.branch(tokens[:, :-1])
+    stops = stopping(request.processors, before_each, tokens[..., None])[..., 0]
     length = count_leading(~stops) + 1
     tokens = jnp.where(jnp.indices(tokens.shape, jnp.int32)[1] < length[:, None], tokens, -1)
     logits, params = (processed, request.params) if request.filtered_logprobs else (raw, None)

@@ -24,8 +24,9 @@ _NUMBER, _IDS = (int, float), (int, list)
 _TYPES: dict[str, Any] = {"do_sample": bool, "early_stopping": (bool, str), "top_k": int}
 _TYPES |= dict.fromkeys(["temperature", "top_p", "min_p", "typical_p"], _NUMBER)
 _TYPES |= dict.fromkeys(["epsilon_cutoff", "eta_cutoff"], _NUMBER)
-_TYPES |= dict.fromkeys(["length_penalty", "repetition_penalty"], _NUMBER)
+_TYPES |= dict.fromkeys(["length_penalty", "repetition_penalty", "diversity_penalty"], _NUMBER)
 _TYPES |= dict.fromkeys(["num_beams", "num_return_sequences", "no_repeat_ngram_size"], int)
+_TYPES["num_beam_groups"] = int
 _TYPES |= dict.fromkeys(["max_length", "max_new_tokens", "min_length", "min_new_tokens"], int)
 _TYPES |= dict.fromkeys(["eos_token_id", "forced_bos_token_id", "forced_eos_token_id"], _IDS)
 _TYPES |= dict.fromkeys(["suppress_tokens", "begin_suppress_tokens"], list)
@@ -36,6 +37,8 @@ _DEFAULTS: dict[str, Any] = dict.fromkeys(_TYPES) | {
     "temperature": 1.0,
     "top_k": 50,
     "num_beams": 1,
+    "num_beam_groups": 1,
+    "diversity_penalty": 0.0,
     "num_return_sequences": 1,
     "length_penalty": 1.0,
     "early_stopping": False,
@@ -43,12 +46,11 @@ _DEFAULTS: dict[str, Any] = dict.fromkeys(_TYPES) | {
 }
 # What is not honoured, with the value at which it does nothing.
 _OFF = {
-    "num_beam_groups": 1,
     "encoder_repetition_penalty": 1,
     "guidance_scale": 1,
 } | dict.fromkeys(
     [
-        *("diversity_penalty", "encoder_no_repeat_ngram_size", "exponential_decay_length_penalty"),
+        *("encoder_no_repeat_ngram_size", "exponential_decay_length_penalty"),
         *("forced_decoder_ids", "force_words_ids", "penalty_alpha", "renormalize_logits"),
     ]
 )
@@ -80,6 +82,11 @@ class GenerationConfig:
         """Above 1, `arguments` are for `beam_search`."""
         return self.settings["num_beams"]
 
+    @property
+    def num_groups(self) -> int:
+        """Those of the beams."""
+        return self.settings["num_beam_groups"] if self.num_beams > 1 else 1
+
     def arguments(self, prompts: Prompts) -> dict[str, Any]:
         """The keyword arguments of `generate`, or of `beam_search` if there are beams.
 
@@ -92,6 +99,7 @@ class GenerationConfig:
         shared = {"max_new_tokens": new_tokens, "processors": processors(self, length, new_tokens)}
         if self.num_beams > 1:
             sizes = {"num_beams": self.num_beams, "top_n": returned}
+            sizes |= {"num_groups": self.num_groups} if self.num_groups > 1 else {}
             return {"params": beam_params(self), **sizes, **shared}
         samples = {"num_samples": returned} if returned > 1 else {}
         eos = self.settings["eos_token_id"]
@@ -171,6 +179,10 @@ def from_settings(
         if name.startswith(("num_", "max_")):
             check_count(name, value, 1)
     config = GenerationConfig(settings, tuple(_unsupported(settings, model)), model)
+    if config.num_beams % config.num_groups:
+        raise ValueError(
+            f"num_beam_groups={config.num_groups} must divide num_beams={config.num_beams}."
+        )
     try:  # These check the values.
         (beam_params if config.num_beams > 1 else sampling_params)(config)
         processors(config, length=1, new_tokens=1)
@@ -207,6 +219,7 @@ def beam_params(config: GenerationConfig, budget: Any = None) -> BeamParams:
         eos=config.settings["eos_token_id"],
         length_penalty=config.settings["length_penalty"],
         early_stopping=config.settings["early_stopping"],
+        group_penalty=config.settings["diversity_penalty"],
         budget=budget,
     )
 

@@ -31,22 +31,26 @@ class Banned(NamedTuple):
 
     def in_bitmask(self, bitmask: Int32[Array, "batch words"]) -> Int32[Array, "batch words"]:
         """Clears their bits. A row with a bad setting allows nothing, which makes it invalid."""
-
-        def by_comparing(tokens: Int32[Array, " some"]) -> Int32[Array, " words"]:
-            words = jnp.arange(bitmask.shape[1], dtype=jnp.int32)
-            each = (jnp.where(words == token >> 5, 1 << (token & 31), 0) for token in tokens)
-            return functools.reduce(jnp.bitwise_or, each)
-
-        def by_scatter(tokens: Int32[Array, " some"]) -> Int32[Array, " words"]:
-            # A scatter can add but not `or`, so a token that is listed twice must count once.
-            tokens = jnp.sort(tokens)
-            is_new = (tokens >= 0) & (tokens != jnp.pad(tokens[:-1], (1, 0), constant_values=-1))
-            bit = jnp.where(is_new, jnp.int32(1) << (tokens & 31), 0)
-            return jnp.zeros(bitmask.shape[1], jnp.int32).at[tokens >> 5].add(bit, mode="drop")
-
-        bits = by_comparing if 0 < self.tokens.shape[1] <= _FEW else by_scatter
-        allowed = bitmask & ~jax.vmap(bits)(self.tokens)
+        allowed = bitmask & ~bits_of(self.tokens, bitmask.shape[1])
         return allowed if self.is_valid is None else jnp.where(self.is_valid[:, None], allowed, 0)
+
+
+def bits_of(tokens: Int32[Array, "batch some"], words: int) -> Int32[Array, "batch words"]:
+    """A bitmask of each row's tokens, which are padded with -1."""
+
+    def by_comparing(tokens: Int32[Array, " some"]) -> Int32[Array, " words"]:
+        places = jnp.arange(words, dtype=jnp.int32)
+        each = (jnp.where(places == token >> 5, 1 << (token & 31), 0) for token in tokens)
+        return functools.reduce(jnp.bitwise_or, each)
+
+    def by_scatter(tokens: Int32[Array, " some"]) -> Int32[Array, " words"]:
+        # A scatter can add but not `or`, so a token that is listed twice must count once.
+        tokens = jnp.sort(tokens)
+        is_new = (tokens >= 0) & (tokens != jnp.pad(tokens[:-1], (1, 0), constant_values=-1))
+        bit = jnp.where(is_new, jnp.int32(1) << (tokens & 31), 0)
+        return jnp.zeros(words, jnp.int32).at[tokens >> 5].add(bit, mode="drop")
+
+    return jax.vmap(by_comparing if 0 < tokens.shape[1] <= _FEW else by_scatter)(tokens)
 
 
 @checked_pytree

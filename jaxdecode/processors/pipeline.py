@@ -8,12 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Float32, Int32
+from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32
 
 from jaxdecode._core.arguments import check_leading, to_device
+from jaxdecode._core.axes import is_shared
 from jaxdecode._core.pytrees import pytree, replace
 from jaxdecode._core.sharding import over_devices
+from jaxdecode._core.stopping import is_eos
 from jaxdecode.processors.bias import LogitBias
+from jaxdecode.processors.catalogue import Catalogue
 from jaxdecode.processors.guidance import Guidance, guide
 from jaxdecode.processors.history import History, has_every_token
 from jaxdecode.processors.matching import completions
@@ -170,7 +173,7 @@ def check_batch(processors: tuple[Any, ...], batch: int) -> None:
     """Requires each setting to be shared, or to have a value for each request."""
     for processor in (each for each in processors if type(each) in BUILT_IN):
         for name, value in vars(processor).items():
-            if value is not None and len(value) not in (1, batch):
+            if value is not None and not is_shared(value) and len(value) not in (1, batch):
                 raise ValueError(
                     f"{type(processor).__name__} has {len(value)} values of {name}, but the "
                     f"batch has {batch} requests."
@@ -189,7 +192,7 @@ def process(
     """The logits after the processors and the bitmask, in float32, for any step to take.
 
     Whatever order they are given in, processors run in Transformers': guidance, bias, penalties,
-    DRY, bans, forced tokens, and then your own. The bitmask comes last.
+    DRY, bans, a catalogue, forced tokens, and then your own. The bitmask comes last.
 
     Args:
       logits: `[batch, vocab]`, or with further axes for beams or draft positions.
@@ -234,6 +237,18 @@ def stop_tokens(
         return jnp.concatenate([each.stops(history) for each in stoppers], axis=1)
 
     return _map_rows(run, history.tokens, history)
+
+
+def stopping(
+    processors: tuple[Any, ...], history: History | None, tokens: Int32[Array, "*batch some"]
+) -> Bool[Array, "*batch some"]:
+    """Whether each of these tokens would end its row, by a stop sequence or a catalogue's item."""
+    stop_ids = stop_tokens(processors, history)
+    stops = jnp.zeros(tokens.shape, bool) if stop_ids is None else is_eos(tokens, stop_ids)
+    for catalogue in (each for each in processors if isinstance(each, Catalogue)):
+        assert history is not None
+        stops |= _map_rows(lambda some, own, x=catalogue: x._completes(own, some), tokens, history)  # type: ignore[misc]
+    return stops
 
 
 @over_devices("logits", "vocab_size", wide=("logits", "pipeline"), wide_result=True)

@@ -13,6 +13,7 @@ from jaxdecode.processors.bans import (
     StopSequences,
 )
 from jaxdecode.processors.bias import LogitBias
+from jaxdecode.processors.catalogue import Catalogue
 from jaxdecode.processors.guidance import Guidance
 from jaxdecode.processors.history import History
 from jaxdecode.processors.penalties import DRY, Penalties
@@ -27,6 +28,7 @@ BUILT_IN = (
     NoRepeatNgram,
     BannedWords,
     MinLength,
+    Catalogue,
     ForcedTokens,
     StopSequences,
 )
@@ -75,7 +77,7 @@ def reads_counts(processors: tuple[Any, ...]) -> bool:
 
 def is_ban(processor: Any) -> bool:
     """Whether it only rules some tokens out, which a bitmask can do in its place."""
-    return type(processor) in (NoRepeatNgram, BannedWords, MinLength)
+    return type(processor) in (NoRepeatNgram, BannedWords, MinLength, Catalogue)
 
 
 def changing(processors: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxdecode._core.arguments import jitted, pad_to, to_device
+from jaxdecode._core.axes import is_shared
 from jaxdecode._core.prompts import as_inputs
 from jaxdecode._core.pytrees import replace
 from jaxdecode._core.stopping import as_budget, as_eos
@@ -39,7 +40,9 @@ class Settings(NamedTuple):
         tree = with_batch_axis(tree) if isinstance(tree, Tree) else tree
         inputs = as_inputs(request.inputs, 1)
         given = cls(params, request.eos, request.budget, request.processors, tree, inputs)
-        return jax.tree.map_with_path(lambda path, leaf: _fit(path, leaf, None, count=1), given)
+        return jax.tree.map_with_path(
+            functools.partial(_fit, like=None, count=1), given, is_leaf=is_shared
+        )
 
     def for_requests(self, count: int, own: "Settings", has_beams: bool) -> "Settings":
         """These for so many requests, with all that they give in their place."""
@@ -47,6 +50,8 @@ class Settings(NamedTuple):
         if params is not None:
             params, eos, budget = split_params(params, own._asdict(), has_beams)
         check_tree(tree)
+        if any(map(is_shared, jax.tree.leaves(processors, is_leaf=is_shared))):
+            raise ValueError("All slots share one Catalogue. Give it to slots_init alone.")
         inputs = as_inputs(inputs, count)
         given, wanted = (
             jax.tree.map(lambda leaf: leaf.shape[1:], each) for each in (inputs, self.inputs)
@@ -114,7 +119,9 @@ def _override(defaults: Settings, own: Settings, count: int) -> Settings:
         tree=defaults.tree if own.tree is None else defaults._tree(own.tree),
         inputs=own.inputs,
     )
-    return jax.tree.map_with_path(functools.partial(_fit, count=count), given, defaults)
+    return jax.tree.map_with_path(
+        functools.partial(_fit, count=count), given, defaults, is_leaf=is_shared
+    )
 
 
 def _alike(*trees: Any) -> bool:
@@ -127,6 +134,8 @@ def _over(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:
 
 def _fit(path: Any, leaf: Any, like: Array | None, count: int) -> Array:
     """A row for each of so many requests, padded to the shape of the slots' own."""
+    if is_shared(leaf):
+        return leaf
     name, leaf = jax.tree_util.keystr(path).lstrip("."), jnp.atleast_1d(to_device(leaf))
     if len(leaf) not in (1, count):
         whom, sizes = ("one request", "1") if count == 1 else (f"{count} requests", f"1 or {count}")

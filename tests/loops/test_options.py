@@ -36,11 +36,12 @@ FOR_ALL = {
 FOR_DRAWS = {"num_samples": 3, "filtered_logprobs": True, "max_kept": 3, "kept_bitmask": True}
 FOR_DRAFTS = {"drafts": 2, "method": "lossy_typical", "threshold": (0.05, 0.2)}
 FOR_BEAMS = {"pool": False, "bias": jnp.asarray(RNG.normal(size=VOCAB), jnp.float32)}
+FOR_BEAMS["num_groups"] = 2
 MEDUSA = jd.MedusaDrafter(toys.random_heads(WIDTH, VOCAB), jd.DynamicTree(6, depth=3))
 # What chooses each method, and all the options that mean something to it.
 METHODS = {
     "sampling": ({}, FOR_ALL | FOR_DRAWS),
-    "beams": ({"num_beams": 3}, FOR_ALL | FOR_BEAMS),
+    "beams": ({"num_beams": 4}, FOR_ALL | FOR_BEAMS),
     "chains": ({"drafter": jd.ModelDrafter(MODEL)}, FOR_ALL | FOR_DRAWS | FOR_DRAFTS),
     "trees": ({"drafter": MEDUSA}, FOR_ALL | FOR_DRAWS | FOR_DRAFTS | {"num_samples": None}),
 }

@@ -52,9 +52,9 @@ def test_an_older_model_keeps_its_settings_in_its_config(tmp_path):
 
 
 def test_what_cannot_be_honoured_is_named(tmp_path):
-    active = {"do_sample": True, "num_beam_groups": 2, "penalty_alpha": 0.6, "new_trick": "on"}
+    active = {"do_sample": True, "force_words_ids": 2, "penalty_alpha": 0.6, "new_trick": "on"}
     idle = {"guidance_scale": 1.0, "diversity_penalty": 0.0, "use_cache": True, "pad_token_id": 3}
-    with pytest.warns(UserWarning, match="num_beam_groups=2, penalty_alpha=0.6, new_trick='on'"):
+    with pytest.warns(UserWarning, match="force_words_ids=2, penalty_alpha=0.6, new_trick='on'"):
         config = jd.models.load_generation_config(
             with_settings(tmp_path, active | idle), num_beams=4
         )

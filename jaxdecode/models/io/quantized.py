@@ -41,7 +41,7 @@ def with_narrow_weights(tensors: Parts, settings: Any) -> Parts:
     def take(name: str, *endings: str) -> Parts:
         return {end: rest.pop(name + end) for end in endings if name + end in rest}
 
-    def add(name: str, shape: tuple[int, ...], read: Callable[..., Narrow], parts: Parts) -> None:
+    def add(name: str, shape: tuple[int, ...], read: Callable[..., Any], parts: Parts) -> None:
         found[name] = Stored(shape, functools.partial(_checked, name, read, parts, shape, scheme))
 
     for name, tensor in tensors.items():
