@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32
 
 from jaxdecode._core.arguments import check_leading, to_device
-from jaxdecode._core.axes import is_shared
 from jaxdecode._core.pytrees import pytree, replace
 from jaxdecode._core.sharding import over_devices
 from jaxdecode._core.stopping import is_eos
@@ -173,7 +172,7 @@ def check_batch(processors: tuple[Any, ...], batch: int) -> None:
     """Requires each setting to be shared, or to have a value for each request."""
     for processor in (each for each in processors if type(each) in BUILT_IN):
         for name, value in vars(processor).items():
-            if value is not None and not is_shared(value) and len(value) not in (1, batch):
+            if value is not None and not name.startswith("_") and len(value) not in (1, batch):
                 raise ValueError(
                     f"{type(processor).__name__} has {len(value)} values of {name}, but the "
                     f"batch has {batch} requests."

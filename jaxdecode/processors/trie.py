@@ -1,6 +1,5 @@
 """A trie of token sequences in flat arrays, which is built on the host and walked on the device."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,10 +11,10 @@ from jaxdecode._core.arguments import round_up
 from jaxdecode._core.axes import Shared
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.reductions import vary_like
+from jaxdecode.reductions.xla import control
 
 MOST_TOKENS = 2**21  # The largest vocabulary.
-_WAYS = 128  # A search among a node's children looks at so many at once.
-_UNROLLED_DEPTH, _CHILDREN_AT_ONCE = 8, 2048
+_UNROLLED_DEPTH, _CHILDREN_AT_ONCE = 8, 8192
 
 
 class Walk(NamedTuple):
@@ -81,34 +80,32 @@ class Trie(Shared):
         zeros = jnp.zeros(len(tokens), jnp.int32)
         start = vary_like(Walk(zeros, zeros), (self, tokens))
         if depth <= _UNROLLED_DEPTH:
-            return lax.fori_loop(jnp.int32(0), depth, step, start, unroll=True)
+            return lax.fori_loop(0, depth, step, start, unroll=control.on_accelerator())
         longest = (tokens[:, :depth] >= 0).sum(1, dtype=jnp.int32).max()
         return lax.fori_loop(jnp.int32(0), longest, step, start)
 
     def child(
         self, nodes: Int32[Array, " rows"], tokens: Int32[Array, "rows some"]
     ) -> Int32[Array, "rows some"]:
-        """Where each token leads from its row's node, or -1.
-
-        A binary search would do least work. But each of its reads waits for the last, so for a
-        single token a GPU is quicker with a few rounds of many reads.
-        """
+        """Where each token leads from its row's node, or -1. It is a binary search."""
         first, end = (each[:, None] for each in self._children(nodes))
-        ways, place = _WAYS if tokens.shape[1] == 1 else 4, jnp.broadcast_to(first, tokens.shape)
-        rounds = math.ceil(math.log(max(self._most_children, 2), ways))
-        for power in reversed(range(rounds)):
-            steps = ways**power * jnp.arange(1, ways, dtype=jnp.int32)
-            probes = place[..., None] + steps[None, None]
-            is_before = (probes < end[..., None]) & (self._token(probes) <= tokens[..., None])
-            place += ways**power * is_before.sum(2, dtype=jnp.int32)
-        return jnp.where((place < end) & (self._token(place) == tokens), place, -1)
+
+        def halve(number: Any, place: Array) -> Array:
+            probe = jnp.minimum(place + (self._most_children >> number), end - 1)
+            return jnp.where(self._token(probe) <= tokens, probe, place)
+
+        start = vary_like(jnp.broadcast_to(first, tokens.shape), (self, tokens))
+        rounds = self._most_children.bit_length()
+        # Unrolled, the rounds fuse into one launch. A CPU would only take longer to compile them.
+        place = lax.fori_loop(1, rounds, halve, start, unroll=control.on_accelerator())
+        return jnp.where((first < end) & (self._token(place) == tokens), place, -1)
 
     def bitmask(self, nodes: Int32[Array, " rows"], words: int) -> Int32[Array, "rows words"]:
         """The tokens of each node's children, packed as in `process`. Node -1 has none."""
         (first, end), size = self._children(nodes), min(self._most_children, _CHILDREN_AT_ONCE)
-        rows, offsets = jnp.indices((len(nodes), size), jnp.int32)
 
         def add(number: Any, bitmask: Array) -> Array:
+            rows, offsets = jnp.indices((len(nodes), size), jnp.int32)
             places = first[:, None] + number * size + offsets
             tokens = jnp.where(places < end[:, None], self._token(places), 32 * words)
             # A node's tokens differ, so to add their bits is to set them.
@@ -123,7 +120,7 @@ class Trie(Shared):
 
     @property
     def _most_children(self) -> int:
-        return min(self.tokens.shape[1] // self.depth, MOST_TOKENS)
+        return min((self.tokens.shape[1] - 1) // self.depth, MOST_TOKENS)
 
     def _children(self, nodes: Array) -> tuple[Array, Array]:
         first, end = (self.firsts[0].at[nodes + each].get(mode="clip") for each in (0, 1))
