@@ -5,8 +5,8 @@ import importlib
 import os
 import sys
 
-NAMES = ("steps", "loops", "ratios", "scaling", "scoring", "speculation", "logits")
-NAMES_FOR_A_GPU = "jobs", "whole_loop", "families", "search"
+NAMES = ("steps", "loops", "ratios", "scaling", "scoring", "speculation", "quantization", "logits")
+NAMES_FOR_A_GPU = "jobs", "whole_loop", "families", "search", "narrow_products"
 NAMES_FOR_DRAFTERS = "speculative_steps", "trained_drafters", "wrong_drafters"
 
 

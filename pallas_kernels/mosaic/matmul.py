@@ -25,16 +25,15 @@ _TILE, _STEP, _SMALLEST_GROUP = 64, 256, 64  # Rows of a product, and inputs in 
 
 
 class _Plan(NamedTuple):
-    """The tiles of rows in a program, the stages in flight, and the programs to aim for."""
+    """The stages in flight, and the number of programs to aim for."""
 
-    tiles: int
     stages: int
     programs: int
 
 
 def _plan(tokens: int, bits: int) -> _Plan:
-    # Every program reads all the tokens, so with many of them there must be fewer programs.
-    return _Plan(1, 3 if bits == 8 else 4, 396) if tokens <= 16 else _Plan(2, 3, 100)
+    """The quickest of a few that were timed on an H200, with the matrices of Llama 3 8B."""
+    return _Plan(2, 200) if tokens > 16 else _Plan(3, 396) if bits == 8 else _Plan(2, 800)
 
 
 class _Refs(NamedTuple):
@@ -48,7 +47,7 @@ def fits(tokens: int, outputs: int, inputs: int, groups: int) -> bool:
     """Whether `multiply` takes these sizes."""
     size = inputs // groups
     has_groups = groups == 1 or (size >= _SMALLEST_GROUP and not _STEP % size)
-    return 0 < tokens <= _MOST_TOKENS and not outputs % (2 * _TILE) + inputs % _STEP and has_groups
+    return 0 < tokens <= _MOST_TOKENS and not (outputs % _TILE or inputs % _STEP) and has_groups
 
 
 def multiply(
@@ -61,7 +60,7 @@ def multiply(
     (outputs, inputs), bits = values.shape, jax.dtypes.itemsize_bits(values.dtype)
     tokens = -(-len(x) // 8) * 8
     plan, steps = _plan(tokens, bits), inputs // _STEP
-    blocks = outputs // (plan.tiles * _TILE)
+    blocks = outputs // _TILE
     choices = [count for count in (1, 2, 4, 8) if not steps % count]
     splits = next((count for count in choices if blocks * count >= plan.programs), choices[-1])
     stages = min(plan.stages, steps // splits)
@@ -75,7 +74,7 @@ def multiply(
         body,
         out_type=jax.ShapeDtypeStruct((splits, outputs, tokens), jnp.float32),
         scratch_types=(
-            matrix_buffer((stages, plan.tiles * _TILE, _STEP), values.dtype),
+            matrix_buffer((stages, _TILE, _STEP), values.dtype),
             matrix_buffer((stages, tokens, _STEP), x.dtype),
             plgpu.Barrier(num_arrivals=2, num_barriers=stages),
         ),
@@ -92,47 +91,41 @@ def multiply(
 
 def _program(given: _Refs, out: Ref, weights: Ref, xs: Ref, arrived: Ref) -> None:
     block, split = lax.axis_index("block"), lax.axis_index("split")
-    (stages, rows, _), tokens, inputs = weights.shape, xs.shape[1], given.x.shape[1]
+    (stages, tokens, _), inputs = xs.shape, given.x.shape[1]
     steps, groups = inputs // _STEP // out.shape[0], given.scales.shape[1]
-    size = min(inputs // groups, _STEP)
-    tiles = [pl.ds(block * rows + start, _TILE) for start in range(0, rows, _TILE)]
+    size, rows = min(inputs // groups, _STEP), pl.ds(block * _TILE, _TILE)
 
     def fetch(step: Any, stage: Any) -> None:
         columns = pl.ds((split * steps + step) * _STEP, _STEP)
-        own = given.values.at[pl.ds(block * rows, rows), columns]
-        plgpu.copy_gmem_to_smem(own, weights.at[stage], arrived.at[stage])
+        plgpu.copy_gmem_to_smem(
+            given.values.at[rows, columns], weights.at[stage], arrived.at[stage]
+        )
         plgpu.copy_gmem_to_smem(given.x.at[:, columns], xs.at[stage], arrived.at[stage])
 
-    def of_group(each: Ref | None, tile: Any, group: Any) -> Array | None:
+    def of_group(each: Ref | None, group: Any) -> Any:
         if each is None:
             return None
-        column = each.at[tile, group if groups > 1 else 0]
-        return plgpu.load(column, layout=COLUMN, optimized=False)
+        return plgpu.load(each.at[rows, group if groups > 1 else 0], layout=COLUMN, optimized=False)
 
     def nothing() -> Float32[Array, "tile tokens"]:
         return plgpu.layout_cast(jnp.zeros((_TILE, tokens), jnp.float32), MATRIX)
 
-    def read(step: Any, sums: list[Array]) -> list[Array]:
+    def read(step: Any, sums: Float32[Array, "tile tokens"]) -> Float32[Array, "tile tokens"]:
         stage, first = lax.rem(step, jnp.int32(stages)), (split * steps + step) * (_STEP // size)
         # These loads are under way while the program waits for its weights.
         factors = [
-            [
-                [of_group(each, tile, first + group) for each in (given.scales, given.zeros)]
-                for group in range(_STEP // size)
-            ]
-            for tile in tiles
+            [of_group(each, first + group) for each in (given.scales, given.zeros)]
+            for group in range(_STEP // size)
         ]
         plgpu.barrier_wait(arrived.at[stage])
-        sums = list(sums)
-        for tile, of_tile in enumerate(factors):
-            wide = _widened(weights.at[stage, pl.ds(tile * _TILE, _TILE)], xs.dtype)
-            for group, (scale, zero) in enumerate(of_tile):
-                values = wide if size == _STEP else wide[:, group * size : (group + 1) * size]
-                if zero is not None:
-                    values -= across(zero.astype(jnp.float32).astype(values.dtype), size)
-                x = xs.at[stage, :, pl.ds(group * size, size)]
-                product = add_product(nothing(), values, x, transpose=True)
-                sums[tile] += product * across(scale.astype(jnp.float32), tokens)  # type: ignore[union-attr]
+        wide = _widened(weights.at[stage], xs.dtype)
+        for group, (scale, zero) in enumerate(factors):
+            values = wide if size == _STEP else wide[:, group * size : (group + 1) * size]
+            if zero is not None:
+                values -= across(zero.astype(jnp.float32).astype(values.dtype), size)
+            x = xs.at[stage, :, pl.ds(group * size, size)]
+            product = add_product(nothing(), values, x, transpose=True)
+            sums += product * across(scale.astype(jnp.float32), tokens)
         # Every warp must be done with this stage before the next copy overwrites it.
         plgpu.commit_smem()
         pl.when(step + stages < steps)(lambda: fetch(step + stages, stage))
@@ -140,9 +133,7 @@ def _program(given: _Refs, out: Ref, weights: Ref, xs: Ref, arrived: Ref) -> Non
 
     for stage in range(stages):
         fetch(stage, stage)
-    totals = lax.fori_loop(0, steps, read, [nothing() for _ in tiles])
-    for tile, total in zip(tiles, totals, strict=True):
-        out[split, tile] = total
+    out[split, rows] = lax.fori_loop(0, steps, read, nothing())
 
 
 def _widened(tile: Ref, dtype: Any) -> BFloat16[Array, "tile step"]:
