@@ -97,7 +97,7 @@ def block(
         block_size=depth + (markov is None),
         mask_token=0,
         guesses_next=markov is not None,
-        shortcut=markov and dense(depth * width, width),
+        shortcut=dense(depth * width, width) if markov else None,
     )
     return BlockDrafter(network, tree)
 

@@ -12,6 +12,7 @@ from benchmarks import random_drafters
 from jaxdecode.llm import engine
 from jaxdecode.loops import costs
 from tests import decoders, folders, toys
+from tests.marks import slow
 
 KEY, PARAMS = jax.random.key(0), jd.SamplingParams(temperature=0.9, top_k=5)
 PROMPTS = [[3, 9, 4, 3, 9] * 7, [5], [3, 9, 4, 3, 9] * 4 + [1], [2, 2]]
@@ -44,7 +45,7 @@ def test_guidance():
     )
 
 
-@pytest.mark.parametrize("kind", ["eagle", "model"])
+@pytest.mark.parametrize("kind", ["eagle", slow("model")])
 def test_a_drafter_with_a_cache_drafts_the_same_from_shared_and_lost_pages(kind):
     model = jd.models.random_model(KEY, toys.TINY_LLAMA | {"max_position_embeddings": 256})
     drafter = jd.ModelDrafter(jax.tree.map(lambda weight: 0.9 * weight, model))
