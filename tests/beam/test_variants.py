@@ -12,6 +12,7 @@ import jaxdecode as jd
 from jaxdecode.beam import stochastic
 from tests import folders, toys
 from tests.beam.oracle import assert_beams
+from tests.marks import slow
 
 KEY, PROMPT = jax.random.key(0), [1, 2]
 
@@ -43,7 +44,7 @@ def in_groups(table, prompt, groups, width, steps, penalty, eos):
     return sorted((each for pool in ended for each in pool), key=lambda pair: -pair[0])
 
 
-@pytest.mark.parametrize(("groups", "width"), [(3, 2), (4, 1)])
+@pytest.mark.parametrize(("groups", "width"), [(3, 2), slow(4, 1)])
 def test_groups_equal_a_search_in_numpy(groups, width):
     table, prompts = toys.random_table(9), [[a, b] for a in range(4) for b in range(4)]
     penalties = np.linspace(0.3, 4, len(prompts))

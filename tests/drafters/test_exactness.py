@@ -49,8 +49,9 @@ def eagle(folder):
 
 
 @pytest.mark.parametrize("name", ["eagle", slow("medusa"), "lookup", "model"])
-def test_each_drafter_keeps_the_distribution(expected, tmp_path, pretend_costs, name):
+def test_each_drafter_keeps_the_distribution(expected, tmp_path, pretend_costs, monkeypatch, name):
     pretend_costs(0.03)
+    monkeypatch.setattr("jaxdecode.speculative.controller._MOST_TOKENS", 2**30)  # For every size.
     chain = toys.trigram(TABLE)
     model, drafter, drafts = {
         "eagle": (TARGET, eagle(tmp_path), None),

@@ -31,13 +31,13 @@ def test_two_minutes_give_transformers_segments_and_silence_none(llm, name, tmp_
     samples = references.recording([read_audio(clip, 16_000, 2**30) for clip in references.CLIPS])
     quiet = np.float32(np.random.RandomState(0).normal(0, 1e-3, 35 * 16_000))
     options = {"num_beams": 3} if name == "beams" else {}
-    clips, languages = [samples, tmp_path / "missing.wav", quiet], [None, None, "en"]
-    found, missing, silent = llm.transcribe(KEY, clips, language=languages, retries=(), **options)
+    found, missing = llm.transcribe(KEY, [samples, tmp_path / "missing.wav"], retries=(), **options)
     assert [[round(x.start, 2), round(x.end, 2), x.tokens] for x in found.segments] == CASES[name]
     assert found.finish_reason == jd.FinishReason.EOS and "<|" not in found.text
     assert len(found.logprobs) == len(found.tokens)
     assert missing.finish_reason == jd.FinishReason.INVALID and "missing.wav" in missing.error
-    assert name == "beams" or [x.tokens for x in silent.segments] == [x[2] for x in CASES["quiet"]]
+    [silent] = llm.transcribe(KEY, [quiet], language="en", retries=())
+    assert (silent.segments, silent.text) == (CASES["quiet"], "")
 
 
 @pytest.mark.hub

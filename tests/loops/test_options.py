@@ -11,6 +11,7 @@ import jaxdecode as jd
 from jaxdecode.loops.output import PADDING
 from tests import decoders, toys
 from tests.decoders import KEY, VOCAB, WIDTH
+from tests.marks import slow
 
 PROMPTS, NEW, RNG = [[3, 9, 4, 3, 9], [5]], 12, np.random.default_rng(0)
 KEYS, PARAMS = (
@@ -133,8 +134,18 @@ def test_no_option_is_left_out_here():
     ).keys() == jd.Options.__annotations__.keys()
 
 
-@pytest.mark.parametrize("driver", [stepwise, streamed, in_slots, scheduled])
-@pytest.mark.parametrize("method", METHODS)
+# A driver runs chains as it runs trees, so each of them gets half of the drivers by default.
+_REPEATS = {"chains": (stepwise, scheduled), "trees": (streamed, in_slots)}
+
+
+@pytest.mark.parametrize(
+    ("method", "driver"),
+    [
+        slow(method, driver) if driver in _REPEATS.get(method, ()) else (method, driver)
+        for method in METHODS
+        for driver in (stepwise, streamed, in_slots, scheduled)
+    ],
+)
 def test_every_driver_gives_what_the_whole_loop_gives(method, driver):
     found, wanted = driver(*METHODS[method]), expected(method)
     not_streamed = {"lengths", "drafted", "accepted"} if driver in (streamed, scheduled) else set()
