@@ -67,15 +67,17 @@ def test_audio_needs_whisper(run):
 
 
 @pytest.mark.hub
-def test_whisper_transcribes_each_clip(capsys, monkeypatch, tmp_path):
+@pytest.mark.parametrize("count", [1, slow(2)])
+def test_whisper_transcribes_each_clip(capsys, monkeypatch, tmp_path, count):
     monkeypatch.setattr("jaxdecode.cli.runtime.keep_compiled_code", lambda: None)
-    clips = [flag for clip in references.CLIPS for flag in ("--audio", str(clip))]
-    assert main(["generate", *clips, "--json"]) == 0
+    clips = [flag for clip in references.CLIPS[:count] for flag in ("--audio", str(clip))]
+    subtitles = ["--subtitles", str(tmp_path / "a.srt")] if count == 1 else []
+    assert main(["generate", *clips, *subtitles, "--json"]) == 0
     records = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     # Those were recorded with no timestamps, which can change a full stop.
-    texts = [[x["text"].rstrip(".") for x in each] for each in (records, CASES[references.WHISPER])]
-    assert texts[0] == texts[1]
-    assert main(["generate", *clips[:2], "--subtitles", str(tmp_path / "a.srt")]) == 0
-    [segment, *_], lines = records[0]["segments"], (tmp_path / "a.srt").read_text().splitlines()
-    assert segment["start"] == 0 < segment["end"] and lines[2] == segment["text"].strip()
-    assert lines[1].startswith("00:00:00,000 --> 00:00:0")
+    expected = [case["text"].rstrip(".") for case in CASES[references.WHISPER][:count]]
+    assert [each["text"].rstrip(".") for each in records] == expected
+    if subtitles:
+        [segment, *_], lines = records[0]["segments"], (tmp_path / "a.srt").read_text().splitlines()
+        assert segment["start"] == 0 < segment["end"] and lines[2] == segment["text"].strip()
+        assert lines[1].startswith("00:00:00,000 --> 00:00:0")

@@ -61,6 +61,22 @@ def test_a_window_is_tried_again_while_it_repeats_itself_or_is_unlikely(llm, mon
     ]
 
 
+@pytest.mark.hub
+def test_recordings_of_several_lengths_share_rounds_and_keep_their_order(llm, monkeypatch):
+    def generate(key, requests, progress):
+        rounds.append(len(requests))
+        return [jd.Answer("", [TIME, 10, TIME + 50, EOS], [0.0] * 4, jd.FinishReason.EOS)] * rounds[
+            -1
+        ]
+
+    rounds, clips = [], [np.zeros(seconds * 16_000, "f4") for seconds in (70, 5, 40)]
+    monkeypatch.setattr(llm, "generate", generate)
+    monkeypatch.setattr(speech, "_AT_ONCE", 2)
+    answers = llm.transcribe(KEY, clips, language="en")
+    assert [[x.start for x in each.segments] for each in answers] == [[0, 30, 60], [0], [0, 30]]
+    assert rounds == [2, 2, 2]
+
+
 def test_a_spectrogram_takes_memory_in_proportion_to_its_samples():
     def peak(minutes):
         samples = np.zeros(minutes * 60 * 16_000, "f4")

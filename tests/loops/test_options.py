@@ -134,8 +134,9 @@ def test_no_option_is_left_out_here():
     ).keys() == jd.Options.__annotations__.keys()
 
 
-# A driver runs chains as it runs trees, so each of them gets half of the drivers by default.
+# By default each method runs in two drivers or more, and each driver runs two methods or more.
 _REPEATS = {"chains": (stepwise, scheduled), "trees": (streamed, in_slots)}
+_REPEATS |= {"sampling": (stepwise, in_slots), "beams": (streamed,)}
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,9 @@ def sampled_probabilities(outputs):
     return np.exp([logprob(each, allowed) for each in outputs])
 
 
-@pytest.mark.parametrize(("count", "length", "vocab"), [(1, 1, 3), (300, 11, 3), (9000, 2, 5000)])
+@pytest.mark.parametrize(
+    ("count", "length", "vocab"), [slow(1, 1, 3), (300, 11, 3), (9000, 2, 5000)]
+)
 def test_the_mask_and_the_index_are_those_of_a_set(count, length, vocab):
     rng = np.random.default_rng(0)
     items = [rng.integers(vocab, size=rng.integers(length) + 1).tolist() for _ in range(count)]
