@@ -10,14 +10,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int32, PRNGKeyArray
 
 from jaxdecode.beam.ranking import keep_best
-from jaxdecode.beam.state import BeamState, Links
+from jaxdecode.beam.state import BeamState, Drawn, Links
 from jaxdecode.beam.step import BeamInfo, advance
 from jaxdecode.reductions import Implementation
 from jaxdecode.sampling.ranking import top_k
 
 
 def best_children(
-    keys: PRNGKeyArray, logprobs: Float32[Array, "batch beams vocab"], how: Implementation | None
+    keys: PRNGKeyArray,
+    logprobs: Float32[Array, "batch beams vocab"],
+    implementation: Implementation | None,
 ) -> tuple[Float32[Array, "batch beams count"], Int32[Array, "batch beams count"]]:
     """Each beam's greatest sums of a log-probability and noise, and their tokens."""
 
@@ -25,7 +27,8 @@ def best_children(
         # In the usual mode, noise stops at 16.6 and so rare tokens win too seldom.
         return jax.random.gumbel(key, logprobs.shape[1:], jnp.float32, mode="high")
 
-    return top_k(logprobs + jax.vmap(noise)(keys), min(logprobs.shape[1:]), implementation=how)
+    perturbed = logprobs + jax.vmap(noise)(keys)
+    return top_k(perturbed, min(logprobs.shape[1:]), implementation=implementation)
 
 
 def choose(
@@ -58,4 +61,4 @@ def choose(
         scores.ravel(), len(sums), jax.tree.map(jnp.ravel, candidates)
     )
     done = ((reasons != 0) | (sums == -jnp.inf)).all() | (state.steps + 1 >= budget)
-    return advance(state, sums, links, done, _drawn=type(state._drawn)(gumbels, reasons))
+    return advance(state, sums, links, done, _drawn=Drawn(gumbels, reasons))

@@ -21,8 +21,8 @@ from jaxdecode.text.matcher import GrammarMatcher
 Rows: TypeAlias = Sequence[Row | None]
 _NARROWEST = 32  # A row's own cache is made of a prompt at this width times a power of two.
 _FOR_ONE_ROW = 4  # It would leave most of a pass over prompts empty, so its passes are smaller.
-# A round costs a GPU a few steps' time to start. So a few rows take rounds that are so many times
-# longer, if no one waits for their tokens or their slots.
+# Each round has a fixed cost. When only a few rows run, and no one waits for their tokens or their
+# slots, a round takes this many times as many steps.
 _LONG_ROUND = 4
 _LEAST_COMMON_PAGES = 4  # Reading a shorter prefix once for all rows costs more than it saves.
 

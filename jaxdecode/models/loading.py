@@ -85,7 +85,7 @@ def load_model(
       name: a name on the Hugging Face Hub, or a folder with `config.json` and safetensors.
       dtype: float32 or bfloat16, for the weights, the cache and the logits.
       quantize: `"int8"`, `"fp8"` or `"int4"` rounds the layers' matrices as they are read, which
-        changes the model's distribution a little. Those of a quantised checkpoint stay as they are.
+        changes the model's distribution, most at 4 bits. A quantised checkpoint's stay as they are.
       revision: a branch, tag or commit on the Hub.
       subfolder: where in the repository or folder the files lie.
       adapter: a PEFT LoRA adapter, as a folder or a name on the Hub, to merge into the weights.

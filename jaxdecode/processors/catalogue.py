@@ -44,7 +44,8 @@ class Catalogue:
     def __init__(self, sequences: Any, *, eos: Any = None) -> None:
         trie = Trie.of(_as_items(sequences))
         vars(self).update(_trie=jax.device_put(trie), eos=None if eos is None else as_eos(eos))
-        # These are no fields, so they are lost under `jit`, where a bad row is made invalid.
+        # `check_catalogues` reads these on the host. They are not fields of the pytree, so under
+        # `jit` they are absent and that check is skipped.
         vars(self)["_facts"] = int(trie.largest[0]), bool(trie.has_prefixes[0])
 
     def index(self, tokens: ArrayLike) -> Int32[Array, "*batch"]:
@@ -126,18 +127,21 @@ def with_eos(processors: Any, eos: Int32[Array, "#batch ids"]) -> tuple[Any, ...
 
 def check_catalogues(processors: Any, eos: Any, vocab_size: int | None) -> None:
     """Refuses what is known on the host to put some items out of reach."""
-    has_no_eos = is_on_host(eos) and all(np.all(x < 0) for x in jax.tree.leaves(eos))
     for each in processors:
         largest, has_prefixes = getattr(each, "_facts", (-1, False))
         if vocab_size is not None and largest >= vocab_size:
             raise ValueError(
                 f"The Catalogue has the token {largest}, and the model only {vocab_size}."
             )
-        if has_prefixes and each.eos is None and has_no_eos:
+        if has_prefixes and each.eos is None and _is_unset(eos):
             raise ValueError(
                 "An item of the Catalogue is the start of another, so only an EOS can tell them "
                 "apart. Pass eos=."
             )
+
+
+def _is_unset(eos: Any) -> bool:
+    return is_on_host(eos) and all(np.all(x < 0) for x in jax.tree.leaves(eos))
 
 
 def _as_items(sequences: Any) -> Int32[np.ndarray, "items length"]:

@@ -96,7 +96,7 @@ class Trie(Shared):
 
         start = vary_like(jnp.broadcast_to(first, tokens.shape), (self, tokens))
         rounds = self._most_children.bit_length()
-        # Unrolled, the rounds fuse into one launch. A CPU would only take longer to compile them.
+        # Unrolling spares a GPU the loop's own launches. A CPU would only take longer to compile.
         place = lax.fori_loop(1, rounds, halve, start, unroll=control.on_accelerator())
         return jnp.where((first < end) & (self._token(place) == tokens), place, -1)
 

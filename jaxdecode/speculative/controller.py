@@ -20,7 +20,7 @@ NEVER = 1e30  # The cost of a length that must not be chosen.
 # So a drafter that was given up is tried again now and then, at about 1% if it is still wrong.
 _DECAY, _PRIOR_DRAFTS = 0.995, 2.0
 # After this many failed tries in a row, the wait before the next grows with their number, up to the
-# second factor. A try costs a GPU more than its pass does, since that pass's launches are cold.
+# second factor, so that a drafter that is always wrong is seldom paid for.
 _FREE_MISSES, _LONGEST_BACKOFF = 5, 16
 # A user's policy may draft only above a high rate, so its prior is higher than the usual rate.
 _PRIOR_RATE, _PRIOR_FOR_USERS = 0.65, 0.8
