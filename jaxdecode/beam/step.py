@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32
 
 from jaxdecode import reductions
@@ -130,6 +131,8 @@ def _step(
     )
     best = _best(logits, pipeline, beams + ends, vocab_options)
     logprobs, tokens = (part.reshape(batch, beams, -1) for part in best)
+    if has_catalogue:
+        logprobs, tokens = _with_longer_items(logprobs, tokens, logits, pipeline, vocab_options)
     stops = stopping(pipeline.processors, pipeline.history, tokens)
     return jax.vmap(_merge)(state, settings, logprobs, tokens, stops)
 
@@ -139,6 +142,7 @@ def _best(
     pipeline: Pipeline,
     count: int,
     vocab_options: VocabOptions,
+    skip_stops: bool = False,
 ) -> tuple[Float32[Array, "rows count"], Int32[Array, "rows count"]]:
     """Each beam's best processed log-probabilities, and their tokens."""
     rows, _ = flatten(logits, None, vocab_options)
@@ -148,9 +152,38 @@ def _best(
     filtered = Filtered.of(rows, vocab_options.implementation)
     logprobs = filtered.logprobs(rows.scores, filtered.keeps(rows.scores, filtered.tokens))
     logprobs = jnp.where(jnp.isnan(rows.scores), jnp.nan, logprobs).reshape(logits.shape)
-    rows, _ = flatten(pipeline.apply(logprobs, rows.columns), None, vocab_options)
+    logprobs = pipeline.apply(logprobs, rows.columns)
+    if skip_stops:
+        every = jnp.broadcast_to(filtered.tokens, rows.scores.shape).reshape(logits.shape)
+        stops = stopping(pipeline.processors, pipeline.history, every)
+        logprobs = jnp.where(stops, -jnp.inf, logprobs)
+    rows, _ = flatten(logprobs, None, vocab_options)
     missing, tokens = reductions.best(rows, count, vocab_options.implementation)
     return jnp.where(tokens >= 0, rows.columns.take(rows.scores, tokens), missing), tokens
+
+
+def _with_longer_items(
+    logprobs: Float32[Array, "batch beams count"],
+    tokens: Int32[Array, "batch beams count"],
+    logits: Float[Array, "batch beams vocab"],
+    pipeline: Pipeline,
+    vocab_options: VocabOptions,
+) -> tuple[Float32[Array, "batch beams 2*count"], Int32[Array, "batch beams 2*count"]]:
+    """Each beam's best tokens, followed by the best of its others that do not stop it.
+
+    With no EOS, any number of tokens can end a catalogue's item. They could take all of a beam's
+    places, and leave none for the tokens that lead to longer items.
+    """
+
+    def look_again() -> tuple[Array, ...]:
+        best = _best(logits, pipeline, tokens.shape[2], vocab_options, skip_stops=True)
+        return tuple(part.reshape(tokens.shape) for part in best)
+
+    stops = stopping(pipeline.processors, pipeline.history, tokens)
+    is_crowded = stops.any(2) & (logprobs > -jnp.inf).all(2)
+    more, others = lax.cond(is_crowded.any(), look_again, lambda: (logprobs, tokens))
+    more = jnp.where((others[..., None] == tokens[:, :, None]).any(3), -jnp.inf, more)
+    return jnp.concatenate([logprobs, more], 2), jnp.concatenate([tokens, others], 2)
 
 
 def _align_bias(bias: Float[Array, "..."], shape: tuple[int, ...]) -> Float32[Array, "..."]:

@@ -92,6 +92,20 @@ def test_draws_have_the_masked_distribution_and_score_agrees(name, drafts):
     np.testing.assert_allclose(np.exp(scored.logprobs.sum(2)[0]), expected, rtol=1e-4)
 
 
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_items_that_end_leave_room_for_longer_ones(is_sharded):
+    catalogue = jd.Catalogue([[0], [1], [2], [3], [4, 0], [5, 0]])
+    logprobs = np.log([0.25, 0.22, 0.2, 0.18, 0.05, 0.1], dtype=np.float32)
+    logits = jnp.tile(logprobs, (2, 2, 1))
+    if is_sharded:
+        mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices("cpu")[:4])
+        logits = jax.device_put(logits, jax.NamedSharding(mesh, jax.P("data", None, "model")))
+    options = {"processors": [catalogue], "history": jd.history_init([[0]] * 2, 3)}
+    _, info = jd.beam_step(jd.beam_init(2, 2, 3), logits, **options)
+    assert info.tokens.tolist() == [[5, 4]] * 2
+    np.testing.assert_allclose(info.logprobs, [logprobs[[5, 4]]] * 2, rtol=1e-5)
+
+
 def test_other_items_of_the_same_sizes_do_not_recompile():
     first, second = jd.Catalogue(FLAT), jd.Catalogue([[i, 0, 0, 0] for i in range(5)])
     assert jax.eval_shape(lambda: first) == jax.eval_shape(lambda: second)
