@@ -111,6 +111,7 @@ def operations(backend: Any = None) -> list[Operation]:
             "from_probs",
         ),
         Operation("`sample_with_logprobs`, top-p", jd.sample_with_logprobs, top_p),
+        Operation("`sample_with_logprobs`, top-p, `logprob` alone", _with_logprob, top_p),
         Operation(
             "`sample_with_logprobs`, top-p, `max_kept=128`",
             functools.partial(jd.sample_with_logprobs, max_kept=128),
@@ -127,6 +128,8 @@ def operations(backend: Any = None) -> list[Operation]:
             "renormalize",
         ),
         Operation("`logprobs`", lambda _, x, __: jd.logprobs(x, jnp.zeros(len(x), int)).value),
+        Operation("`logprobs`, `top_n=5`", _with_five_best),
+        Operation("`top_k` of 5", lambda _, x, __: jd.top_k(x, 5)),
         Operation("`entropy`", _keyless(jd.entropy)),
         Operation("`beam_step`", _beam_step, jd.BeamParams(eos=2), inputs.beams, batches=in_beams),
         Operation("`verify_chain`, token", _verify("token"), None, inputs.chains, "verify"),
@@ -175,6 +178,15 @@ def _mixed(size: int) -> jd.SamplingParams:
     return jd.SamplingParams(
         **{name: rng.choice(each, size) for name, each in choices.items()}, joint=False
     )
+
+
+def _with_logprob(key: PRNGKeyArray, x: Rows, params: jd.SamplingParams) -> tuple[Array, Array]:
+    drawn = jd.sample_with_logprobs(key, x, params)
+    return drawn.token, drawn.logprob
+
+
+def _with_five_best(_: PRNGKeyArray, x: Rows, __: None) -> jd.Logprobs:
+    return jd.logprobs(x, jnp.zeros(len(x), int), top_n=5)
 
 
 def _beam_step(_: PRNGKeyArray, x: tuple[jd.BeamState, Array], params: jd.BeamParams) -> Any:

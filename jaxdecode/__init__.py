@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from jaxdecode._core.stopping import FinishReason
 from jaxdecode.beam.finalize import Beams, beam_finalize
 from jaxdecode.beam.params import BeamParams
-from jaxdecode.beam.state import BeamState, beam_init
-from jaxdecode.beam.step import BeamInfo, beam_step
+from jaxdecode.beam.state import BeamInfo, BeamState, beam_init
+from jaxdecode.beam.step import beam_step
 from jaxdecode.beam.tree import gather_tree
 from jaxdecode.contract.decoder_model import from_decoder
 from jaxdecode.contract.flax.routes import from_linen, from_nnx

@@ -114,6 +114,22 @@ class Keys(Protocol):
     def noise(self, threefry: Callable[[Pair, Pair], Pair], key: Pair, place: Ints) -> Noise: ...
 
 
+class BeamRules(Protocol):
+    """A named tuple of a search's settings, each with one entry or one for each request."""
+
+    eos: Any
+    diversity_rate: Floats
+    budget: Ints
+    is_valid: Flags
+
+    def _replace(self, **fields: Any) -> "BeamRules": ...
+    def normalise(self, total: Floats, length: Ints, power: Callable[..., Floats]) -> Floats: ...
+    def reason(self, at_eos: Flags, ends: Flags, is_last: Flags) -> Ints: ...
+    def is_settled(
+        self, worst: Floats, best_live: Floats, length: Ints, power: Callable[..., Floats]
+    ) -> Flags: ...
+
+
 def changes_scores(batch: Rows) -> bool:
     """Whether its edits make scores that the stored dtype cannot hold."""
     edits = batch.edits

@@ -19,8 +19,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32
 
-from jaxdecode.attention import platforms
-from jaxdecode.reductions import vary_like
+from jaxdecode.reductions import platforms, vary_like
 
 State: TypeAlias = Float32[Array, "rows heads key value"]
 Values: TypeAlias = Float32[Array, "rows heads new value"]

@@ -13,9 +13,9 @@ from jaxtyping import Array, Int32
 from jaxdecode._core.arguments import jitted
 from jaxdecode._core.mesh import by_rows_and_heads
 from jaxdecode._core.pytrees import replace
-from jaxdecode.attention import platforms, xla
+from jaxdecode.attention import xla
 from jaxdecode.attention.operands import Heads, Partial, Past, Queries, Segment, Weighting, merge
-from jaxdecode.reductions import Implementation, backends
+from jaxdecode.reductions import Implementation, backends, platforms
 
 _HALF_PRECISION = (jnp.bfloat16, jnp.float16)
 

@@ -1,6 +1,7 @@
 """The settings of a beam search."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,14 @@ from jaxtyping import Array, Bool, Float32, Int32
 
 from jaxdecode._core.arguments import as_float32, as_int32, spread
 from jaxdecode._core.pytrees import checked_pytree
-from jaxdecode._core.stopping import as_budget, as_eos, budget_per_request, eos_per_request
+from jaxdecode._core.stopping import (
+    FinishReason,
+    as_budget,
+    as_eos,
+    budget_per_request,
+    eos_per_request,
+    first_reason,
+)
 
 WHEN_FULL, NEVER = 1, 2
 
@@ -84,6 +92,9 @@ def _mode_number(mode: Any) -> Any:
     return int(mode) if isinstance(mode, bool) else mode
 
 
+Power: TypeAlias = Callable[[Array, Array], Array]
+
+
 class Settings(NamedTuple):
     """`BeamParams`, with a value for each request."""
 
@@ -110,15 +121,37 @@ class Settings(NamedTuple):
     @property
     def is_valid(self) -> Bool[Array, "*batch"]:
         """Whether a request's values make sense, and allow it a token."""
-        finite = jnp.isfinite(self.length_penalty) & jnp.isfinite(self.diversity_rate)
-        finite &= jnp.isfinite(self.group_penalty) & (self.group_penalty >= 0)
+        # The kernel has no `isfinite`.
+        finite = (abs(self.length_penalty) < jnp.inf) & (abs(self.diversity_rate) < jnp.inf)
+        finite &= (self.group_penalty < jnp.inf) & (self.group_penalty >= 0)
         return (
             finite & (self.early_stopping >= 0) & (self.early_stopping <= NEVER) & (self.budget > 0)
         )
 
     def normalise(
-        self, total: Float32[Array, "*shape"], length: Int32[Array, "..."]
+        self, total: Float32[Array, "*shape"], length: Int32[Array, "..."], power: Power = jnp.power
     ) -> Float32[Array, "*shape"]:
-        """One request's scores, from sums of log-probabilities."""
-        score = total / length.astype(jnp.float32) ** self.length_penalty
+        """One request's scores, from sums of log-probabilities. A kernel has its own `power`."""
+        score = total / power(length.astype(jnp.float32), self.length_penalty)
         return jnp.where((total > -jnp.inf) & (length > 0), score, -jnp.inf)
+
+    @staticmethod
+    def reason(
+        at_eos: Bool[Array, "*shape"], ends: Bool[Array, "*shape"], is_last: Bool[Array, ""]
+    ) -> Int32[Array, "*shape"]:
+        """The `FinishReason` of a hypothesis."""
+        return first_reason(
+            (FinishReason.EOS, at_eos), (FinishReason.STOP, ends), (FinishReason.LENGTH, is_last)
+        )
+
+    def is_settled(
+        self,
+        worst: Float32[Array, ""],
+        best_live: Float32[Array, ""],
+        length: Int32[Array, ""],
+        power: Power = jnp.power,
+    ) -> Bool[Array, ""]:
+        """Whether to stop, given the worst score in the pool and the best live beam's total."""
+        longer_helps = (self.early_stopping == NEVER) & (self.length_penalty > 0)
+        best = self.normalise(best_live, jnp.where(longer_helps, self.budget, length), power)
+        return (best <= worst) | ((self.early_stopping == WHEN_FULL) & (worst > -jnp.inf))

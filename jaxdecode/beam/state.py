@@ -74,6 +74,23 @@ class BeamState:
     _groups: int = static(default=1)
 
 
+@pytree
+class BeamInfo:
+    """The beams after a step. A dead beam, or one of a request that was done, has token -1.
+
+    Attributes:
+      tokens: each beam's new token, to feed to the model.
+      parents: the beam that it extends, to reorder the cache by. With no token, its own index.
+      logprobs: the token's log-probability, or 0.
+      done: whether each request has ended.
+    """
+
+    tokens: Int32[Array, "batch beams"]
+    parents: Int32[Array, "batch beams"]
+    logprobs: Float32[Array, "batch beams"]
+    done: Bool[Array, " batch"]
+
+
 def beam_init(
     batch: int, num_beams: int, max_new_tokens: int, *, pool: bool = True, num_groups: int = 1
 ) -> BeamState:

@@ -4,6 +4,7 @@ Stages 1 and 2, which are reductions over the vocabulary, give each beam's best 
 merges them. It is written for one request, and mapped over the batch.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,37 +14,21 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32
 
 from jaxdecode import reductions
 from jaxdecode._core.arguments import as_float32, check_leading, check_scores
-from jaxdecode._core.pytrees import pytree, replace
+from jaxdecode._core.pytrees import replace
 from jaxdecode._core.sharding import over_devices
-from jaxdecode._core.stopping import FinishReason, first_reason, is_eos
+from jaxdecode._core.stopping import is_eos
+from jaxdecode.beam import kernel
 from jaxdecode.beam.groups import in_turn
-from jaxdecode.beam.params import NEVER, WHEN_FULL, BeamParams, Settings
+from jaxdecode.beam.params import BeamParams, Settings, beam_params_or_default
 from jaxdecode.beam.ranking import are_best, join, keep_best
-from jaxdecode.beam.state import BeamState, Hypotheses, Links, check_state
+from jaxdecode.beam.state import BeamInfo, BeamState, Hypotheses, Links, check_state
 from jaxdecode.processors.catalogue import Catalogue, with_eos
 from jaxdecode.processors.history import History
 from jaxdecode.processors.pipeline import Pipeline, stop_tokens, stopping
 from jaxdecode.processors.processor import Processors
-from jaxdecode.reductions import AxisName, Implementation
+from jaxdecode.reductions import AxisName, Implementation, platforms
 from jaxdecode.sampling.batch import VocabOptions, flatten
 from jaxdecode.sampling.filtered import Filtered
-
-
-@pytree
-class BeamInfo:
-    """The beams after a step. A dead beam, or one of a request that was done, has token -1.
-
-    Attributes:
-      tokens: each beam's new token, to feed to the model.
-      parents: the beam that it extends, to reorder the cache by. With no token, its own index.
-      logprobs: the token's log-probability, or 0.
-      done: whether each request has ended.
-    """
-
-    tokens: Int32[Array, "batch beams"]
-    parents: Int32[Array, "batch beams"]
-    logprobs: Float32[Array, "batch beams"]
-    done: Bool[Array, " batch"]
 
 
 class _Candidates(NamedTuple):
@@ -131,9 +116,55 @@ def _step(
     )
     best = _best(logits, pipeline, beams + ends, vocab_options)
     logprobs, tokens = (part.reshape(batch, beams, -1) for part in best)
-    if has_catalogue:
-        logprobs, tokens = _with_longer_items(logprobs, tokens, logits, pipeline, vocab_options)
-    stops = stopping(pipeline.processors, pipeline.history, tokens)
+
+    def stops_at(tokens: Int32[Array, "batch beams some"]) -> Bool[Array, "batch beams some"]:
+        return stopping(pipeline.processors, pipeline.history, tokens)
+
+    stops = stops_at(tokens) if pipeline.processors else None
+    merge = functools.partial(_merge_all, state, beam_params_or_default(params), implementation)
+    if stops is None or not has_catalogue:
+        return merge(logprobs, tokens, stops)
+
+    # With no EOS, any number of tokens can end a catalogue's item. If they have taken places that
+    # tokens of longer items needed, each beam also offers the best of those.
+    def with_longer_items() -> tuple[BeamState, BeamInfo]:
+        best = _best(logits, pipeline, tokens.shape[2], vocab_options, skip_stops=True)
+        more, others = (part.reshape(tokens.shape) for part in best)
+        more = jnp.where((others[..., None] == tokens[:, :, None]).any(3), -jnp.inf, more)
+        pairs = (logprobs, more), (tokens, others), (stops, jnp.zeros_like(stops))
+        return merge(*(jnp.concatenate(pair, axis=2) for pair in pairs))
+
+    is_crowded = stops.any(2) & (logprobs > -jnp.inf).all(2)
+    return lax.cond(is_crowded.any(), with_longer_items, lambda: merge(logprobs, tokens, stops))
+
+
+def _merge_all(
+    state: BeamState,
+    params: BeamParams,
+    implementation: Implementation | None,
+    logprobs: Float32[Array, "batch beams count"],
+    tokens: Int32[Array, "batch beams count"],
+    stops: Bool[Array, "batch beams count"] | None,
+) -> tuple[BeamState, BeamInfo]:
+    given: Any = {"state": state, "params": params}
+    given |= {"logprobs": logprobs, "tokens": tokens, "stops": stops}
+    if state._pool is None or state._groups > 1:
+        return _merge_in_xla(**given)
+    sizes = tokens.shape[1], tokens.shape[1] * tokens.shape[2]
+    return platforms.in_one_launch(
+        "beams", sizes, kernel.merge, _merge_in_xla, implementation, **given
+    )
+
+
+def _merge_in_xla(
+    state: BeamState,
+    params: BeamParams,
+    logprobs: Float32[Array, "batch beams count"],
+    tokens: Int32[Array, "batch beams count"],
+    stops: Bool[Array, "batch beams count"] | None,
+) -> tuple[BeamState, BeamInfo]:
+    settings = Settings.of(params, *check_state(state)[:2])
+    stops = jnp.zeros_like(tokens, bool) if stops is None else stops
     return jax.vmap(_merge)(state, settings, logprobs, tokens, stops)
 
 
@@ -160,30 +191,6 @@ def _best(
     rows, _ = flatten(logprobs, None, vocab_options)
     missing, tokens = reductions.best(rows, count, vocab_options.implementation)
     return jnp.where(tokens >= 0, rows.columns.take(rows.scores, tokens), missing), tokens
-
-
-def _with_longer_items(
-    logprobs: Float32[Array, "batch beams count"],
-    tokens: Int32[Array, "batch beams count"],
-    logits: Float[Array, "batch beams vocab"],
-    pipeline: Pipeline,
-    vocab_options: VocabOptions,
-) -> tuple[Float32[Array, "batch beams 2*count"], Int32[Array, "batch beams 2*count"]]:
-    """Each beam's best tokens, followed by the best of its others that do not stop it.
-
-    With no EOS, any number of tokens can end a catalogue's item. They could take all of a beam's
-    places, and leave none for the tokens that lead to longer items.
-    """
-
-    def look_again() -> tuple[Array, ...]:
-        best = _best(logits, pipeline, tokens.shape[2], vocab_options, skip_stops=True)
-        return tuple(part.reshape(tokens.shape) for part in best)
-
-    stops = stopping(pipeline.processors, pipeline.history, tokens)
-    is_crowded = stops.any(2) & (logprobs > -jnp.inf).all(2)
-    more, others = lax.cond(is_crowded.any(), look_again, lambda: (logprobs, tokens))
-    more = jnp.where((others[..., None] == tokens[:, :, None]).any(3), -jnp.inf, more)
-    return jnp.concatenate([logprobs, more], 2), jnp.concatenate([tokens, others], 2)
 
 
 def _align_bias(bias: Float[Array, "..."], shape: tuple[int, ...]) -> Float32[Array, "..."]:
@@ -270,13 +277,10 @@ def _choose(
     live = keep_best(jnp.where(ends, -jnp.inf, keys), beams, going_on)
     finishes = are_best(keys, beams) & (ends | is_last)
     scores = jnp.where(finishes, settings.normalise(candidates.totals, length), -jnp.inf)
-    reasons = first_reason(
-        (FinishReason.EOS, at_eos), (FinishReason.STOP, ends), (FinishReason.LENGTH, is_last)
-    )
-    lengths = jnp.full(len(scores), length)
+    lengths, reasons = jnp.full(len(scores), length), settings.reason(at_eos, ends, is_last)
     merged = join(pool, Hypotheses(scores, lengths, reasons, candidates.links))
     pool = keep_best(merged.scores, beams, merged)
-    done = _is_settled(pool.scores[-1], live.totals.max(), length, settings)
+    done = settings.is_settled(pool.scores[-1], live.totals.max(), length)
     return live, pool, done, jnp.where(live.totals > -jnp.inf, live.links.tokens, -1)
 
 
@@ -302,15 +306,3 @@ def advance(
         _history=state._history.at[column].set(links.pack(), mode="drop"),
     )
     return state, BeamInfo(links.tokens, links.parents, links.logprobs, state.done)
-
-
-def _is_settled(
-    worst: Float32[Array, ""],
-    best_live: Float32[Array, ""],
-    length: Int32[Array, ""],
-    settings: Settings,
-) -> Bool[Array, ""]:
-    """Whether to stop, given the worst score in the pool and the best live beam's total."""
-    longer_helps = (settings.early_stopping == NEVER) & (settings.length_penalty > 0)
-    best_possible = settings.normalise(best_live, jnp.where(longer_helps, settings.budget, length))
-    return (best_possible <= worst) | ((settings.early_stopping == WHEN_FULL) & (worst > -jnp.inf))

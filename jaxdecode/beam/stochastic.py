@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int32, PRNGKeyArray
 
 from jaxdecode.beam.ranking import keep_best
-from jaxdecode.beam.state import BeamState, Drawn, Links
-from jaxdecode.beam.step import BeamInfo, advance
+from jaxdecode.beam.state import BeamInfo, BeamState, Drawn, Links
+from jaxdecode.beam.step import advance
 from jaxdecode.reductions import Implementation
 from jaxdecode.sampling.ranking import top_k
 

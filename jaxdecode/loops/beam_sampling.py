@@ -16,8 +16,7 @@ from jaxdecode._core.stopping import (
     is_eos,
 )
 from jaxdecode.beam import stochastic
-from jaxdecode.beam.state import BeamState, Drawn, Links, beam_init
-from jaxdecode.beam.step import BeamInfo
+from jaxdecode.beam.state import BeamInfo, BeamState, Drawn, Links, beam_init
 from jaxdecode.loops.beams import BeamSearch, BeamSearchState
 from jaxdecode.loops.options import LoopRequest
 from jaxdecode.processors.catalogue import with_eos

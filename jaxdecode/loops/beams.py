@@ -12,8 +12,8 @@ from jaxdecode._core.pytrees import pytree, replace
 from jaxdecode._core.stopping import FinishReason
 from jaxdecode.beam.finalize import Beams, beam_finalize
 from jaxdecode.beam.params import BeamParams
-from jaxdecode.beam.state import BeamState, beam_init
-from jaxdecode.beam.step import BeamInfo, beam_step
+from jaxdecode.beam.state import BeamInfo, BeamState, beam_init
+from jaxdecode.beam.step import beam_step
 from jaxdecode.contract.guidance import guided, separate
 from jaxdecode.contract.runner import Prefill
 from jaxdecode.loops.method import Method, State

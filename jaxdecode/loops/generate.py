@@ -12,7 +12,7 @@ from jaxdecode._core.prompts import Prompts, as_prompts
 from jaxdecode._core.pytrees import reveal_constants
 from jaxdecode.beam.finalize import Beams
 from jaxdecode.beam.params import BeamParams
-from jaxdecode.beam.step import BeamInfo
+from jaxdecode.beam.state import BeamInfo
 from jaxdecode.contract.door import as_runner
 from jaxdecode.contract.protocols import Model, SpeculativeModel, TreeModel
 from jaxdecode.contract.runner import Prefill

@@ -22,8 +22,9 @@ from jaxdecode.processors.catalogue import with_eos
 from jaxdecode.processors.history import history_init
 from jaxdecode.processors.pipeline import Pipeline, run_pipeline, stopping
 from jaxdecode.processors.processor import reads_counts
+from jaxdecode.sampling import ranking
 from jaxdecode.sampling.batch import flatten_keys, key_per_row
-from jaxdecode.sampling.draw import sample_with_logprobs
+from jaxdecode.sampling.draw import sample, sample_with_logprobs
 
 Hidden = Float[Array, "rows *length width"] | None
 
@@ -152,18 +153,16 @@ def _draw(
         # It has a row for each sample, or before the first token perhaps one for each prompt.
         bitmask = lax.collapse(bitmask, 0, -1)
         bitmask = jnp.repeat(bitmask, 1 if len(bitmask) == len(logits) else request.num_samples, 0)
-    drawn = sample_with_logprobs(
-        fold_places(request.keys, output.lengths),
-        logits,
-        request.params,
-        processors=processors,
-        history=history,
-        bitmask=bitmask,
-        **request.vocab_options._asdict(),
-    )
-    tokens = jnp.where(output.done, -1, drawn.token)
-    logprobs = drawn.logprob if request.filtered_logprobs else drawn.raw_logprob
-    logprobs = jnp.where(output.done, 0.0, logprobs)
+    given = fold_places(request.keys, output.lengths), logits, request.params
+    options: Any = {"processors": processors, "history": history, "bitmask": bitmask}
+    options |= (vocab_options := request.vocab_options._asdict())
+    if request.filtered_logprobs:
+        drawn = sample_with_logprobs(*given, **options)
+        tokens, logprobs = drawn.token, drawn.logprob
+    else:
+        tokens = sample(*given, **options)
+        logprobs = ranking.logprobs(logits, tokens, **vocab_options).value
+    tokens, logprobs = jnp.where(output.done, -1, tokens), jnp.where(output.done, 0.0, logprobs)
     stops = stopping(processors, history, tokens[:, None])[:, 0]
     processed, pipeline = logits, Pipeline.of(processors, history, bitmask)
     if (request.top_n or request.max_kept or request.kept_bitmask) and not pipeline.is_empty:

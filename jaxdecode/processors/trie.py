@@ -1,16 +1,22 @@
 """A trie of token sequences in flat arrays, which is built on the host and walked on the device."""
 
+import functools
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Int32
 
 from jaxdecode._core.arguments import round_up
 from jaxdecode._core.axes import Shared
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.reductions import vary_like
+from jaxdecode.reductions.platforms import in_one_launch
 from jaxdecode.reductions.xla import control
 
 MOST_TOKENS = 2**21  # The largest vocabulary.
@@ -68,7 +74,14 @@ class Trie(Shared):
 
     def walk(self, tokens: Int32[Array, "rows length"]) -> Walk:
         """Follows each row's tokens from the root, up to the first that is no child."""
-        depth = min(tokens.shape[1], self.depth)
+
+        def in_kernel(kernel: ModuleType, trie: Trie, rows: Array) -> Walk:
+            return Walk(*kernel.walk(trie.tokens, trie.firsts, rows))
+
+        return _for_rows(in_kernel, Trie._walk, 0, self, tokens[:, : self.depth])
+
+    def _walk(self, tokens: Int32[Array, "rows depth"]) -> Walk:
+        depth = tokens.shape[1]
 
         def step(level: Any, old: Walk) -> Walk:
             child = self.child(old.nodes, tokens[:, level, None])[:, 0]
@@ -102,6 +115,15 @@ class Trie(Shared):
 
     def bitmask(self, nodes: Int32[Array, " rows"], words: int) -> Int32[Array, "rows words"]:
         """The tokens of each node's children, packed as in `process`. Node -1 has none."""
+
+        def in_kernel(kernel: ModuleType, trie: Trie, rows: Array) -> Array:
+            return kernel.bitmask(trie.tokens, trie.firsts, rows, words)
+
+        return _for_rows(
+            in_kernel, functools.partial(Trie._bitmask, words=words), words, self, nodes
+        )
+
+    def _bitmask(self, nodes: Int32[Array, " rows"], words: int) -> Int32[Array, "rows words"]:
         (first, end), size = self._children(nodes), min(self._most_children, _CHILDREN_AT_ONCE)
 
         def add(number: Any, bitmask: Array) -> Array:
@@ -128,3 +150,29 @@ class Trie(Shared):
 
     def _token(self, nodes: Array) -> Array:
         return self.tokens[0].at[nodes].get(mode="clip")
+
+
+def _for_rows(
+    in_kernel: Callable[..., Any], in_xla: Callable[..., Any], words: int, trie: Trie, rows: Array
+) -> Any:
+    """Processors run under `vmap`. Its axis is folded into the rows, so one call takes them all."""
+
+    def plain(trie: Trie, rows: Array) -> Any:
+        return in_xla(trie, rows)
+
+    @custom_vmap
+    def call(trie: Trie, rows: Array) -> Any:
+        sizes = rows.size, words
+        return in_one_launch("trie", sizes, in_kernel, plain, None, trie=trie, rows=rows)
+
+    @call.def_vmap
+    def call_folded(size: int, mapped: list[Any], trie: Trie, rows: Array) -> tuple[Any, Any]:
+        if any(jax.tree.leaves(mapped[0])):
+            axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
+            results = jax.vmap(in_xla, axes)(trie, rows)
+        else:
+            flat = call(trie, lax.collapse(rows, 0, 2))
+            results = jax.tree.map(lambda x: x.reshape(*rows.shape[:2], *x.shape[1:]), flat)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return call(trie, rows)

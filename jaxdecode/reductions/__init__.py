@@ -9,7 +9,7 @@ from jaxdecode.reductions.residuals import Residuals
 from jaxdecode.reductions.rows import Cut, Rows
 from jaxdecode.reductions.rule import Rule
 from jaxdecode.reductions.sharding import vary_like
-from jaxdecode.reductions.wrappers import best, cut, draw, radius, residual, top_k
+from jaxdecode.reductions.wrappers import best, cut, draw, draw_and_cut, radius, residual, top_k
 from jaxdecode.reductions.xla.entries import noise_of
 from jaxdecode.reductions.xla.summary import row_sum
 
@@ -31,6 +31,7 @@ __all__ = [
     "best",
     "cut",
     "draw",
+    "draw_and_cut",
     "mask",
     "noise_of",
     "radius",

@@ -16,13 +16,16 @@ from jaxdecode.reductions.rows import Cut, Rows
 
 
 class Reductions(Protocol):
-    """The six reductions over the vocabulary."""
+    """The reductions over the vocabulary."""
 
     def draw(self, batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
         """A token from each row's filtered distribution, or -1 from an invalid row."""
 
     def cut(self, batch: Rows) -> Cut:
         """Which tokens of each row the filters keep, and their mass."""
+
+    def draw_and_cut(self, batch: Rows, keys: Keys) -> tuple[Int32[Array, " rows"], Cut]:
+        """What `draw` and `cut` give, where they may share one search for the threshold."""
 
     def radius(
         self, batch: Rows, center: Float32[Array, " rows"], mass: Float32[Array, " rows"]

@@ -35,6 +35,15 @@ def cut(batch: Rows, implementation: Implementation | None) -> Cut:
     return _run(lambda backend: backend.cut, implementation, (batch,))
 
 
+def draw_and_cut(
+    batch: Rows, keys: Keys, implementation: Implementation | None
+) -> tuple[Int32[Array, " rows"], Cut]:
+    """What `draw` and `cut` give."""
+    if batch.count == 0:
+        return draw(batch, keys, implementation), cut(batch, implementation)
+    return _run(lambda backend: backend.draw_and_cut, implementation, (batch, keys))
+
+
 def radius(
     batch: Rows,
     center: Float32[Array, " rows"],
@@ -60,8 +69,12 @@ def best(
     batch: Rows, k: int, implementation: Implementation | None
 ) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
     """The log-probabilities of each row's k most likely tokens, and the tokens, with no filter."""
-    if batch.count == 0:
-        return jnp.zeros((0, k), jnp.float32), jnp.zeros((0, k), jnp.int32)
+    if batch.count == 0 or k == 0:
+        shape = batch.count, k
+        return jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)
+    # The temperature stays, so that this shares its summary with any other reduction of the rows.
+    settings = {name: value for name, value in batch.settings.items() if name == "temperature"}
+    batch = dataclasses.replace(batch, settings=settings)
     return _run(lambda backend: backend.best, implementation, (batch,), k=k)
 
 

@@ -140,7 +140,8 @@ def sample_with_logprobs(
 
     With `max_kept`, which is static, it also lists the tokens that were kept, for a trainer to pass
     to `logprobs(kept=...)`. With `kept_bitmask`, which is static too, it packs them all, with no
-    cap. Under `jit`, a field that is not used is not computed.
+    cap. Under `jit`, a field that is not used is not computed, but the filters' threshold is always
+    found. For the raw log-probability alone, `sample` and then `logprobs` are quicker.
 
     Example:
       >>> logits = jnp.log(jnp.array([0.25, 0.75]))
@@ -170,13 +171,12 @@ def _draw_and_score(
     axis_name: AxisName,
 ) -> Sample:
     vocab_options = VocabOptions(vocab_size, implementation, axis_name)
-    token = _draw(
-        key, logits, pipeline, params, rows=None, from_probs=False, **vocab_options._asdict()
-    )
     processed = (
         logits if pipeline.is_empty else pipeline.apply(logits, vocab_options.columns(logits))
     )
-    sampled = Filtered.of(flatten(processed, params, vocab_options)[0], implementation)
+    batch, shape = flatten(processed, params, vocab_options)
+    token, cut = reductions.draw_and_cut(batch, flatten_keys(key, shape), implementation)
+    token, sampled = token.reshape(shape), Filtered.at(batch, cut)
     raw = Filtered.of(flatten(logits, None, vocab_options)[0], implementation)
 
     def logprob_under(filtered: Filtered) -> Float32[Array, "*batch"]:

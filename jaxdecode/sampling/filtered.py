@@ -25,13 +25,17 @@ class Filtered:
     @classmethod
     def of(cls, batch: Rows, implementation: Implementation | None) -> "Filtered":
         """Finds the cut of each row."""
+        return cls.at(batch, reductions.cut(batch, implementation))
+
+    @classmethod
+    def at(cls, batch: Rows, cut: Cut) -> "Filtered":
+        """From the cut of each row."""
         index = jnp.arange(batch.count, dtype=jnp.int32)[:, None]
         settings = {
             name: values.reshape(1, 1) if len(values) == 1 else batch.entry(values, index)
             for name, values in batch.settings.items()
         }
-        cut = jax.tree.map(lambda field: field[:, None], reductions.cut(batch, implementation))
-        return cls(batch, batch.rule(settings), cut)
+        return cls(batch, batch.rule(settings), jax.tree.map(lambda field: field[:, None], cut))
 
     @property
     def is_valid(self) -> Bool[Array, "rows 1"]:

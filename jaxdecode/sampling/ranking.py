@@ -115,7 +115,7 @@ def _logprobs(
         filters, params = params, only_temperature(params, "kept")
         logits = among_listed(logits, kept, tokens, filters, vocab_options)
     filtered = Filtered.of(flatten(logits, params, vocab_options)[0], implementation)
-    _, best = reductions.top_k(filtered.batch, top_n, implementation)
+    _, best = reductions.best(filtered.batch, top_n, implementation)
     value, best_values = filtered.score(column), filtered.score(best)
     scored = filtered.is_valid & (column >= 0) & (column < raw.vocab)
     is_token = columns.tokens(raw.scores.shape) < raw.vocab

@@ -1,5 +1,6 @@
 """Accepting a path through a tree of drafts, and packing the accepted paths of a batch."""
 
+from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jaxdecode._core.arguments import as_int32, is_on_host, jitted
 from jaxdecode._core.indexing import get_in_rows
 from jaxdecode._core.pytrees import pytree
 from jaxdecode._core.sharding import over_devices
+from jaxdecode.reductions import Implementation, platforms
 from jaxdecode.speculative.verdict import Limits, Verdict, conclude, count_leading
 
 
@@ -70,7 +72,7 @@ def accept_paths(
         raise ValueError(f"target_tokens must have shape {drafts.shape}, got {targets.shape}.")
     batch, nodes = drafts.shape
     lines = _as_paths(paths, batch, nodes)
-    return match_paths(drafts, targets, lines, Limits.of(eos, budget))
+    return match_paths(drafts, targets, lines, Limits.of(eos, budget), None)
 
 
 @jitted()
@@ -106,14 +108,29 @@ def as_nodes(draft_tokens: ArrayLike) -> Int32[Array, "batch nodes"]:
     return drafts
 
 
-@over_devices("targets", wide=(), batch_rank=1)
+@over_devices("targets", "implementation", wide=(), batch_rank=1)
 def match_paths(
     drafts: Int32[Array, "batch nodes"],
     targets: Int32[Array, "batch nodes"],
     paths: Int32[Array, "#batch paths depth+1"],
     limits: Limits,
+    implementation: Implementation | None,
 ) -> TreeVerdict:
     """`accept_paths`, on checked arguments."""
+    paths = paths.reshape(-1, *paths.shape[-2:])
+    given = {"drafts": drafts, "targets": targets, "paths": paths, "limits": limits}
+    sizes = paths.shape[1], paths.shape[2] - 1
+    return platforms.in_one_launch("paths", sizes, _in_kernel, _in_xla, implementation, **given)
+
+
+def _in_kernel(
+    kernel: ModuleType, drafts: Array, targets: Array, paths: Array, limits: Limits
+) -> TreeVerdict:
+    accepted = kernel.accept(drafts, targets, paths, limits.eos, limits.budget.ravel())
+    return TreeVerdict(**accepted._asdict())
+
+
+def _in_xla(drafts: Array, targets: Array, paths: Array, limits: Limits) -> TreeVerdict:
     paths = jnp.broadcast_to(paths, (len(drafts), *paths.shape[-2:]))
     along = get_in_rows(drafts, paths[..., 1:])
     passing = (along >= 0) & (along == get_in_rows(targets, paths[..., :-1]))

@@ -127,7 +127,7 @@ def judge_tree(
         return _typical(keys, drafts, target, tree, typical, limits, vocab_options)
     if draft is None:
         sampled = sample(keys, target.values, target.params, **vocab_options._asdict())
-        return match_paths(drafts, sampled, tree.paths, limits)
+        return match_paths(drafts, sampled, tree.paths, limits, implementation)
     draft = Scores._make(draft)
     node, token = rejection.walk(keys[:, 0], drafts, draft, target, tree, vocab_options)
     passing = get_in_rows(get_in_rows(tree.mask, node, False), tree.paths[..., 1:], False)

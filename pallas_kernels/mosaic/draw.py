@@ -1,27 +1,22 @@
 """One token from each row: rejection rounds on the summary, or else Gumbel-max on kept tokens."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
-from pallas_kernels.contract import Keys, Noise, Rows
+from pallas_kernels.contract import Cut, Keys, Noise, Rows
 from pallas_kernels.limits import NO_TOKEN
 from pallas_kernels.mosaic import warpgroups
 from pallas_kernels.mosaic.counting import Count, Flag, Mass, mass_above
-from pallas_kernels.mosaic.filters import (
-    FilteredRow,
-    Kept,
-    members_per_row,
-    scratch_type,
-    warpgroups_per_row,
-)
-from pallas_kernels.mosaic.launch import launch, noise_of
-from pallas_kernels.mosaic.primitives import Layout, Ref
-from pallas_kernels.mosaic.row import Scratch, first_best, per_thread
-from pallas_kernels.mosaic.summary import Summary, summarise
+from pallas_kernels.mosaic.cut import as_cut, cut_types, write_cut
+from pallas_kernels.mosaic.filters import FilteredRow, Kept, launch_rows
+from pallas_kernels.mosaic.launch import noise_of
+from pallas_kernels.mosaic.primitives import Layout
+from pallas_kernels.mosaic.row import first_best, per_thread
+from pallas_kernels.mosaic.summary import Summary
 
 
 class _Proposal(NamedTuple):
@@ -43,46 +38,59 @@ class _Argmax(NamedTuple):
 def draw(batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
     """A token from each row's filtered distribution, or -1 from an invalid row."""
 
-    def draw(
-        index: Count,
-        batch: Rows,
-        keys: Keys,
-        summary: Summary,
-        tokens: Ref,
-        scratch: Scratch | None,
-    ) -> None:
+    def draw(index: Count, batch: Rows, summary: Summary, keys: Keys, *refs: Any) -> None:
+        tokens, scratch = refs
+        noise = noise_of(keys, batch.count, index)
+        tokens[index] = _token(FilteredRow.open(batch, index, summary, scratch), batch, noise, None)
+
+    return launch_rows(draw, batch, (keys,), (_tokens_type(batch),))[0]
+
+
+def draw_and_cut(batch: Rows, keys: Keys) -> tuple[Int32[Array, " rows"], Cut]:
+    """What `draw` and `cut` give. With the threshold known, a draw need not sum any mass."""
+
+    def draw_and_cut(index: Count, batch: Rows, summary: Summary, keys: Keys, *refs: Any) -> None:
+        tokens, *outputs, scratch = refs
         noise = noise_of(keys, batch.count, index)
         filtered = FilteredRow.open(batch, index, summary, scratch)
+        tokens[index] = _token(filtered, batch, noise, write_cut(filtered, batch, index, outputs))
 
-        def at_random() -> Int32[Array, ""]:
-            if batch.has_filters:
-                return _draw_filtered(filtered, noise, batch.constants.ROUNDS)
-            return _propose(
-                filtered, noise, jnp.int32(0), filtered.row.top >= filtered.rule.lowest
-            )[0]
-
-        valid, greedy = filtered.is_valid, filtered.rule.is_greedy
-        token = lax.cond(valid & greedy, filtered.best_token, lambda: jnp.int32(-1))
-        tokens[index] = lax.cond(valid & ~greedy, at_random, lambda: token)
-
-    output = jax.ShapeDtypeStruct((batch.count,), jnp.int32)
-    inputs, scratch = (batch, keys, summarise(batch)), (scratch_type(batch),)
-    sizes = {"num_warpgroups": warpgroups_per_row(batch), "cluster_size": members_per_row(batch)}
-    return launch(draw, batch.count, inputs, (output,), scratch, **sizes)[0]
+    outputs = _tokens_type(batch), *cut_types(batch)
+    tokens, *cut = launch_rows(draw_and_cut, batch, (keys,), outputs)
+    return tokens, as_cut(batch, cut)
 
 
-def _draw_filtered(filtered: FilteredRow, noise: Noise, rounds: int) -> Int32[Array, ""]:
-    last = _rejection_rounds(filtered, noise, rounds)
+def _tokens_type(batch: Rows) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((batch.count,), jnp.int32)
+
+
+def _token(filtered: FilteredRow, batch: Rows, noise: Noise, kept: Kept | None) -> Int32[Array, ""]:
+    def at_random() -> Int32[Array, ""]:
+        if batch.has_filters:
+            return _draw_filtered(filtered, noise, batch.constants.ROUNDS, kept)
+        return _propose(filtered, noise, jnp.int32(0), filtered.row.top >= filtered.rule.lowest)[0]
+
+    valid, greedy = filtered.is_valid, filtered.rule.is_greedy
+    token = lax.cond(valid & greedy, filtered.best_token, lambda: jnp.int32(-1))
+    return lax.cond(valid & ~greedy, at_random, lambda: token)
+
+
+def _draw_filtered(
+    filtered: FilteredRow, noise: Noise, rounds: int, known: Kept | None
+) -> Int32[Array, ""]:
+    last = _rejection_rounds(filtered, noise, rounds, known)
 
     def draw_exactly() -> Int32[Array, ""]:
-        kept = filtered.find_kept()
+        kept = known or filtered.find_kept()
         is_kept = ~last.rejected & (filtered.row.order.level(last.score) >= kept.floor)
         return lax.cond(~is_kept, lambda: _gumbel_max(filtered, noise, kept), lambda: last.token)
 
     return lax.cond(~last.accepted, draw_exactly, lambda: last.token)
 
 
-def _rejection_rounds(filtered: FilteredRow, noise: Noise, rounds: int) -> _Proposal:
+def _rejection_rounds(
+    filtered: FilteredRow, noise: Noise, rounds: int, kept: Kept | None
+) -> _Proposal:
     """Proposes tokens until one is not rejected, or the rounds run out. Top-k has no rounds."""
     rule, top = filtered.rule, filtered.row.top
     least = rule.least(filtered.peak)
@@ -95,7 +103,7 @@ def _rejection_rounds(filtered: FilteredRow, noise: Noise, rounds: int) -> _Prop
         number, last = state
         offered = (top > rule.ruled_out(last.score)) & (top >= least)
         token, score = _propose(filtered, noise, number, offered)
-        accepted, rejected = _judge(filtered, score, (score > last.score) & (score >= least))
+        accepted, rejected = _judge(filtered, score, (score > last.score) & (score >= least), kept)
         return number + 1, _Proposal(token, jnp.maximum(score, last.score), accepted, rejected)
 
     true = filtered.is_valid  # Mosaic GPU has no boolean constants.
@@ -116,7 +124,9 @@ def _propose(
     return token, warpgroups.reduce_max(jnp.where(tokens == token, scores, -jnp.inf))
 
 
-def _judge(filtered: FilteredRow, score: Float32[Array, ""], possible: Flag) -> tuple[Flag, Flag]:
+def _judge(
+    filtered: FilteredRow, score: Float32[Array, ""], possible: Flag, kept: Kept | None
+) -> tuple[Flag, Flag]:
     """Whether top-p surely keeps, and whether it surely drops, a token with this score."""
     row, rule, weights = filtered.row, filtered.rule, filtered.weights
     if rule.top_p is None:
@@ -125,15 +135,18 @@ def _judge(filtered: FilteredRow, score: Float32[Array, ""], possible: Flag) -> 
     assert weights.blocks is not None
     bounds = weights.lower_bound(row.top, score), weights.blocks
     at_least, at_most = warpgroups.reduce_sums(*(jnp.where(higher, each, 0.0) for each in bounds))
-    is_best = score == filtered.peak
-    decided = is_best | rule.surely_under(at_most, limit) | rule.surely_over(at_least, limit)
+    is_kept = score == filtered.peak
+    if kept is not None:  # All the kept tokens lie above one that is dropped.
+        is_kept = row.order.level(score) >= kept.floor
+        at_least = jnp.where(is_kept, at_least, jnp.maximum(at_least, kept.mass))
+    decided = is_kept | rule.surely_under(at_most, limit) | rule.surely_over(at_least, limit)
 
     def sum_above() -> tuple[Mass, Mass]:
         above = mass_above(row, weights, score)
         return above, above
 
     at_least, at_most = lax.cond(possible & ~decided, sum_above, lambda: (at_least, at_most))
-    accepted = possible & (is_best | rule.surely_under(at_most, limit))
+    accepted = possible & (is_kept | rule.surely_under(at_most, limit))
     return accepted, ~possible | rule.surely_over(at_least, limit)
 
 

@@ -1,8 +1,10 @@
 """A row together with its rule: its peak, its mass, and where its filters cut."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -21,7 +23,7 @@ from pallas_kernels.mosaic.counting import (
     Weights,
     measure_pool,
 )
-from pallas_kernels.mosaic.launch import rule_of, source_of
+from pallas_kernels.mosaic.launch import launch, rule_of, source_of
 from pallas_kernels.mosaic.order import Order
 from pallas_kernels.mosaic.pooling import filter_pool
 from pallas_kernels.mosaic.primitives import THREADS, fold_lists, strided
@@ -39,7 +41,7 @@ from pallas_kernels.mosaic.row import (
     to_bits,
 )
 from pallas_kernels.mosaic.search import search
-from pallas_kernels.mosaic.summary import Summary, max_warpgroups
+from pallas_kernels.mosaic.summary import Summary, max_warpgroups, summarise
 
 
 class Kept(NamedTuple):
@@ -48,6 +50,18 @@ class Kept(NamedTuple):
     floor: Level
     mass: Mass
     pool: Pool
+
+
+def launch_rows(
+    body: Callable[..., None],
+    batch: Rows,
+    inputs: tuple[Any, ...],
+    outputs: tuple[jax.ShapeDtypeStruct, ...],
+) -> tuple[Array, ...]:
+    """Runs `body(index, batch, summary, *inputs, *outputs, scratch)` for each row."""
+    inputs, scratch = (batch, summarise(batch), *inputs), (scratch_type(batch),)
+    sizes = {"num_warpgroups": warpgroups_per_row(batch), "cluster_size": members_per_row(batch)}
+    return launch(body, batch.count, inputs, outputs, scratch, **sizes)
 
 
 def scratch_type(batch: Rows) -> Scratch | None:

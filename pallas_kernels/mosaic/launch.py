@@ -66,6 +66,11 @@ def entry(batch: Rows, ref: Ref, row: Int32[Array, ""]) -> Array:
     return ref[split_index(row, batch.count // ref.shape[0])[0]]
 
 
+def own_row(ref: Ref, row: Int32[Array, ""]) -> Int32[Array, ""]:
+    """This row, unless all rows share the one that `ref` has."""
+    return row if ref.shape[0] > 1 else jnp.int32(0)
+
+
 def rule_of(batch: Rows, row: Int32[Array, ""]) -> Rule:
     """The rule of this row."""
     return batch.rule({name: entry(batch, ref, row) for name, ref in batch.settings.items()})

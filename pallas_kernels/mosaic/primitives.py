@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,8 +14,8 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, gpu, llvm, memref, vector
-from jaxtyping import Array, Bool, Int32, Shaped
+from jaxlib.mlir.dialects import arith, gpu, llvm, math, memref, vector
+from jaxtyping import Array, Bool, Float32, Int32, Shaped
 
 from pallas_kernels.mosaic import mlir
 from pallas_kernels.mosaic.mlir import LOAD_BYTES
@@ -28,7 +29,7 @@ _UNROLL = 8
 SCALAR = plgpu.Layout.WG_SPLAT(())
 _REF = plgpu.RefType()
 # Newer JAX refuses a kernel that might write to an input, unless it is told otherwise.
-_INPUT = plgpu.RefType(**dict[str, Any](write=False)) if hasattr(_REF, "write") else _REF
+INPUT = plgpu.RefType(**dict[str, Any](write=False)) if hasattr(_REF, "write") else _REF
 
 
 def is_interpreted() -> bool:
@@ -61,7 +62,7 @@ def gather_runs(
     bits = np.dtype(f"i{size}")
 
     @plgpu.inline_mgpu(
-        arg_types=(_INPUT, SCALAR, layout),
+        arg_types=(INPUT, SCALAR, layout),
         return_type=plgpu.ShapeDtypeStruct(columns.shape, ref.dtype, layout),
     )
     def emit(_: Any, ref: ir.Value, row: Any, columns: Any) -> Any:
@@ -90,6 +91,30 @@ def gather_runs(
     return emit(ref, row, columns)
 
 
+def gather(
+    ref: Ref, row: Int32[Array, ""], columns: Int32[Array, " threads"], fill: int
+) -> Shaped[Array, " threads"]:
+    """`ref[row, columns]`, one element per thread, and `fill` for a column outside the row."""
+    columns = jnp.where(columns < 0, ref.shape[1], columns)
+    return gather_runs(ref, row, columns, strided(THREADS), ref.shape[1], ref.dtype.type(fill))
+
+
+def power(base: Float32[Array, ""], exponent: Float32[Array, ""]) -> Float32[Array, ""]:
+    """`base ** exponent`, as XLA computes it."""
+    if is_interpreted():
+        return base**exponent
+
+    @plgpu.inline_mgpu(
+        arg_types=(SCALAR, SCALAR), return_type=plgpu.ShapeDtypeStruct((), jnp.float32, SCALAR)
+    )
+    def emit(_: Any, base: Any, exponent: Any) -> Any:
+        return mgpu.FragmentedArray.splat(
+            math.powf(base.registers.item(), exponent.registers.item()), ()
+        )
+
+    return emit(base, exponent)
+
+
 def gather_words(
     ref: Ref, row: Int32[Array, ""], index: Int32[Array, "*shape"], layout: Layout
 ) -> Int32[Array, "*shape"]:
@@ -99,7 +124,7 @@ def gather_words(
         return jnp.where(index < limit, ref[row][jnp.minimum(index, limit - 1)], 0)
 
     @plgpu.inline_mgpu(
-        arg_types=(_INPUT, SCALAR, layout),
+        arg_types=(INPUT, SCALAR, layout),
         return_type=plgpu.ShapeDtypeStruct(index.shape, ref.dtype, layout),
     )
     def emit(_: Any, ref: ir.Value, row: Any, index: Any) -> Any:
@@ -313,17 +338,22 @@ def fold_lists(
     return lax.fori_loop(jnp.int32(0), turns, steps, carry)
 
 
-def scatter(ref: Ref, index: Int32[Array, " threads"], values: Shaped[Array, " threads"]) -> None:
-    """`ref[index] = values`, one element per thread, dropping those past the end."""
+def scatter(ref: Ref, index: Any, values: Shaped[Array, " size"], layout: Layout = None) -> None:
+    """`ref[index] = values`, dropping those past the end. By default each thread has one."""
+    indices = jax.tree.leaves(index)  # An array for each axis.
     if is_interpreted():
-        ref[...] = ref[...].at[index].set(values, mode="drop")
+        ref[...] = ref[...].at[tuple(indices)].set(values, mode="drop")
         return
+    layout = layout or strided(THREADS)
 
-    @plgpu.inline_mgpu(arg_types=(_REF, strided(THREADS), strided(THREADS)))
-    def emit(_: Any, ref: ir.Value, index: Any, values: Any) -> None:
-        [place], [value] = mlir.elements(index), mlir.elements(values)
-        limit = mlir.constant_like(place, *ref.type.shape)
-        with utils.when(arith.cmpi(arith.CmpIPredicate.ult, place, limit)):
-            memref.store(value, ref, [mlir.as_index(place)])
+    @plgpu.inline_mgpu(arg_types=(_REF, layout, [layout] * len(indices)))
+    def emit(_: Any, ref: ir.Value, values: Any, indices: Any) -> None:
+        for value, *place in zip(*map(mlir.elements, [values, *indices]), strict=True):
+            inside = (
+                arith.cmpi(arith.CmpIPredicate.ult, at, mlir.constant_like(at, size))
+                for at, size in zip(place, ref.type.shape, strict=True)
+            )
+            with utils.when(functools.reduce(arith.andi, inside)):
+                memref.store(value, ref, [*map(mlir.as_index, place)])
 
-    emit(ref, index, values)
+    emit(ref, values, indices)

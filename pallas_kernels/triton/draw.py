@@ -7,7 +7,8 @@ import triton.language as tl
 from jaxtyping import Array, Int32
 
 from pallas_kernels import limits
-from pallas_kernels.contract import Keys, Rows
+from pallas_kernels.contract import Cut, Keys, Rows
+from pallas_kernels.triton.cut import cut
 from pallas_kernels.triton.launch import describe, key_options, launch, scratch_type
 from pallas_kernels.triton.noise import gumbel, key_of
 from pallas_kernels.triton.order import level_of
@@ -41,6 +42,11 @@ def draw(batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
     return launch(
         jaxdecode_draw, batch.count, inputs, outputs, warps_for(spec), spec=spec, **static
     )[0]
+
+
+def draw_and_cut(batch: Rows, keys: Keys) -> tuple[Int32[Array, " rows"], Cut]:
+    """What `draw` and `cut` give."""
+    return draw(batch, keys), cut(batch)
 
 
 @triton.jit

@@ -54,15 +54,21 @@ def edited_draw(logits, **options):
         ("draw", lambda x, **options: jd.sample_from_probs(KEY, x, rows=[0, 0], **options)),
         ("draw", edited_draw),
         ("cut", lambda x, **options: jd.softmax(x, ALL, **options)),
-        ("best", lambda x, **options: jd.beam_step(jd.beam_init(1, 3, 2), x[None], **options)),
+        (
+            "draw_and_cut",
+            lambda x, **options: jd.sample_with_logprobs(KEY, x, ALL, **options).logprob,
+        ),
+        ("merge", lambda x, **options: jd.beam_step(jd.beam_init(1, 3, 2), x[None], **options)),
         ("top_k", lambda x, **options: jd.top_k(x, min(50, x.shape[1]), **options)),
     ],
 )
 def test_kernels_lower_for_cuda(kernel, step, vocab, dtype):
     text = lowered(step, jax.ShapeDtypeStruct((3, vocab), dtype), "cuda", "mosaic")
-    assert text.count("custom_call @mosaic_gpu") == 2
+    assert text.count("custom_call @mosaic_gpu") == 2 + (kernel == "merge")
     assert f"jaxdecode_{kernel}" in text
-    copies = "pad" if kernel == "cut" else "pad|convert"  # A softmax is written out anyway.
+    copies = (
+        "pad" if "cut" in kernel else "pad|convert"
+    )  # These widen rows, if only for a gradient.
     assert vocab == 1 or not re.search(rf"stablehlo.({copies}).*x{vocab}x(b?f16|f32)", text)
 
 

@@ -1,14 +1,16 @@
 """The layers that the architectures share. Each is a pytree of its tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int32
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32, Int32
 
 from jaxdecode._core.pytrees import pytree, static
+from jaxdecode.attention import Heads
 from jaxdecode.models.architectures.products import linear
 from jaxdecode.models.io.layout import Weights, narrowable
 
@@ -154,11 +156,18 @@ class Norm:
     has_offset: bool = static(default=False)
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        wide = self.without_gain(x.astype(jnp.float32))
+        return _one_row_as_two(
+            lambda x: self.with_gain(self.without_gain(x.astype(jnp.float32)), x.dtype), x
+        )
+
+    def with_gain(
+        self, wide: Float32[Array, "*batch width"], dtype: DTypeLike
+    ) -> Float[Array, "*batch width"]:
+        """The rest of the norm, after `without_gain`."""
         if self.has_offset:
-            gain = jnp.broadcast_to(1 + self.gain.astype(jnp.float32), x.shape)
-            return (wide * gain).astype(x.dtype)
-        y = wide.astype(x.dtype) * jnp.broadcast_to(self.gain, x.shape)
+            gain = jnp.broadcast_to(1 + self.gain.astype(jnp.float32), wide.shape)
+            return (wide * gain).astype(dtype)
+        y = wide.astype(dtype) * jnp.broadcast_to(self.gain, wide.shape)
         return y if self.bias is None else y + jnp.broadcast_to(self.bias, y.shape)
 
     def without_gain(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
@@ -168,6 +177,31 @@ class Norm:
             wide -= wide.mean(-1, keepdims=True)
         wide *= lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
         return wide.astype(x.dtype)
+
+
+def _one_row_as_two(norm: Callable[[Array], Array], x: Array) -> Array:
+    """On a GPU, XLA norms several rows in one launch, and a single row in two."""
+    if x.size != x.shape[-1]:
+        return norm(x)
+    # The barriers keep XLA from seeing that the rows are equal, and that one is unused.
+    ones = lax.optimization_barrier(jnp.ones((2, 1), x.dtype))
+    return lax.optimization_barrier(norm(x.reshape(1, -1) * ones))[0].reshape(x.shape)
+
+
+def norm_heads(
+    query_norm: Norm, key_norm: Norm, query: Heads, key: Heads, value: Heads
+) -> tuple[Heads, Heads]:
+    """Norms each head of the queries and keys, in one launch on a GPU.
+
+    Side by side with the values, they are the output of `Fused` as it lies in memory.
+    """
+    by_group = [x.reshape(*key.shape[:3], -1, key.shape[3]) for x in (query, key, value)]
+    whole = jnp.concatenate(by_group, axis=3).astype(jnp.float32)
+    whole = lax.optimization_barrier(query_norm.without_gain(whole))
+    return (
+        query_norm.with_gain(whole[:, :, :, :-2].reshape(query.shape), query.dtype),
+        key_norm.with_gain(whole[:, :, :, -2], key.dtype),
+    )
 
 
 def split_heads(x: Hidden, size: int) -> Float[Array, "batch new heads size"]:

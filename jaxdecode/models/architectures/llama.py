@@ -17,6 +17,7 @@ from jaxdecode.models.architectures.layers import (
     Norm,
     Vocabulary,
     merge_heads,
+    norm_heads,
     split_heads,
 )
 from jaxdecode.models.architectures.rotary import Rope, Rotation, head_size
@@ -110,7 +111,7 @@ class SelfAttention:
         if self.has_gate:
             query, gate = query[:, :, ::2], query[:, :, 1::2]
         if self.query_norm and self.key_norm:
-            query, key = self.query_norm(query), self.key_norm(key)
+            query, key = norm_heads(self.query_norm, self.key_norm, query, key, value)
         return query, key, value, gate
 
     def joined(self, seen: Heads, gate: Heads | None) -> Hidden:

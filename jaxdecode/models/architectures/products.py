@@ -9,8 +9,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxdecode._core.mesh import placement
-from jaxdecode.attention import platforms
 from jaxdecode.models.narrow import Matrix, Narrow, widened
+from jaxdecode.reductions import platforms
 
 
 def linear(x: Float[Array, "*batch in"], weight: Matrix) -> Float[Array, "*batch_and_out"]:
@@ -23,7 +23,8 @@ def linear(x: Float[Array, "*batch in"], weight: Matrix) -> Float[Array, "*batch
         return _in_xla(x, weight)
     kernel = importlib.import_module("pallas_kernels.mosaic.matmul")
     rows = jax.tree.map(lambda part: lax.collapse(part, 0, -1), weight)
-    if not kernel.fits(math.prod(x.shape[:-1]), *rows.shape, groups=rows.scales.shape[1]):
+    bits = jax.dtypes.itemsize_bits(rows.values.dtype)
+    if not kernel.fits(math.prod(x.shape[:-1]), x.shape[-1], rows.scales.shape[1], bits):
         return _in_xla(x, weight)
 
     def on_gpu(x: Array, weight: Narrow) -> Array:

@@ -16,11 +16,12 @@ from jaxtyping import Array, Bool, Float32, Int32
 
 from jaxdecode.reductions.constants import BLOCK, ROUNDS
 from jaxdecode.reductions.noise import Keys, Noise, Pair
-from jaxdecode.reductions.rows import Rows
+from jaxdecode.reductions.rows import Cut, Rows
 from jaxdecode.reductions.sharding import vary_like
 from jaxdecode.reductions.xla import control
 from jaxdecode.reductions.xla.blocks import first_best, take
 from jaxdecode.reductions.xla.control import group_size, update_rows
+from jaxdecode.reductions.xla.cut import cut
 from jaxdecode.reductions.xla.entries import noise_of
 from jaxdecode.reductions.xla.summary import Group, map_groups, row_sum
 from jaxdecode.reductions.xla.threshold import SHORTLISTS, Kept, map_kept, shortlist
@@ -43,6 +44,11 @@ def draw(batch: Rows, keys: Keys) -> Int32[Array, " rows"]:
         return jnp.where(group.is_valid, token, -1)[:, 0]
 
     return map_groups(select, batch, weigh=not _starts_without_mass(batch))
+
+
+def draw_and_cut(batch: Rows, keys: Keys) -> tuple[Int32[Array, " rows"], Cut]:
+    """What `draw` and `cut` give."""
+    return draw(batch, keys), cut(batch)
 
 
 def _starts_without_mass(batch: Rows) -> bool:

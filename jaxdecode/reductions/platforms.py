@@ -1,14 +1,17 @@
 """Using a GPU's own form of a function where the program is for a GPU, and XLA's anywhere else."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir
 
-from jaxdecode.reductions import backends, vary_like
+from jaxdecode.reductions import backends
+from jaxdecode.reductions.sharding import vary_like
 
 Result = TypeVar("Result")
 
@@ -22,6 +25,35 @@ def is_on_one_device(array: jax.Array) -> bool:
     """On a mesh, the compiler would gather the operands of a call that it cannot look into."""
     mesh = jax.typeof(array).sharding.mesh
     return not set(mesh.axis_names) - set(mesh.manual_axes)
+
+
+def in_one_launch(
+    kernel: str,
+    sizes: tuple[int, ...],
+    on_gpu: Callable[..., Result],
+    plain: Callable[..., Result],
+    implementation: backends.Implementation | None,
+    **operands: Any,
+) -> Result:
+    """A run of small operations, each of which would cost XLA a launch on a GPU.
+
+    Where the reductions run on Mosaic, and the module `kernel` takes these `sizes`, the result is
+    that of `on_gpu(module, **operands)`. Anywhere else it is that of its equal, `plain`.
+    """
+    if implementation != "mosaic" and (implementation or not has_tensor_core_kernels()):
+        return plain(**operands)
+    module = importlib.import_module(f"pallas_kernels.mosaic.{kernel}")
+    if not module.fits(*sizes) or not all(map(is_on_one_device, jax.tree.leaves(operands))):
+        return plain(**operands)
+    results = jax.eval_shape(plain, **operands)  # This also checks the shapes of the operands.
+
+    def fastest(operands: dict[str, Any]) -> Result:
+        if importlib.import_module("pallas_kernels.mosaic").is_interpreted():
+            return on_gpu(module, **operands)
+        like = jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), results)
+        return by_platform(functools.partial(on_gpu, module), plain, like, **operands)
+
+    return differentiated_as(fastest, lambda operands: plain(**operands))(operands)
 
 
 def by_platform(
