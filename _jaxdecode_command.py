@@ -1,5 +1,6 @@
 """Where the `jaxdecode` command starts. It is outside the package, whose import loads JAX."""
 
+import gc
 import signal
 
 
@@ -8,6 +9,9 @@ def main() -> int:
     # A `KeyboardInterrupt` would wait for XLA, and JAX's garbage collection hook can swallow it.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Importing and tracing make millions of objects that live on. At Python's usual threshold,
+    # searching them for garbage takes a sixth of the time to start.
+    gc.set_threshold(200_000)
     from jaxdecode import cli
 
     return cli.main()

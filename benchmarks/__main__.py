@@ -6,7 +6,7 @@ import os
 import sys
 
 NAMES = ("steps", "loops", "ratios", "scaling", "scoring", "speculation", "quantization", "logits")
-NAMES_FOR_A_GPU = "jobs", "whole_loop", "families", "search", "narrow_products"
+NAMES_FOR_A_GPU = "jobs", "passes", "whole_loop", "families", "search", "narrow_products"
 NAMES_FOR_DRAFTERS = "speculative_steps", "trained_drafters", "wrong_drafters"
 
 

@@ -66,7 +66,8 @@ def _ours(model: str, cache_tokens: int) -> Callable[[Job], Any]:
     )
 
 
-def _vllm(model: str, cache_tokens: int) -> Callable[[Job], Any]:
+def in_vllm(model: str, cache_tokens: int, quantization: str | None = None) -> Callable[[Job], Any]:
+    """What runs a job in vLLM, on random weights."""
     import vllm
 
     config = CONFIGS[model] | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
@@ -78,7 +79,7 @@ def _vllm(model: str, cache_tokens: int) -> Callable[[Job], Any]:
     options |= {"kv_cache_memory_bytes": cache_tokens * token_bytes, "gpu_memory_utilization": 0.1}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        llm = vllm.LLM(folder, attention_backend="FLASH_ATTN", **options)
+        llm = vllm.LLM(folder, attention_backend="FLASH_ATTN", quantization=quantization, **options)
 
     def draws(job: Job) -> dict[str, Any]:  # It refuses several samples at a temperature of 0.
         return {"temperature": 0.01 * (job.samples > 1), "ignore_eos": True, "detokenize": False}
@@ -97,7 +98,7 @@ def _whole_loop(name: str, _: int) -> Callable[[Job], Any]:
     )
 
 
-_ENGINES = {"LLM": _ours, "vLLM": _vllm, "generate": _whole_loop}
+_ENGINES = {"LLM": _ours, "vLLM": in_vllm, "generate": _whole_loop}
 
 
 class _Column(NamedTuple):

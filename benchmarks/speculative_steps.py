@@ -32,6 +32,9 @@ _8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 CONFIGS = {"1B": CONFIG, "8B": CONFIG | _8B | {"tie_word_embeddings": False}}
 CONFIGS["135M"] = CONFIG | {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
 CONFIGS["135M"] |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
+CONFIGS["0.6B"] = CONFIG | {"model_type": "qwen3", "vocab_size": 151936, "hidden_size": 1024}
+CONFIGS["0.6B"] |= {"intermediate_size": 3072, "num_hidden_layers": 28}
+CONFIGS["0.6B"] |= {"num_attention_heads": 16, "head_dim": 128}
 _TRAINED = CONFIGS["135M"] | {"intermediate_size": 1152, "num_key_value_heads": 9}
 _TRAINED_VOCAB = 16_384
 
