@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from jaxdecode._core.unread import unread
+
 
 def compile_if_it_fits(jitted: Any, *args: Any, **keywords: Any) -> Any:
     """Compiles a jitted function for these arguments. See `if_it_fits`."""
@@ -25,10 +27,12 @@ def if_it_fits(compiled: Any) -> Any:
     return compiled
 
 
-def free_memory() -> float:
-    """The bytes that a cache may take. A CPU shares its memory with everything else."""
+def free_memory(model: Any) -> float:
+    """The bytes that a cache may take beside this model. A CPU shares its own with all else."""
     stats = jax.local_devices()[0].memory_stats() or {}
-    return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else _memory() / 6
+    if "bytes_limit" not in stats:
+        return _memory() / 6
+    return stats["bytes_limit"] - stats["bytes_in_use"] - size_in_bytes(unread(model))
 
 
 def _memory() -> float:

@@ -4,6 +4,7 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from jaxdecode._core.axes import SHARED, Axes
@@ -137,8 +138,13 @@ class Partial(NamedTuple):
     log_sums: Float32[Array, "parts rows groups queries"]
 
 
-def merge(partials: list[Partial], query: Heads, sinks: Array | None = None) -> Heads:
-    """Attention over all the keys, laid out as `query` is. This is the online softmax's merge."""
+def merge(
+    partials: list[Partial], query: Heads, sinks: Array | None = None, in_one_pass: bool = False
+) -> Heads:
+    """Attention over all the keys, laid out as `query` is. This is the online softmax's merge.
+
+    `in_one_pass` takes more arithmetic and one launch fewer, which suits a few tokens on a GPU.
+    """
     batch, new, heads, _ = query.shape
 
     def as_heads(array: Array) -> Array:
@@ -148,6 +154,10 @@ def merge(partials: list[Partial], query: Heads, sinks: Array | None = None) -> 
 
     outputs = jnp.concatenate([as_heads(each.outputs).astype(jnp.float32) for each in partials])
     log_sums = [as_heads(each.log_sums[..., None]) for each in partials]
+    if in_one_pass and len(outputs) > 1 and sinks is None:
+        both = outputs, jnp.broadcast_to(jnp.concatenate(log_sums), outputs.shape)
+        nothing = jnp.float32(0), jnp.finfo(jnp.float32).min
+        return lax.reduce(both, nothing, _merge_two, (0,))[0].astype(query.dtype)
     if sinks is not None:
         log_sums.append(
             jnp.broadcast_to(sinks[:, None].astype(jnp.float32), (1, batch, new, heads, 1))
@@ -155,3 +165,9 @@ def merge(partials: list[Partial], query: Heads, sinks: Array | None = None) -> 
     if len(outputs) > 1 or sinks is not None:
         outputs *= jax.nn.softmax(jnp.concatenate(log_sums), axis=0)[: len(outputs)]
     return outputs.sum(0).astype(query.dtype)
+
+
+def _merge_two(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Each is an output and the log of its softmax's sum."""
+    share = jax.nn.sigmoid(second[1] - first[1])
+    return first[0] * (1 - share) + second[0] * share, jnp.logaddexp(first[1], second[1])

@@ -18,6 +18,7 @@ from jaxdecode.attention.operands import Heads, Partial, Past, Queries, Segment,
 from jaxdecode.reductions import Implementation, backends, platforms
 
 _HALF_PRECISION = (jnp.bfloat16, jnp.float16)
+_MOST_REREAD = 2**17  # Keys that take about as long to read as three launches do.
 
 
 @jitted("implementation")
@@ -140,6 +141,13 @@ def _prompt_in_cudnn(
     )
 
 
+def _is_quicker_read_by_each_row(shared: Segment, rows: int, weighting: Weighting) -> bool:
+    """To read a shared prompt only once takes a kernel of its own, and a merge."""
+    _, _, groups, entries, _ = shared.keys.shape
+    is_plain = weighting.window is None and shared.table is None
+    return is_plain and rows * groups * entries <= _MOST_REREAD
+
+
 def _in_parts(
     query: Heads,
     key: Heads,
@@ -155,40 +163,50 @@ def _in_parts(
     keys, values = (part.reshape(rows, new, groups, -1).swapaxes(1, 2) for part in (key, value))
     queries = Queries.of(query, past.positions, rows=rows, groups=groups)
 
-    def over(segment: Segment, queries: Queries, new_tokens: Any = None) -> Partial:
+    def layer_of(segment: Segment) -> Int32[Array, ""]:
         # Packed prompts attend to this layer's new keys as to a cache of one layer.
-        index = layer if segment.keys.shape[1] > 1 else jnp.int32(0)
+        return layer if segment.keys.shape[1] > 1 else jnp.int32(0)
+
+    def over(
+        segment: Segment, queries: Queries, new_tokens: Any, shared: Segment | None
+    ) -> Partial:
         if kernel is None:
             return xla.over_segment(
-                queries, segment, index, weighting, differentiable=differentiable
+                queries, segment, layer_of(segment), weighting, differentiable=differentiable
             )
         first_entries = None
         if weighting.window is not None:
             first_entries = queries.positions - segment.starts[:, None] - weighting.window + 1
+        cached, before = (
+            x and kernel.Cached(*x[:3], layer_of(x), first_entries, x.table and x.table.pages)
+            for x in (segment, shared)
+        )
         outputs, log_sums = kernel.attend(
             queries.vectors,
-            kernel.Cached(
-                *segment[:3], index, first_entries, segment.table and segment.table.pages
-            ),
+            cached,
             new_tokens,
+            before,
             scale=weighting.scale,
             softcap=weighting.softcap,
             heads=query.shape[2] // groups,
         )
         return Partial(outputs, log_sums)
 
-    def parts(segment: Segment, new_tokens: Any = None) -> list[Partial]:
+    def parts(segment: Segment, new_tokens: Any = None, shared: Any = None) -> list[Partial]:
         if segment.table and segment.table.has_common_prefix:
             common, rest = segment.split_common_prefix()
-            return parts(common) + parts(rest, new_tokens)
+            return parts(common) + parts(rest, new_tokens, shared)
         by_row = Queries.of(query, past.positions, rows=len(segment.lengths), groups=groups)
-        return [over(segment, by_row, new_tokens)]
+        return [over(segment, by_row, new_tokens, shared)]
 
-    partials = [] if past.shared is None else parts(past.shared)
     if kernel and past.own is not None and new <= kernel.MOST_NEW_TOKENS[query.shape[3]]:
         visible = xla.visible_among_new(queries, past.positions, past.mask, weighting)
-        partials += parts(past.own, kernel.New(keys, values, visible))
-        return merge(partials, query, weighting.sinks)
+        shared, partials = past.shared, []
+        if shared and not _is_quicker_read_by_each_row(shared, rows, weighting):
+            shared, partials = None, parts(shared)
+        partials += parts(past.own, kernel.New(keys, values, visible), shared)
+        return merge(partials, query, weighting.sinks, in_one_pass=True)
+    partials = [] if past.shared is None else parts(past.shared)
     if past.own is not None:
         partials += parts(past.own)
     if past.mask is not None:

@@ -22,7 +22,7 @@ def run(options: argparse.Namespace) -> None:
         path.expanduser().open("rb").close()
     if options.subtitles:
         check_writable(options.subtitles.expanduser(), size=0)
-    llm, _, asked = load(options, DEFAULT_NEW_TOKENS)
+    llm, _, asked = load(options, DEFAULT_NEW_TOKENS, is_one_job=True)
     if options.audio:
         return _transcribe(llm, options, asked)
     prompts = options.prompts

@@ -9,6 +9,7 @@ import jax
 from jaxdecode import models
 from jaxdecode._core.textfiles import SMALL, read_json
 from jaxdecode.cli import runtime, settings
+from jaxdecode.cli.options import has_drafter
 from jaxdecode.drafters.draft_model import ModelDrafter
 from jaxdecode.drafters.interface import DRAFTS, Drafter
 from jaxdecode.drafters.lookup import PromptLookup
@@ -16,6 +17,7 @@ from jaxdecode.llm import LLM
 from jaxdecode.llm.own_settings import usual_dtype
 from jaxdecode.models.io.hub import Repository
 from jaxdecode.models.language_model import LanguageModel
+from jaxdecode.models.loading import load_unread
 from jaxdecode.models.narrow import Scheme
 from jaxdecode.text import Grammar
 from jaxdecode.trees.dynamic import DynamicTree
@@ -26,12 +28,14 @@ _CPU_NODES, _ACCELERATOR_NODES = 16, 32  # The widest pass over a tree.
 
 
 def load(
-    options: argparse.Namespace, new_tokens: int | None
+    options: argparse.Namespace, new_tokens: int | None, is_one_job: bool = False
 ) -> tuple[LLM, models.GenerationConfig, dict[str, Any]]:
     """The model, its settings, and what else the flags ask for. See `settings.read`."""
     grammar = _grammar(options)
     runtime.keep_compiled_code()
-    model = load_model(options.model, options.revision, options.dtype, options.quantize)
+    # A drafter is made from the model's own matrices, and speech asks the model for its language.
+    is_lazy = is_one_job and not (has_drafter(options) or options.audio)
+    model = load_model(options.model, options.revision, options.dtype, options.quantize, is_lazy)
     tokenizer = models.load_tokenizer(options.model, revision=options.revision)
     config = settings.read(options, tokenizer.eos, new_tokens)
     drafts = _drafts(options, config)
@@ -45,14 +49,23 @@ def load(
         "drafts": drafts if drafter else None,
         "num_beams": 1 if has_one_beam else None,
     }
-    return LLM(model, tokenizer, drafter=drafter, generation_config=config), config, asked
+    llm = LLM(model, tokenizer, drafter=drafter, generation_config=config)
+    llm._has_all_filters = not is_one_job  # Those that are off would take seconds to compile.
+    return llm, config, asked
 
 
 def load_model(
-    name: str, revision: str | None, dtype: str | None = None, quantize: Scheme | None = None
+    name: str,
+    revision: str | None,
+    dtype: str | None = None,
+    quantize: Scheme | None = None,
+    is_lazy: bool = False,
 ) -> LanguageModel:
     """By default in the dtype that `LLM` would choose."""
-    dtype = dtype or usual_dtype(Repository(name, revision).settings("config.json"))
+    repository = Repository(name, revision)
+    dtype = dtype or usual_dtype(repository.settings("config.json"))
+    if is_lazy:
+        return load_unread(repository, dtype, quantize)
     return models.load_model(name, dtype=dtype, quantize=quantize, revision=revision)
 
 

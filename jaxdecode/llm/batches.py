@@ -127,7 +127,7 @@ class Batch:
             size *= _BESIDE_THE_POOL if first.holds_cache else 1
         elif limits.cache_tokens is not None:
             return limits.cache_tokens // (sizes.length + max(beams, 1) * sizes.room)
-        return int(agreed(method, min(_ROWS_SHARE * free_memory() / size, 2**20)))
+        return int(agreed(method, min(_ROWS_SHARE * free_memory(method) / size, 2**20)))
 
 
 def batches(tasks: Sequence[Task], limits: Limits) -> Iterator[Batch]:

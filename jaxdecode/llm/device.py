@@ -10,6 +10,7 @@ import jax
 from jaxdecode._core.arguments import to_device
 from jaxdecode._core.memory import if_it_fits
 from jaxdecode._core.mesh import mesh_of
+from jaxdecode._core.unread import read_all
 from jaxdecode.loops.method import Method
 
 Result: TypeAlias = Callable[[], Any]  # Waits for a call, and gives what the host is to read.
@@ -30,6 +31,7 @@ class Device:
 
     New programs compile side by side, while the caller goes on to trace the next from shapes. Calls
     are held back until a result is wanted, since XLA can crash if cuDNN runs while it compiles.
+    Any weights that are `Unread` are loaded during that wait.
 
     Attributes:
       arrays: what the programs have left, by name. Read or change them only after `wait`.
@@ -98,6 +100,7 @@ class Device:
 
     def _release(self) -> None:
         if self._hold is not None:
+            self.method = read_all(self.method)
             for each in self._programs.values():
                 each.compiled.result()
             self._hold.set_result(None)

@@ -92,7 +92,9 @@ class Limits:
             return self.cache_tokens
         model = self.of_model(None)
         share = _POOLS_SHARE / (2 if model.state_bytes else 1)  # The rest is for states.
-        return int(agreed(self.method, share * free_memory() / max(model.token_bytes, 1)))
+        return int(
+            agreed(self.method, share * free_memory(self.method) / max(model.token_bytes, 1))
+        )
 
     @property
     def saved_states(self) -> int:

@@ -102,7 +102,9 @@ class Call:
         options: Mapping[str, Any],
         count: int,
         own_settings: OwnSettings,
+        has_all_filters: bool,
     ) -> None:
+        self._has_all_filters = has_all_filters
         self._model, self.tokenizer, self._drafter = model, tokenizer, drafter
         self.limits, self._options, self._count = limits, options, count
         self._own_settings, self._seen = own_settings, dict[Any, Any]()
@@ -235,7 +237,7 @@ class Call:
             request = LoopRequest.of(None, self._model, params, 1, given, self._drafter, beams)
             request.check_shared("LLM")
             params = request.params
-            if isinstance(params, SamplingParams):  # So that turning one on compiles nothing.
+            if isinstance(params, SamplingParams) and self._has_all_filters:
                 off = {name: value for name, value in BASIC.items() if vars(params)[name] is None}
                 params = replace(params, **off)
             settings = Settings(params, request.eos, request.processors, request.inputs)

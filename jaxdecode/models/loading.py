@@ -1,5 +1,7 @@
 """Building a model from its config and its weights."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxdecode._core.mesh import MeshAxes
+from jaxdecode._core.unread import Unread
 from jaxdecode.models.architectures import mistral, qwen, qwen3_5
 from jaxdecode.models.architectures.bart import Bart
 from jaxdecode.models.architectures.gemma3 import Gemma3
@@ -99,6 +102,22 @@ def load_model(
       ValueError: for an architecture, a setting or a tensor that is not supported.
     """
     devices, repository = _Devices.of(mesh, mesh_axes), Repository(name, revision, subfolder)
+    return _load(repository, adapter, devices, dtype, quantize, is_lazy=False)
+
+
+def load_unread(repository: Repository, dtype: DTypeLike, quantize: Scheme | None) -> LanguageModel:
+    """As `load_model`, for an `LLM` alone, which reads the weights while it compiles."""
+    return _load(repository, None, _Devices(None, MeshAxes()), dtype, quantize, is_lazy=True)
+
+
+def _load(
+    repository: Repository,
+    adapter: Name | None,
+    devices: "_Devices",
+    dtype: DTypeLike,
+    quantize: Scheme | None,
+    is_lazy: bool,
+) -> LanguageModel:
     dtype = _check_dtype(dtype)
     check_scheme(quantize)
     checkpoint = (
@@ -106,7 +125,10 @@ def load_model(
     )
     config = _text_model(repository.settings("config.json", required=True))
     layout, names = _layout(config, devices.shards, checkpoint)
-    architecture = _filled(layout, checkpoint.read, devices, dtype, quantize)
+    fill = functools.partial(_filled, devices=devices, dtype=dtype, scheme=quantize)
+    # The form of a quantised checkpoint's matrix is known only once it has been read.
+    is_lazy &= not quantization(config)
+    architecture = _unread(layout, checkpoint, fill) if is_lazy else fill(layout, checkpoint.read)
     checkpoint.check_all_used(
         names, lambda name: _is_derived(name) or name.startswith(_NOT_FOR_TEXT)
     )
@@ -232,6 +254,25 @@ def _filled(
         return jax.tree.map(lambda part: devices.place(part, tensor.split), array)
 
     return jax.tree.map(fill, layout)
+
+
+def _unread(layout: Any, checkpoint: Checkpoint, fill: Callable[..., Any]) -> Any:
+    forms: dict[Any, Any] = {}
+
+    def later(tensor: Tensor) -> Any:
+        for name, shape in tensor.shapes.items():
+            checkpoint.check(name, shape)
+        # All layers have the same few forms, and each takes a while to trace.
+        if (form := (*tensor.shapes.values(), *dataclasses.astuple(tensor)[1:])) not in forms:
+            forms[form] = jax.eval_shape(lambda: fill(tensor, lambda _, shape: jnp.zeros(shape)))
+        shapes, structure = jax.tree.flatten(forms[form])
+        parts = functools.cache(lambda: jax.tree.leaves(fill(tensor, checkpoint.read)))
+        return structure.unflatten(
+            Unread(each, lambda i=i: parts()[i])  # type: ignore[misc]
+            for i, each in enumerate(shapes)
+        )
+
+    return jax.tree.map(later, layout)
 
 
 def _is_derived(name: str) -> bool:

@@ -70,6 +70,7 @@ class New(NamedTuple):
 
 class _Inputs(NamedTuple):
     packed: Any  # Queries, new keys and new values in one array, so that one fusion writes them.
+    shared: Cached | None
     cached: Cached
     first_blocks: Any
     visible: Any
@@ -99,6 +100,7 @@ def attend(
     queries: Float[Array, "rows groups queries size"],
     cached: Cached,
     new: New | None,
+    shared: Cached | None = None,
     *,
     scale: float,
     softcap: float | None,
@@ -106,11 +108,13 @@ def attend(
 ) -> tuple[Float[Array, "splits rows groups queries size"], Float32[Array, "splits ..."]]:
     """Each split's attention, and the log of its softmax's sum. `entries` is a multiple of 64.
 
-    A group has so many `heads`, whose queries for one token lie side by side.
+    A group has so many `heads`, whose queries for one token lie side by side. Each row of `shared`
+    comes before as many rows of `cached`, and has no window.
     """
     rows, groups, count, size = queries.shape
     tiles, tile = -(-count // _TILE), min(_round_up(count, 8), _TILE)
-    splits = max(min(_PROGRAMS // (rows * groups * tiles), cached.blocks // 4, _MOST_SPLITS), 1)
+    blocks = cached.blocks + (shared.blocks if shared else 0)
+    splits = max(min(_PROGRAMS // (rows * groups * tiles), blocks // 4, _MOST_SPLITS), 1)
     width = 0 if new is None else _round_up(new.keys.shape[2], 16)
 
     packed, visible, first_blocks = [_pad(queries, 2, tiles * tile)], None, None
@@ -124,9 +128,9 @@ def attend(
     if cached.first_entries is not None:
         first_blocks = jnp.maximum(cached.first_entries.min(1), 0) // _TILE
         cached = cached._replace(first_entries=_pad(cached.first_entries, 1, tiles * _TILE))
-    cached = cached._replace(layer=cached.layer[None])
+    caches = (each and each._replace(layer=each.layer[None]) for each in (shared, cached))
     leaves, tree = jax.tree.flatten(
-        _Inputs(jnp.concatenate(packed, axis=2), cached, first_blocks, visible)
+        _Inputs(jnp.concatenate(packed, axis=2), *caches, first_blocks, visible)
     )
 
     def matrix(*shape: int, swizzle: int = 128) -> Any:
@@ -202,34 +206,12 @@ def _program(
             inputs.packed.at[row, group, source], buffer, scratch.packed_arrived
         )
 
-    # The splits take turns at the blocks, so that they share the work at any length.
-    length, layer, is_ring = cached.lengths[row], cached.layer[0], inputs.first_blocks is not None
-    length = length if is_ring else jnp.minimum(length, cached.blocks * _TILE)
-    first = split if inputs.first_blocks is None else inputs.first_blocks[row] + split
-
-    def steps_to(block: Int32[Array, ""]) -> Int32[Array, ""]:
-        return lax.div(jnp.maximum(block - first, 0) + splits - 1, jnp.int32(splits))
-
-    steps = steps_to(lax.div(length + _TILE - 1, jnp.int32(_TILE)))
-
-    def fetch(step: Any, stage: Any) -> None:
-        @pl.when(step < steps)
-        def _() -> None:
-            owner, index = row, first + step * splits
-            index = lax.rem(index, jnp.int32(cached.blocks)) if is_ring else index
-            if cached.pages is not None:
-                owner, index = jnp.int32(0), cached.pages[row, index]
-            block = pl.ds(index * _TILE, _TILE)
-            for source, buffer in ((cached.keys, scratch.keys), (cached.values, scratch.values)):
-                arrived = scratch.block_arrived.at[stage]
-                plgpu.copy_gmem_to_smem(
-                    source.at[owner, layer, group, block],  # type: ignore[arg-type]
-                    buffer.at[stage],
-                    arrived,
-                )
-
-    for stage in range(_STAGES):
-        fetch(stage, stage)
+    streams = [
+        _Stream.of(each, row, rows, group, split, splits, inputs.first_blocks, scratch)
+        for each in (inputs.shared, cached)
+        if each is not None
+    ]
+    streams[0].start()
     add = functools.partial(_add, queries=scratch.queries, scale=scale, softcap=softcap)
     # The maximum starts far above an unseen key's score, whose weight is then 0 with no mask.
     softmax = _Softmax(
@@ -252,29 +234,10 @@ def _program(
         visible = sees_new * (split == splits - 1).astype(jnp.int32) != 0
         softmax = add(softmax, scratch.new_keys, scratch.new_values, visible)
 
-    def read(step: Int32[Array, ""], softmax: _Softmax, is_full: bool) -> _Softmax:
-        stage, start = lax.rem(step, jnp.int32(_STAGES)), (first + step * splits) * _TILE
-        plgpu.barrier_wait(scratch.block_arrived.at[stage])
-        values, visible = scratch.values.at[stage], None
-        if not is_full:  # A weight of 0 would not cancel a NaN left in an empty entry.
-            entry = start + plgpu.broadcasted_iota(jnp.int32, (_TILE, size), 0, layout=MATRIX)
-            values[...] = jnp.where(entry < length, values[...], 0)
-            plgpu.commit_smem()
-        if not is_full or first_entries is not None:
-            entry = start + plgpu.broadcasted_iota(jnp.int32, (_TILE, _TILE), 1, layout=MATRIX)
-            visible = entry < length
-            if first_entries is not None:
-                visible &= entry >= across(first_entries, _TILE)
-        softmax = add(softmax, scratch.keys.at[stage], values, visible)
-        # Every warp must be done with this stage before the next block overwrites it.
-        plgpu.commit_smem()
-        fetch(step + _STAGES, stage)
-        return softmax
-
-    # Only a row's last block can have empty entries, so the others need no mask.
-    full = steps_to(lax.div(length, jnp.int32(_TILE)))
-    softmax = lax.fori_loop(0, full, functools.partial(read, is_full=True), softmax)
-    softmax = lax.fori_loop(full, steps, functools.partial(read, is_full=False), softmax)
+    for stream in streams:
+        if stream is not streams[0]:
+            stream.start()
+        softmax = stream.read(add, softmax, first_entries)
     total = jnp.maximum(
         softmax.total, 1.0
     )  # The best key has weight 1, so only an empty sum moves.
@@ -294,6 +257,93 @@ def _program(
         scratch.log_sums.at[pl.ds(0, tile)], log_sums.at[split, row, group, own_queries]
     )
     plgpu.wait_smem_to_gmem(0)
+
+
+class _Stream(NamedTuple):
+    """The blocks of a cache that one program reads.
+
+    The splits take turns at the blocks, so that they share the work at any length.
+    """
+
+    cached: Cached
+    row: Int32[Array, ""]
+    group: Int32[Array, ""]
+    layer: Int32[Array, ""]
+    length: Int32[Array, ""]
+    first: Int32[Array, ""]
+    splits: int
+    scratch: _Scratch
+
+    @classmethod
+    def of(
+        cls,
+        cached: Cached,
+        row: Array,
+        rows: int,
+        group: Array,
+        split: Array,
+        splits: int,
+        first_blocks: Ref | None,
+        scratch: _Scratch,
+    ) -> "_Stream":
+        row = lax.div(row, jnp.int32(rows // cached.lengths.shape[0]))
+        length, first = cached.lengths[row], split
+        if first_blocks is None:
+            length = jnp.minimum(length, cached.blocks * _TILE)
+        else:
+            first += first_blocks[row]
+        return cls(cached, row, group, cached.layer[0], length, first, splits, scratch)
+
+    def start(self) -> None:
+        for stage in range(_STAGES):
+            self._fetch(stage, stage)
+
+    def read(self, add: Any, softmax: _Softmax, first_entries: Array | None) -> _Softmax:
+        scratch, length = self.scratch, self.length
+
+        def read(step: Int32[Array, ""], softmax: _Softmax, is_full: bool) -> _Softmax:
+            stage = lax.rem(step, jnp.int32(_STAGES))
+            start = (self.first + step * self.splits) * _TILE
+            plgpu.barrier_wait(scratch.block_arrived.at[stage])
+            values, visible = scratch.values.at[stage], None
+            if not is_full:  # A weight of 0 would not cancel a NaN left in an empty entry.
+                entry = start + plgpu.broadcasted_iota(jnp.int32, values.shape, 0, layout=MATRIX)
+                values[...] = jnp.where(entry < length, values[...], 0)
+                plgpu.commit_smem()
+            if not is_full or first_entries is not None:
+                entry = start + plgpu.broadcasted_iota(jnp.int32, (_TILE, _TILE), 1, layout=MATRIX)
+                visible = entry < length
+                if first_entries is not None:
+                    visible &= entry >= across(first_entries, _TILE)
+            softmax = add(softmax, scratch.keys.at[stage], values, visible)
+            # Every warp must be done with this stage before the next block overwrites it.
+            plgpu.commit_smem()
+            self._fetch(step + _STAGES, stage)
+            return softmax
+
+        # Only a row's last block can have empty entries, so the others need no mask.
+        full, steps = self._steps_to(length), self._steps_to(length + _TILE - 1)
+        softmax = lax.fori_loop(0, full, functools.partial(read, is_full=True), softmax)
+        return lax.fori_loop(full, steps, functools.partial(read, is_full=False), softmax)
+
+    def _steps_to(self, entry: Int32[Array, ""]) -> Int32[Array, ""]:
+        blocks = jnp.maximum(lax.div(entry, jnp.int32(_TILE)) - self.first, 0)
+        return lax.div(blocks + self.splits - 1, jnp.int32(self.splits))
+
+    def _fetch(self, step: Any, stage: Any) -> None:
+        cached, scratch, index = self.cached, self.scratch, self.first + step * self.splits
+
+        @pl.when(index * _TILE < self.length)
+        def _() -> None:
+            owner, block = self.row, index
+            if cached.first_entries is not None:
+                block = lax.rem(block, jnp.int32(cached.blocks))
+            if cached.pages is not None:
+                owner, block = jnp.int32(0), cached.pages[owner, block]
+            place = owner, self.layer, self.group, pl.ds(block * _TILE, _TILE)
+            for source, buffer in ((cached.keys, scratch.keys), (cached.values, scratch.values)):
+                arrived = scratch.block_arrived.at[stage]
+                plgpu.copy_gmem_to_smem(source.at[place], buffer.at[stage], arrived)  # type: ignore[arg-type]
 
 
 def _add(

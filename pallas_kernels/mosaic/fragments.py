@@ -8,15 +8,18 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
-from jaxtyping import Array, Float32, Int32, Shaped
+from jaxtyping import Array, BFloat16, Float32, Int32, Shaped
 
 from pallas_kernels.mosaic import mlir
 from pallas_kernels.mosaic.primitives import INPUT, THREADS, Ref, is_interpreted, strided
+from pallas_kernels.mosaic.tensor_cores import MATRIX
 
 SIZE = 4 * THREADS
 LAYOUT = strided(SIZE, 4)
@@ -114,6 +117,54 @@ def add_product(
         return _as_array(sums, totals)
 
     return emit(sums, upper, lower, x)
+
+
+def from_thread_of_quad(words: Words, thread: int) -> Words:
+    """What that thread of each quad holds, where each holds one word four times."""
+    if is_interpreted():
+        return words.reshape(-1, 4, 4)[:, thread].repeat(4, axis=0).ravel()
+
+    @plgpu.inline_mgpu(arg_types=(LAYOUT,), return_type=_returns(jnp.int32))
+    def emit(_: Any, words: Any) -> Any:
+        [word, *_rest] = mlir.elements(words)
+        ptx = f"shfl.sync.idx.b32 $0, $1, {thread}, 0x1C1F, -1;"  # Among each 4 lanes.
+        return _as_array(words, _pure(ptx, [word], "=r,r", [word.type]) * 4)
+
+    return emit(plgpu.layout_cast(words, LAYOUT))
+
+
+def as_matrix(upper: list[list[Words]], lower: list[list[Words]]) -> BFloat16[Array, "64 inputs"]:
+    """Several runs of the rows that `add_product` takes, as a warpgroup's operand.
+
+    No value leaves its thread, and so the inputs are in the order of `in_order_of_matrix`.
+    """
+    runs, count = len(upper), len(upper[0])
+    if is_interpreted():
+        pairs = lax.bitcast_convert_type(jnp.array([upper, lower]), jnp.bfloat16)
+        pairs = pairs.reshape(2, runs, count, 4, 8, 4, 4, 2)
+        return jnp.einsum("hrjwqtie->whqrijte", pairs).reshape(64, -1)
+
+    lists, shape = [[LAYOUT] * count] * runs, (64, 32 * runs * count)
+
+    @plgpu.inline_mgpu(
+        arg_types=(lists, lists), return_type=plgpu.ShapeDtypeStruct(shape, jnp.bfloat16, MATRIX)
+    )
+    def emit(_: Any, *halves: Any) -> Any:
+        kind, layout = ir.VectorType.get((2,), ir.BF16Type.get()), MATRIX.to_mgpu()
+        pairs = [
+            llvm.bitcast(kind, mlir.elements(half[run][j])[word])
+            for run, word, j in np.ndindex(runs, 4, count)
+            for half in halves
+        ]
+        registers = mlir.objects(pairs).reshape(layout.registers_shape(shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+    return emit(upper, lower)
+
+
+def in_order_of_matrix(x: BFloat16[Array, "tokens in"], count: int) -> BFloat16[Array, "tokens in"]:
+    """The inputs in the order of `as_matrix`, where a run is so many arrays."""
+    return jnp.einsum("nrtiej->nrijte", x.reshape(len(x), -1, 4, 4, 2, count)).reshape(x.shape)
 
 
 def _unpacked(words: Words) -> Float32[Array, "size 2"]:

@@ -29,14 +29,17 @@ class Checkpoint:
 
     def read(self, name: str, shape: tuple[int, ...]) -> Float[np.ndarray, "..."] | Narrow:
         """A tensor, which must have the shape that the config implies."""
+        self.check(name, shape)
+        return self._read(name)
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        """Refuses a tensor that is missing or of another shape, without reading it."""
         if name not in self._tensors():
             raise ValueError(f"The checkpoint of {self._repository} lacks the tensor {name}.")
-        tensor = self._read(name)
-        if tensor.shape != shape:
+        if (stored := self._tensors()[name].shape) != shape:
             raise ValueError(
-                f"The tensor {name} has shape {tensor.shape}, but config.json implies {shape}."
+                f"The tensor {name} has shape {stored}, but config.json implies {shape}."
             )
-        return tensor
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors()
