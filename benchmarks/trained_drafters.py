@@ -20,6 +20,12 @@ from benchmarks.workers import one_at_a_time
 from jaxdecode.loops import costs
 
 _NEW_TOKENS = 128
+_TREES: dict[str, list[Any]] = {
+    "medusa": [None, jd.DynamicTree(32, 4)],
+    "eagle": [jd.DynamicTree(16), jd.DynamicTree(32)],
+    "dflash": [jd.DynamicTree(16, 7), jd.DynamicTree(32, 7)],
+}
+_FOR_A_BATCH = {"medusa": None, "eagle": jd.DynamicTree(8), "dflash": jd.DynamicTree(8, 7)}
 
 
 class Case(NamedTuple):
@@ -94,29 +100,25 @@ def row(case: Case, found: Result, plain: Result) -> list[str]:
 
 
 def _cases(options: argparse.Namespace) -> list[Case]:
-    trees: dict[str, list[Any]] = {
-        "medusa": [None, jd.DynamicTree(32, 4)],
-        "eagle": [jd.DynamicTree(16), jd.DynamicTree(32)],
-        "dflash": [jd.DynamicTree(16, 7), jd.DynamicTree(32, 7)],
-    }
+    paths = {kind: path for kind in _TREES if (path := getattr(options, kind))}
     plain = Case(options.model)
-    single = [
-        Case(options.model, kind, path, tree)
-        for kind, sizes in trees.items()
-        for tree in sizes
-        if (path := getattr(options, kind))
-    ]
-    small, large = single[::2], single[1::2]
-    cases = [plain, *single, *(case._replace(drafts="auto") for case in large[-1:])]
-    cases += [case._replace(batch=16) for case in (plain, *small)]
-    cases += [case._replace(dtype="float32") for case in (plain, *small)]
+
+    def drafted(kind: str, tree: Any, **more: Any) -> Case:
+        return Case(options.model, kind, paths[kind], tree, **more)
+
+    cases = [plain, *(drafted(kind, tree) for kind in paths for tree in _TREES[kind])]
+    cases += [cases[-1]._replace(drafts="auto")] * bool(paths)
+    cases += [plain._replace(batch=16)]
+    cases += [drafted(kind, _FOR_A_BATCH[kind], batch=16) for kind in paths]
+    cases += [plain._replace(dtype="float32")]
+    cases += [drafted(kind, _TREES[kind][0], dtype="float32") for kind in paths]
     return [case for case in cases if re.search(options.only, case.label)]
 
 
 def add_arguments(add: Any) -> None:
     """Its own flags."""
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
-    for kind in ("medusa", "eagle", "dflash"):
+    for kind in _TREES:
         add(f"--{kind}", metavar="FILE", help=f"from train-{kind}")
     add("--only", default="", help="a pattern that names must match, a plain run's too")
 

@@ -152,4 +152,4 @@ def test_a_real_model_and_the_cache_of_compiled_code(tmp_path):
 
     text, programs = run(case["prompt"], *flags)
     assert text == case["text"] + "\n" and len(programs) == 3
-    assert run("Another prompt", "--top-p", "0.5", "--max-new-tokens", "5")[1] == programs
+    assert run("Another prompt", "--temperature", "0.5", "--max-new-tokens", "5")[1] == programs
