@@ -11,9 +11,10 @@ class Unread(jax.ShapeDtypeStruct):
 
     read: Callable[[], jax.Array]
 
-    def __init__(self, like: Any, read: Callable[[], jax.Array]) -> None:
+    def __init__(self, like: Any, parts: Callable[[], list[jax.Array]], index: int) -> None:
+        """A quantised matrix is several `parts`, which are read together."""
         super().__init__(like.shape, like.dtype)
-        vars(self)["read"] = read
+        vars(self)["read"] = lambda: parts()[index]
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -203,7 +203,8 @@ def _in_parts(
         visible = xla.visible_among_new(queries, past.positions, past.mask, weighting)
         shared, partials = past.shared, []
         if shared and not _is_quicker_read_by_each_row(shared, rows, weighting):
-            shared, partials = None, parts(shared)
+            partials = parts(shared)
+            shared = None
         partials += parts(past.own, kernel.New(keys, values, visible), shared)
         return merge(partials, query, weighting.sinks, in_one_pass=True)
     partials = [] if past.shared is None else parts(past.shared)

@@ -267,10 +267,7 @@ def _unread(layout: Any, checkpoint: Checkpoint, fill: Callable[..., Any]) -> An
             forms[form] = jax.eval_shape(lambda: fill(tensor, lambda _, shape: jnp.zeros(shape)))
         shapes, structure = jax.tree.flatten(forms[form])
         parts = functools.cache(lambda: jax.tree.leaves(fill(tensor, checkpoint.read)))
-        return structure.unflatten(
-            Unread(each, lambda i=i: parts()[i])  # type: ignore[misc]
-            for i, each in enumerate(shapes)
-        )
+        return jax.tree.unflatten(structure, [Unread(x, parts, i) for i, x in enumerate(shapes)])
 
     return jax.tree.map(later, layout)
 

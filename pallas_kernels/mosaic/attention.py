@@ -128,9 +128,10 @@ def attend(
     if cached.first_entries is not None:
         first_blocks = jnp.maximum(cached.first_entries.min(1), 0) // _TILE
         cached = cached._replace(first_entries=_pad(cached.first_entries, 1, tiles * _TILE))
-    caches = (each and each._replace(layer=each.layer[None]) for each in (shared, cached))
+    cached = cached._replace(layer=cached.layer[None])
+    shared = shared and shared._replace(layer=shared.layer[None])
     leaves, tree = jax.tree.flatten(
-        _Inputs(jnp.concatenate(packed, axis=2), *caches, first_blocks, visible)
+        _Inputs(jnp.concatenate(packed, axis=2), shared, cached, first_blocks, visible)
     )
 
     def matrix(*shape: int, swizzle: int = 128) -> Any:

@@ -61,19 +61,19 @@ def merge(
 
     def in_place(refs: tuple[Ref, list[Ref]]) -> None:
         def merge(row: Array, old: Beams, offered: Offered, rules: BeamRules, *rest: Ref) -> None:
-            _program(
-                row, old, offered, rules, *jax.tree.unflatten(tree, rest[:-1]), refs[0], rest[-1]
-            )
+            new, links = jax.tree.unflatten(tree, rest[:-1])
+            _program(row, old, offered, rules, new, links, history=refs[0], lists=rest[-1])
 
         scratch = (plgpu.SMEM((3, THREADS), jnp.float32),)
         results = launch(merge, len(history), (old, offered, rules), tuple(outputs), scratch)
         for ref, result in zip(refs[1], results, strict=True):
             ref[...] = result
 
-    history, results = pl.run_state(in_place)(
-        (history, [lax.empty(x.shape, x.dtype) for x in outputs])
-    )
-    return *jax.tree.unflatten(tree, results), history
+    # The history is a reference, so that a step writes one column of it and copies none.
+    blanks = [lax.empty(each.shape, each.dtype) for each in outputs]
+    history, results = pl.run_state(in_place)((history, blanks))
+    new, links = jax.tree.unflatten(tree, results)
+    return new, links, history
 
 
 def _program(
@@ -131,7 +131,8 @@ def _program(
     going_on = jnp.where(failed, -jnp.inf, going_on)
     scatter(new.scores.at[row], beam, jnp.where(was_done, before, going_on))
     is_dead = was_done | (going_on == -jnp.inf)
-    link = [jnp.where(is_dead, *x) for x in ((-1, tokens), (0.0, logprobs), (beam, parents))]
+    pairs: Any = (-1, tokens), (0.0, logprobs), (beam, parents)
+    link = [jnp.where(is_dead, none, own) for none, own in pairs]
     for ref, values in zip(links, link, strict=True):
         scatter(ref.at[row], beam, values)
     new.steps[row], new.done[row] = jnp.where(was_done, steps, length), was_done | done

@@ -1,4 +1,4 @@
-"""One warp's matrix products, on operands that its threads hold in registers.
+"""Matrix products on operands that its threads hold in registers.
 
 Each array gives every thread of a warpgroup four words, and a word can be a pair of bfloat16.
 Four neighbouring threads form a quad, and a warp has eight quads. Interpret mode uses plain JAX.
@@ -19,11 +19,22 @@ from jaxtyping import Array, BFloat16, Float32, Int32, Shaped
 
 from pallas_kernels.mosaic import mlir
 from pallas_kernels.mosaic.primitives import INPUT, THREADS, Ref, is_interpreted, strided
+from pallas_kernels.mosaic.row import iota
 from pallas_kernels.mosaic.tensor_cores import MATRIX
 
 SIZE = 4 * THREADS
 LAYOUT = strided(SIZE, 4)
 Words: TypeAlias = Int32[Array, " size"]
+
+
+def quads() -> Words:
+    """Which quad of its warp each thread is in."""
+    return (iota(SIZE, LAYOUT) >> 4) & 7
+
+
+def threads_in_quads() -> Words:
+    """Which thread of its quad each one is."""
+    return (iota(SIZE, LAYOUT) >> 2) & 3
 
 
 def load_words(ref: Ref, rows: Words, runs: Words, is_read_once: bool = False) -> Words:

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 import jaxdecode as jd
 from benchmarks import random_drafters
 from jaxdecode.models import narrow
+from jaxdecode.models.architectures import products
 from jaxdecode.models.architectures.products import linear
 from tests import references, toys
 from tests.backends import HAS_KERNELS, ON_HOPPER
@@ -185,11 +186,11 @@ def test_a_loop_keeps_no_wide_copy_of_the_weights():
     assert sizes.temp_size_in_bytes < sizes.argument_size_in_bytes  # A copy would be 4 times that.
 
 
-def product_case(scheme, tokens, inputs=512, group=None):
+def product_case(scheme, tokens, inputs=512, group=None, outputs=200):
     rng = np.random.default_rng(0)
-    weight = jnp.float32(rng.normal(0.2, 1, (256, inputs)) * rng.uniform(0.1, 2, (256, 1)))
-    parts = narrow.quantized(weight.reshape(-1, group or inputs), scheme)
-    weight = jax.tree.map(lambda part: part.reshape(256, -1), parts)
+    weight = rng.normal(0.2, 1, (outputs, inputs)) * rng.uniform(0.1, 2, (outputs, 1))
+    parts = narrow.quantized(jnp.float32(weight).reshape(-1, group or inputs), scheme)
+    weight = jax.tree.map(lambda part: part.reshape(outputs, -1), parts)
     x = jnp.asarray(rng.normal(size=(tokens, inputs)), jnp.bfloat16)
     values, scales, zeros = (
         0 if part is None else np.repeat(np.float64(part), inputs // part.shape[1], axis=1)
@@ -202,11 +203,18 @@ def assert_near(found, expected):
     assert np.linalg.norm(np.float64(found) - expected) < 0.005 * np.linalg.norm(expected)
 
 
-PRODUCTS = [("int8", 1, 6144), ("fp8", 16, 512, 128), ("int4", 3, 768), ("int4", 17, 256, 64)]
+PRODUCTS = [("int8", 1, 1152), ("fp8", 9, 512, 128), ("int4", 3, 768), ("int4", 17, 256, 32)]
+LARGE = [("fp8", 64, 4096), ("int8", 33, 576), ("int4", 1, 14336), ("int4", 64, 14336)]
+
+
+@pytest.mark.parametrize("case", PRODUCTS, ids=str)
+def test_a_product_in_xla(case):
+    x, weight, expected = product_case(*case)
+    assert_near(jax.jit(products._in_xla)(x, weight), expected)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [*PRODUCTS, ("fp8", 64, 4096), ("int4", 1, 14336)], ids=str)
+@pytest.mark.parametrize("case", [*PRODUCTS, *LARGE, ("int8", 16, 512, 16, 3)], ids=str)
 def test_the_kernel(case):
     x, weight, expected = product_case(*case)
     assert "mosaic_gpu" in jax.jit(linear).lower(x, weight).as_text()

@@ -181,11 +181,13 @@ class Norm:
 
 def _one_row_as_two(norm: Callable[[Array], Array], x: Array) -> Array:
     """On a GPU, XLA norms several rows in one launch, and a single row in two."""
-    if x.size != x.shape[-1]:
-        return norm(x)
-    # The barriers keep XLA from seeing that the rows are equal, and that one is unused.
-    ones = lax.optimization_barrier(jnp.ones((2, 1), x.dtype))
-    return lax.optimization_barrier(norm(x.reshape(1, -1) * ones))[0].reshape(x.shape)
+
+    def twice(x: Array) -> Array:
+        # The barriers keep XLA from seeing that the rows are equal, and that one is unused.
+        ones = lax.optimization_barrier(jnp.ones((2, 1), x.dtype))
+        return lax.optimization_barrier(norm(x.reshape(1, -1) * ones))[0].reshape(x.shape)
+
+    return norm(x) if x.size != x.shape[-1] else lax.platform_dependent(x, cuda=twice, default=norm)
 
 
 def norm_heads(

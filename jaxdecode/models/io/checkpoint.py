@@ -29,14 +29,13 @@ class Checkpoint:
 
     def read(self, name: str, shape: tuple[int, ...]) -> Float[np.ndarray, "..."] | Narrow:
         """A tensor, which must have the shape that the config implies."""
+        tensor = self._read(name)
         self.check(name, shape)
-        return self._read(name)
+        return tensor
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Refuses a tensor that is missing or of another shape, without reading it."""
-        if name not in self._tensors():
-            raise ValueError(f"The checkpoint of {self._repository} lacks the tensor {name}.")
-        if (stored := self._tensors()[name].shape) != shape:
+        if (stored := self._stored(name).shape) != shape:
             raise ValueError(
                 f"The tensor {name} has shape {stored}, but config.json implies {shape}."
             )
@@ -62,7 +61,12 @@ class Checkpoint:
                 )
 
     def _read(self, name: str) -> Any:
-        return self._tensors()[name].read_weights(name)
+        return self._stored(name).read_weights(name)
+
+    def _stored(self, name: str) -> Stored:
+        if name not in self._tensors():
+            raise ValueError(f"The checkpoint of {self._repository} lacks the tensor {name}.")
+        return self._tensors()[name]
 
     def _tensors(self) -> dict[str, Stored]:
         self._index = self._index or self._open()
