@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int32
 
 from jaxdecode._core.arguments import as_int32, is_on_host, jitted
+from jaxdecode._core.indexing import get_in_rows
 from jaxdecode._core.pytrees import checked_pytree, replace
 from jaxdecode._core.stopping import as_eos
 from jaxdecode.processors.bans import bits_of
@@ -51,8 +52,8 @@ class Catalogue:
     def index(self, tokens: ArrayLike) -> Int32[Array, "*batch"]:
         """Which item each output is, by its place in `sequences`, or -1 if it is none.
 
-        `tokens` is `[..., length]` padded with -1, as a result's are. One more token after an item
-        is taken to be its EOS.
+        `tokens` is `[..., length]` padded with -1, as a result's are. An item may be followed by an
+        EOS. If the catalogue was given no `eos`, any one token is taken to be that.
         """
         return self._index(as_int32("tokens", tokens, -1))
 
@@ -67,7 +68,11 @@ class Catalogue:
     def _index(self, tokens: Int32[Array, "*batch length"]) -> Int32[Array, "*batch"]:
         rows = tokens.reshape(-1, tokens.shape[-1])
         nodes, depths = self._trie.walk(rows)
-        is_whole = (rows >= 0).sum(1, dtype=jnp.int32) <= depths + 1
+        more = (rows >= 0).sum(1, dtype=jnp.int32) - depths
+        is_whole = more <= 1
+        if self.eos is not None:
+            following = get_in_rows(rows, depths)
+            is_whole &= (more == 0) | (following[:, None] == self.eos.ravel()[None]).any(1)
         return jnp.where(is_whole, self._trie.item(nodes), -1).reshape(tokens.shape[:-1])
 
     def _banned(self, history: History) -> "_Unlisted":

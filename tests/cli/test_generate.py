@@ -7,6 +7,8 @@ import jax
 import pytest
 
 import jaxdecode as jd
+from jaxdecode.llm.device import Device
+from jaxdecode.models.io.checkpoint import Checkpoint
 from tests import folders, references
 
 
@@ -153,3 +155,17 @@ def test_a_real_model_and_the_cache_of_compiled_code(tmp_path):
     text, programs = run(case["prompt"], *flags)
     assert text == case["text"] + "\n" and len(programs) == 3
     assert run("Another prompt", "--temperature", "0.5", "--max-new-tokens", "5")[1] == programs
+
+
+@pytest.mark.parametrize("scheme", [None, "int4"])
+def test_the_weights_are_read_once_compiling_has_begun(run, folder, monkeypatch, scheme):
+    order, read, compile_ = [], Checkpoint.read, Device._compile
+    monkeypatch.setattr(Checkpoint, "read", lambda *x: (order.append(x[1]), read(*x))[1])
+    monkeypatch.setattr(Device, "_compile", lambda *x: (order.append(None), compile_(*x))[1])
+    flags = ["--raw", "--json", "--temperature=0", "--max-new-tokens=4"]
+    tokens = json.loads(run("w1 w2", *flags, *["--quantize", scheme] * bool(scheme))[1])["tokens"]
+    names = [name for name in order if name]
+    assert order[0] is None and len(names) == len(set(names)) > 0
+    model, greedy = jd.models.load_model(folder, quantize=scheme), jd.SamplingParams(temperature=0)
+    expected = jd.generate(jax.random.key(0), model, [[7, 8]], greedy, max_new_tokens=4)
+    assert tokens == expected.tokens[0, : expected.lengths[0]].tolist()

@@ -52,6 +52,7 @@ def test_the_mask_and_the_index_are_those_of_a_set(count, length, vocab):
         following = {[*x, vocab][len(output)] for x in items if x[: len(output)] == output}
         assert set(np.flatnonzero(allowed)) == following and token in (following or {-1})
         assert index == (items.index(output) if output in items else -1)
+    assert catalogue.index([*items[0], vocab + 1]) == -1
 
 
 @pytest.mark.parametrize("name", CASES)
