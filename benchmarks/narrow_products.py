@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +17,8 @@ from jaxdecode.models.narrow import Narrow, Scheme, quantized
 
 # Two layers, which are too large for the GPU's cache, are run 16 times.
 _SHAPES, _TURNS = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)] * 2, 16
-_CASES: list[tuple[Scheme, int]] = [("int4", 1), ("int8", 1), ("fp8", 1), ("fp8", 16)]
-_CASES += [("int4", 64), ("int8", 64)]
+_SCHEMES: list[Scheme] = ["int4", "int8", "fp8"]
+_TOKENS = 1, 16, 64
 
 
 def _in_xla(x: jax.Array, weight: Narrow) -> jax.Array:
@@ -37,7 +38,7 @@ def _layers(product: Callable[..., jax.Array], weights: list[Narrow], x: jax.Arr
 def run(options: argparse.Namespace) -> None:
     """Each product waits for the last, as in a model."""
     rows, key = [], jax.random.key(0)
-    for scheme, tokens in _CASES:
+    for scheme, tokens in itertools.product(_SCHEMES, _TOKENS):
         weights = [quantized(jax.random.normal(key, x) * x[1] ** -0.5, scheme) for x in _SHAPES]
         x = jax.random.normal(key, (tokens, _SHAPES[0][1]), jnp.bfloat16)
         runs = (functools.partial(_layers, each, weights, x) for each in (products.linear, _in_xla))

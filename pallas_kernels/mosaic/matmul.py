@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -24,26 +23,24 @@ from pallas_kernels.mosaic.launch import launch, split_index
 from pallas_kernels.mosaic.primitives import Ref, scatter
 from pallas_kernels.mosaic.row import filled, iota
 from pallas_kernels.mosaic.tensor_cores import MATRIX, add_product, matrix_buffer
-from pallas_kernels.mosaic.widening import RUN_BITS, Packed, Run, Weights
+from pallas_kernels.mosaic.widening import RUN_BITS, Packed, Weights
 
 __all__ = ["fits", "multiply"]
 
 _MOST_TOKENS, _MOST_SPLITS = 64, 16
-_TILE, _STAGES = 64, 2  # The rows of a warpgroup's product, and the steps of tokens in flight.
+_TILE, _STAGES = 64, 2  # A program's rows, and the steps of tokens in flight.
 
 
 class _Plan(NamedTuple):
     """How the work is cut up.
 
     Attributes:
-      tiles: of rows, in a program.
       runs: of a row, that a thread loads in a step.
       programs: how many to aim for.
       prefetches: whether a step starts by loading the weights of the next.
       shares_tokens: whether a program keeps them in shared memory.
     """
 
-    tiles: int
     runs: int
     programs: int
     prefetches: bool
@@ -51,8 +48,10 @@ class _Plan(NamedTuple):
 
 
 def _plan(tokens: int, bits: int) -> _Plan:
-    """The quickest of a few that were timed with the matrices of Llama 3 8B."""
-    return _Plan(2, 2, 256, True, True) if tokens > 16 else _Plan(1, 4, 512, False, False)
+    """The quickest of a few that were timed on an H200, with the matrices of Llama 3 8B."""
+    if tokens <= 8:
+        return _Plan(2, 512, True, False) if bits == 4 else _Plan(4, 512, False, False)
+    return _Plan(2, 256 if tokens > 16 else 400 if bits == 4 else 512, True, True)
 
 
 def fits(tokens: int, inputs: int, groups: int, bits: int) -> bool:
@@ -72,8 +71,7 @@ def multiply(
     tokens, runs, has_groups = len(x), inputs * bits // (4 * RUN_BITS), scales.shape[1] > 1
     plan = _plan(tokens, bits)
     plan = plan._replace(runs=math.gcd(plan.runs, runs))
-    height, steps = _TILE * plan.tiles, runs // plan.runs
-    blocks = pl.cdiv(outputs, height)
+    blocks, steps = pl.cdiv(outputs, _TILE), runs // plan.runs
     choices = [count for count in range(1, _MOST_SPLITS + 1) if not steps % count]
     splits = next((count for count in choices if blocks * count >= plan.programs), choices[-1])
     scratch: tuple[Any, ...] = ()
@@ -84,11 +82,11 @@ def multiply(
 
     def narrow_product(program: Array, x: Ref, weights: Weights, out: Ref, *scratch: Ref) -> None:
         block, split = split_index(program, splits)
-        share = _Share(weights, plan, block * height, split * (steps // splits), steps // splits)
+        share = _Share(weights, plan, block * _TILE, split * (steps // splits), steps // splits)
         product = _by_warpgroup if plan.shares_tokens else _by_warps
-        product(share, x, out.at[split, :, pl.ds(block * height, height)], *scratch)
+        product(share, x, out.at[split, :, pl.ds(block * _TILE, _TILE)], *scratch)
 
-    output = jax.ShapeDtypeStruct((splits, tokens, blocks * height), jnp.float32)
+    output = jax.ShapeDtypeStruct((splits, tokens, blocks * _TILE), jnp.float32)
     operands = x, Weights(values, scales if has_groups else None, zeros)
     [parts] = launch(narrow_product, blocks * splits, operands, (output,), scratch)
     # Unlike a reduction, a few additions fuse into whatever reads the result.
@@ -106,10 +104,9 @@ class _Share(NamedTuple):
     steps: int
 
     def rows(self) -> list[Words]:
-        """Each quad's upper and lower row in each tile, counted from the program's first."""
+        """Each quad's upper and lower row, counted from the program's first."""
         warp, quad = iota(SIZE, LAYOUT) >> 7, fragments.quads()
-        tiles = range(0, _TILE * self.plan.tiles, _TILE)
-        return [tile + 16 * warp + quad + half for tile in tiles for half in (0, 8)]
+        return [16 * warp + quad + half for half in (0, 8)]
 
     def first_run(self, step: Any) -> Int32[Array, ""]:
         return 4 * self.plan.runs * (self.first_step + step)
@@ -135,26 +132,22 @@ class _Share(NamedTuple):
 
 def _by_warps(share: _Share, x: Ref, out: Ref) -> None:
     """Each warp loads the tokens for itself, so none ever waits for another."""
-    tiles, tokens, thread = share.plan.tiles, x.shape[0], fragments.threads_in_quads()
+    tokens, thread = x.shape[0], fragments.threads_in_quads()
     columns = [jnp.minimum(fragments.quads() + first, tokens - 1) for first in range(0, tokens, 8)]
     parts = share.weights.per_run // 8  # Runs of the tokens for each run of weights.
 
-    def add(step: Any, packed: list[Packed], sums: list[list[Array]]) -> list[list[Array]]:
-        wide: list[list[Run]] = [share.weights.widened(each) for each in packed]
+    def add(step: Any, packed: list[Packed], sums: list[Array]) -> list[Array]:
+        upper, lower = map(share.weights.widened, packed)
         for run, (i, column) in itertools.product(range(share.plan.runs), enumerate(columns)):
             first = (share.first_run(step) + 4 * run + thread) * parts
             inputs = [fragments.load_words(x, column, first + part) for part in range(parts)]
-            sums[i] = [
-                fragments.add_product(total, wide[2 * tile][run], wide[2 * tile + 1][run], inputs)
-                for tile, total in enumerate(sums[i])
-            ]
+            sums[i] = fragments.add_product(sums[i], upper[run], lower[run], inputs)
         return sums
 
-    sums = share.fold(add, [[filled(0, SIZE, LAYOUT, jnp.float32)] * tiles for _ in columns])
-    index, rows = iota(SIZE, LAYOUT), share.rows()
-    for i, tile in np.ndindex(len(columns), tiles):
-        token, row = 8 * i + 2 * thread + (index & 1), rows[2 * tile] + 4 * (index & 2)
-        scatter(out, (token, row), sums[i][tile], LAYOUT)
+    sums = share.fold(add, [filled(0, SIZE, LAYOUT, jnp.float32) for _ in columns])
+    index, (upper, _) = iota(SIZE, LAYOUT), share.rows()
+    for i, total in enumerate(sums):
+        scatter(out, (8 * i + 2 * thread + (index & 1), upper + 4 * (index & 2)), total, LAYOUT)
 
 
 def _by_warpgroup(share: _Share, x: Ref, out: Ref, buffer: Ref, arrived: Ref) -> None:
@@ -165,12 +158,11 @@ def _by_warpgroup(share: _Share, x: Ref, out: Ref, buffer: Ref, arrived: Ref) ->
         source = x.at[:, pl.ds((share.first_step + step) * width, width)]
         plgpu.copy_gmem_to_smem(source, buffer.at[stage], arrived.at[stage])
 
-    def add(step: Any, packed: list[Packed], sums: list[Array]) -> list[Array]:
+    def add(step: Any, packed: list[Packed], sums: Array) -> Array:
         stage = lax.rem(step, jnp.int32(_STAGES))
         plgpu.barrier_wait(arrived.at[stage])
-        for tile, total in enumerate(sums):
-            matrix = fragments.as_matrix(*map(share.weights.widened, packed[2 * tile :][:2]))
-            sums[tile] = add_product(total, matrix, buffer.at[stage], transpose=True)
+        matrix = fragments.as_matrix(*map(share.weights.widened, packed))
+        sums = add_product(sums, matrix, buffer.at[stage], transpose=True)
         # Every warp must be done with this stage before the next copy overwrites it.
         plgpu.commit_smem()
         pl.when(step + _STAGES < share.steps)(lambda: copy(step + _STAGES, stage))
@@ -182,5 +174,4 @@ def _by_warpgroup(share: _Share, x: Ref, out: Ref, buffer: Ref, arrived: Ref) ->
     row, token = (
         plgpu.broadcasted_iota(jnp.int32, nothing.shape, i, layout=MATRIX) for i in (0, 1)
     )
-    for tile, total in enumerate(share.fold(add, [nothing] * share.plan.tiles)):
-        scatter(out, (token, _TILE * tile + row), total, MATRIX)
+    scatter(out, (token, row), share.fold(add, nothing), MATRIX)

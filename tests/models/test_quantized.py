@@ -121,6 +121,13 @@ def test_a_missing_part_is_named(tmp_path, llama, name, lost, settings, message)
         )
 
 
+def test_an_fp8_nan_is_refused(tmp_path, llama):
+    stored, _ = quantizers.checkpoint(form := FORMS["fp8 in blocks"], llama)
+    stored["model.layers.0.self_attn.q_proj.weight"][3, 1] = np.nan
+    with pytest.raises(ValueError, match=r"q_proj.weight is damaged.*NaN"):
+        jd.models.load_model(write(tmp_path / "a", toys.TINY_LLAMA, stored, form.config))
+
+
 def test_a_matrix_that_the_checkpoint_left_wide_and_saving(tmp_path, llama):
     stored, unpacked = quantizers.checkpoint(FORMS["awq"], llama)
     left = "model.layers.1.self_attn.k_proj."
@@ -207,7 +214,7 @@ PRODUCTS = [("int8", 1, 1152), ("fp8", 9, 512, 128), ("int4", 3, 768), ("int4", 
 LARGE = [("fp8", 64, 4096), ("int8", 33, 576), ("int4", 1, 14336), ("int4", 64, 14336)]
 
 
-@pytest.mark.parametrize("case", PRODUCTS, ids=str)
+@pytest.mark.parametrize("case", [*PRODUCTS[:3], ("int8", 5), ("fp8", 2)], ids=str)
 def test_a_product_in_xla(case):
     x, weight, expected = product_case(*case)
     assert_near(jax.jit(products._in_xla)(x, weight), expected)

@@ -39,10 +39,11 @@ def linear(x: Float[Array, "*batch in"], weight: Matrix) -> Float[Array, "*batch
 
 
 def _in_xla(x: Array, weight: Narrow) -> Array:
-    if weight.scales.shape[-1] > 1 or weight.zeros is not None or x.dtype != jnp.bfloat16:
+    has_row_scales = weight.scales.shape[-1] == 1 and weight.zeros is None
+    if not has_row_scales or x.dtype != jnp.bfloat16 or x.size == x.shape[-1]:
         return _wide(x, widened(weight, like=x))
-    # A row's one scale can wait until after the sum. XLA then widens the values inside a GPU's
-    # product, and otherwise it writes them out first, which takes four times as long.
+    # A row's one scale can wait until after the sum. A GPU then widens the values inside its
+    # product of several tokens. Otherwise it writes them out first, which takes four times as long.
     values = lax.optimization_barrier((weight.values, x))[0].astype(x.dtype)
     scales = jnp.broadcast_to(weight.scales[..., 0], (*x.shape[:-1], *weight.shape[:-1]))
     return (_wide(x, values).astype(jnp.float32) * scales.astype(jnp.float32)).astype(x.dtype)

@@ -113,6 +113,9 @@ def _checked(
             raise ValueError(
                 f"it is {values.dtype}{list(values.shape)}, with {scales.dtype} scales"
             )
+        # The GPU's kernel would read a NaN as a number.
+        if values.dtype == jnp.float8_e4m3fn and (values.view(np.uint8) & 0x7F).max() == 0x7F:
+            raise ValueError("it holds a NaN")
         # Some symmetric checkpoints store zero points too.
         zeros = _by_group(zeros.reshape(scales.shape), shape, block) if np.any(zeros) else None
         return Narrow(values, _by_group(scales, shape, block), zeros)
