@@ -23,7 +23,7 @@ _NARROWEST = 32  # A row's own cache is made of a prompt at this width times a p
 _FOR_ONE_ROW = 4  # It would leave most of a pass over prompts empty, so its passes are smaller.
 # Each round has a fixed cost. When only a few rows run, and no one waits for their tokens or their
 # slots, a round takes this many times as many steps.
-_LONG_ROUND = 4
+_LONG_ROUND = 16
 _LEAST_COMMON_PAGES = 4  # Reading a shorter prefix once for all rows costs more than it saves.
 
 

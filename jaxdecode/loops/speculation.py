@@ -248,6 +248,10 @@ class Speculative(Sampling):
         assert policy is not None
         spare = limit - length - request.max_new_tokens + 1
         facts = {"catches_up": spec.model is not None, "in_slots": prefill.in_slots}
+        # Any other drafter may take longer for more drafts, as a draft model does.
+        facts["skips_narrow"] = control.on_accelerator() and (
+            tree is not None or spec.gives_chances
+        )
         controller = Controller.of(policy, tree, spec.lengths, spare, **facts)
         # A row that has ended is still fed its last token, and drafts after it.
         depth, extra = controller.max_drafts, max(controller.sizes[-1].nodes, 2)
@@ -296,8 +300,9 @@ class Speculative(Sampling):
         # A plain step does not use the drafts, so XLA could take it while they are being made.
         # It would then copy EAGLE's cache, which drafting reads and the step writes.
         chosen, _ = lax.optimization_barrier((proposal._size, proposal._drafted))
-        for index, size in list(enumerate(controller.sizes_for(len(proposal.tokens))))[first_size:]:
-            state = _when(chosen == index, functools.partial(run, size), state)
+        for size in controller.sizes_for(len(proposal.tokens))[first_size:]:
+            is_chosen = chosen == controller.sizes.index(size)
+            state = _when(is_chosen, functools.partial(run, size), state)
         return state
 
     def _pass(self, size: Size, state: Any, proposal: Proposal, bitmask: Any) -> Outcome:

@@ -32,7 +32,12 @@ _HORIZON, _SHARE_OF_PAUSE = 16, 0.01
 _LEAD, _SLOWEST_ROWS_SHARE = 4.0, 0.75
 # `"auto"` compiles no pass of more tokens than this for a whole batch, except its narrowest. By
 # then arithmetic sets a pass's time, and so a draft costs as much as a token.
-_MOST_TOKENS = 1024
+_MOST_TOKENS = 512
+# On an accelerator, a pass of up to this many tokens costs hardly more than one of two.
+_FEW_TOKENS = 32
+# A few early misses must not end the drafting of a drafter that pays, so its rate is taken to be
+# this many standard errors above the estimate.
+_OPTIMISM = 0.5
 
 
 class Size(NamedTuple):
@@ -61,6 +66,12 @@ class Evidence(NamedTuple):
         """The chance that a draft is accepted, given that those before it were."""
         return (self.accepted + prior * _PRIOR_DRAFTS) / (self.judged + _PRIOR_DRAFTS)
 
+    def optimistic_rate(self) -> Float32[Array, ""]:
+        """The less evidence there is, the further this is above `rate`."""
+        rate = self.rate(_PRIOR_RATE)
+        error = jnp.sqrt(rate * (1 - rate) / (self.judged + _PRIOR_DRAFTS))
+        return jnp.minimum(rate + _OPTIMISM * error, 1)
+
 
 @pytree
 class Controller:
@@ -71,6 +82,8 @@ class Controller:
       is_timed: whether the loop measures the policy's costs.
       catches_up: whether the drafter reads nothing during plain steps.
       in_slots: whether a row that ends makes room for another.
+      skips_narrow: whether to leave out passes that a wider one of `_FEW_TOKENS` would replace.
+        Each that is compiled costs a GPU time in every call and every step, even if it never runs.
     """
 
     policy: Policy
@@ -79,6 +92,7 @@ class Controller:
     is_timed: bool = static()
     catches_up: bool = static()
     in_slots: bool = static()
+    skips_narrow: bool = static()
 
     @classmethod
     def of(
@@ -114,9 +128,11 @@ class Controller:
         return max(self.sizes[-1].depth, 1)
 
     def sizes_for(self, rows: int) -> tuple[Size, ...]:
-        """The first sizes, which a batch of so many rows may use."""
+        """Those that a batch of so many rows may use."""
         wider = (x for x in self.sizes[2:] if not self.is_timed or rows * x.nodes <= _MOST_TOKENS)
-        return *self.sizes[:2], *wider
+        wide = [*self.sizes[1:2], *wider]
+        few = sum(rows * size.nodes <= _FEW_TOKENS for size in wide) * self.skips_narrow
+        return self.sizes[0], *wide[max(few - 1, 0) :]
 
     def length(
         self,
@@ -129,7 +145,9 @@ class Controller:
         if not isinstance(self.policy, ThroughputPolicy):
             return self.policy(requests, evidence.rate(_PRIOR_FOR_USERS))
         table = self.policy._table[:, : self.max_drafts + 1]
-        table = table.at[:, self.sizes_for(len(lengths))[-1].depth + 1 :].set(NEVER)
+        if self.is_timed:
+            usable = cost_table({x.depth: 0 for x in self.sizes_for(len(lengths))}, self.max_drafts)
+            table = jnp.maximum(table, usable)
         costs, weights = (
             table[jnp.clip(requests - 1, 0, len(table) - 1)],
             self._weights(lengths, running),
@@ -149,7 +167,7 @@ class Controller:
             )
             costs = costs.at[1:].add(jnp.maximum(debt, 0) / _HORIZON)
         levels = jnp.arange(1, self.max_drafts + 1, dtype=jnp.float32)[None]
-        length = fastest(evidence.rate(_PRIOR_RATE) ** levels, costs)
+        length = fastest(evidence.optimistic_rate() ** levels, costs)
         # The prior alone must not rule a drafter out. If a perfect one would pay, it gets one try.
         is_untried = (fastest(jnp.ones_like(levels), costs) > 0) & (evidence.judged == 0)
         return jnp.maximum(length, jnp.where(is_untried, shortest, 0))

@@ -84,7 +84,7 @@ class Counted(Guesser):
 @pytest.mark.skipif(ON_HOPPER, reason="a GPU chooses less often in a pause")
 def test_a_run_of_plain_steps_skips_the_drafter_and_changes_no_choice(pretend_costs):
     pretend_costs(0.1)
-    drafter, steps = Counted(jnp.int32(250)), 290
+    drafter, steps = Counted(jnp.int32(150)), 190
     stepped, _ = jd.speculative_init(
         KEY, COUNTER, drafter, [[0], [3]], max_new_tokens=600, drafts="auto"
     )
@@ -136,7 +136,8 @@ def test_a_draft_models_cost_includes_reading_its_last_accepted_draft(pretend_co
     assert (proposal._drafter.count - timed._drafter.count == 2).all()
 
 
-def test_lookup_takes_a_wide_pass_only_on_a_long_match(pretend_costs):
+def test_lookup_takes_a_wide_pass_only_on_a_long_match(pretend_costs, monkeypatch):
+    monkeypatch.setattr(speculation, "control", SimpleNamespace(on_accelerator=lambda: False))
     pretend_costs(0.3)
     output = jd.speculative_generate(
         KEY, COUNTER, jd.PromptLookup(), [[0]], max_new_tokens=60, drafts="auto"
@@ -189,7 +190,9 @@ def test_costs_are_measured_once_and_are_those_of_narrower_passes(monkeypatch, w
 
 
 @pytest.mark.parametrize("name", ["eagle", slow("medusa"), "fixed tree", "lookup"])
-def test_every_size_gives_the_tokens_of_generate_in_slots(tmp_path, pretend_costs, name):
+def test_every_size_gives_the_tokens_of_generate_in_slots(
+    tmp_path, pretend_costs, monkeypatch, name
+):
     weights, params = decoders.weights(), jd.SamplingParams(temperature=0.7)
     model = jd.from_decoder(eagles.tapped, weights, head=decoders.head)
     eagles.write(tmp_path, *eagles.checkpoint(WIDTH, 3 * WIDTH, VOCAB, range(VOCAB)))
@@ -203,6 +206,7 @@ def test_every_size_gives_the_tokens_of_generate_in_slots(tmp_path, pretend_cost
         "lookup": jd.PromptLookup(corpus=expected),
     }[name]
     pretend_costs(0.0)
+    monkeypatch.setattr(speculation, "control", SimpleNamespace(on_accelerator=lambda: False))
     sizes = {"num_slots": 2, "max_prompt_length": 6, "max_new_tokens": 30}
     slots = jd.slots_init(model, params, drafter=drafter, drafts="auto", **sizes)
     slots, _ = jd.slots_admit(keys, model, slots, [0, 1], PROMPTS, drafter=drafter)
@@ -265,3 +269,22 @@ def test_bad_arguments_are_named():
     for sizes, name in [((1,), "num_nodes"), ((4, 4), "depth"), ((4, 2, 0), "width")]:
         with pytest.raises(ValueError, match=f"{name} must be"):
             jd.DynamicTree(*sizes)
+
+
+@pytest.mark.parametrize(("batch", "depths"), [(1, [0, 15]), (8, [0, 3, 7, 15]), (200, [0, 1])])
+def test_an_accelerator_skips_passes_that_cost_as_much_as_a_wider_one(monkeypatch, batch, depths):
+    monkeypatch.setattr(speculation, "control", SimpleNamespace(on_accelerator=lambda: True))
+    monkeypatch.setattr(costs, "_measured", {})
+    timed = []
+    monkeypatch.setattr(costs, "_measure", lambda *x: timed.append(x[2]) or np.ones(len(x[2])))
+    prompts, options = [[*range(9)] * 3] * batch, {"max_new_tokens": 40, "drafts": "auto"}
+    output = jd.speculative_generate(KEY, COUNTER, jd.PromptLookup(), prompts, **options)
+    assert timed == [depths] and output.tokens[-1].tolist() == [i % 9 for i in range(40)]
+    assert int(output.target_calls.max()) <= 40 / (1 + min(depths[-1], 8)) + 1
+
+
+def test_one_early_miss_does_not_pause_a_drafter(pretend_costs):
+    pretend_costs(0.5)
+    drafter, options = Guesser(jnp.int32(2)), {"max_new_tokens": 60, "drafts": "auto"}
+    output = jd.speculative_generate(KEY, COUNTER, drafter, [[0]], **options)
+    assert output.drafted[0, 0] == output.target_calls[0]
