@@ -30,13 +30,9 @@ from benchmarks.workers import one_at_a_time
 _DRAFT_VOCAB = 32_000
 _8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 CONFIGS = {"1B": CONFIG, "8B": CONFIG | _8B | {"tie_word_embeddings": False}}
-CONFIGS["135M"] = CONFIG | {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
-CONFIGS["135M"] |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
 CONFIGS["0.6B"] = CONFIG | {"model_type": "qwen3", "vocab_size": 151936, "hidden_size": 1024}
 CONFIGS["0.6B"] |= {"intermediate_size": 3072, "num_hidden_layers": 28}
 CONFIGS["0.6B"] |= {"num_attention_heads": 16, "head_dim": 128}
-_TRAINED = CONFIGS["135M"] | {"intermediate_size": 1152, "num_key_value_heads": 9}
-_TRAINED_VOCAB = 16_384
 
 
 def medusa(model: Any, config: Any, nodes: int, is_dynamic: bool = False) -> Any:
@@ -55,16 +51,6 @@ def _block(model: Any, config: Any) -> Any:
     return random_drafters.block(model, config, tree, model.vocab_size, layers=5, depth=15)
 
 
-def _as_trained(model: Any, config: Any, kind: str, nodes: int = 16) -> Any:
-    """Of the sizes that the trainers give SmolLM2-135M on an accelerator."""
-    if kind == "medusa":
-        return random_drafters.medusa(model, medusa(model, config, nodes).tree, _TRAINED_VOCAB)
-    if kind == "eagle":
-        return random_drafters.eagle(model, _TRAINED, nodes, _TRAINED_VOCAB)
-    sizes = {"layers": 2, "depth": 7, "markov_rank": 256}
-    return random_drafters.block(model, _TRAINED, jd.DynamicTree(nodes, 7), _TRAINED_VOCAB, **sizes)
-
-
 class _Case(NamedTuple):
     model: str
     name: str
@@ -78,13 +64,6 @@ class _Case(NamedTuple):
 
 _PLAIN = "A plain pass"
 _CASES = [
-    _Case("135M", _PLAIN, None),
-    _Case("135M", "Medusa, 16 nodes", functools.partial(_as_trained, kind="medusa")),
-    _Case("135M", "EAGLE-3, 16 nodes, depth 4", functools.partial(_as_trained, kind="eagle")),
-    _Case("135M", "Block, 16 nodes", functools.partial(_as_trained, kind="block")),
-    _Case("135M", "Block, 32 nodes", functools.partial(_as_trained, kind="block", nodes=32)),
-    _Case("135M", _PLAIN, None, batch=16),
-    _Case("135M", "Block, 16 nodes", functools.partial(_as_trained, kind="block"), batch=16),
     _Case("1B", _PLAIN, None),
     _Case("1B", "Medusa, 16 nodes", functools.partial(medusa, nodes=16)),
     _Case("1B", "Medusa, 64 nodes", functools.partial(medusa, nodes=64)),
