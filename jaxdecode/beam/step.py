@@ -148,7 +148,9 @@ def _merge_all(
 ) -> tuple[BeamState, BeamInfo]:
     given: Any = {"state": state, "params": params}
     given |= {"logprobs": logprobs, "tokens": tokens, "stops": stops}
-    if state._pool is None or state._groups > 1:
+    # Under `shard_map`, Pallas refuses a kernel that both returns arrays and writes one in place.
+    is_on_mesh = not jax.sharding.get_abstract_mesh().empty
+    if state._pool is None or state._groups > 1 or is_on_mesh:
         return _merge_in_xla(**given)
     sizes = tokens.shape[1], tokens.shape[1] * tokens.shape[2]
     return platforms.in_one_launch(

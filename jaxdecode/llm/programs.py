@@ -187,7 +187,9 @@ def step(
         after = method.run(before, steps)
     else:
         after, info = method.step(before, bitmask, proposal)
-    news = after._news(before, most_steps)
+    # However long the round, it cannot bring more than a whole answer.
+    whole = -(-after._request.max_new_tokens // getattr(after, "_most_per_step", 1))
+    news = after._news(before, min(most_steps, whole))
     if pool:
         cache, pool = without_pool(after.cache)
         after = replace(after, cache=cache)

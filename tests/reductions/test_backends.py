@@ -8,6 +8,7 @@ import warnings
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxdecode as jd
@@ -70,6 +71,25 @@ def test_kernels_lower_for_cuda(kernel, step, vocab, dtype):
         "pad" if "cut" in kernel else "pad|convert"
     )  # These widen rows, if only for a gradient.
     assert vocab == 1 or not re.search(rf"stablehlo.({copies}).*x{vocab}x(b?f16|f32)", text)
+
+
+@pytest.mark.skipif(not HAS_KERNELS, reason="the kernels need JAX 0.11.2")
+def test_the_ends_of_steps_lower_for_cuda_on_a_mesh(pretend_gpu):
+    pretend_gpu(9)
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
+    logits = jax.device_put(
+        np.zeros((4, 2, 256), np.float32), jax.NamedSharding(mesh, jax.P("data"))
+    )
+    history = jax.tree.map(lambda x: x.reshape(4, 2, *x.shape[1:]), jd.history_init([[0]] * 8, 3))
+    options = {"processors": [jd.Catalogue([[1, 2]])], "history": history}
+    state, tree = jd.beam_init(4, 2, 3), jd.Tree.from_choices([[0]])
+
+    def steps(logits):
+        verdict = jd.verify_tree(KEY, jnp.zeros((4, 2), jnp.int32), None, logits, tree)
+        return verdict, jd.beam_step(state, logits, **options)
+
+    text = jax.jit(steps).trace(logits).lower(lowering_platforms=("cuda",)).as_text()
+    assert "jaxdecode_accept" in text and "jaxdecode_walk" in text
 
 
 @pytest.mark.skipif(not HAS_KERNELS, reason="the kernels need JAX 0.11.2")
