@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 import jax
@@ -200,7 +200,7 @@ class LLM:
           language: as in `GenerationConfig.whisper_prompts`, and so is `task`.
           timestamps: if not, each 30 seconds are one segment, whatever words that cuts.
           retries: the temperatures of the further tries. The last one's text is kept in any case.
-          progress: as in `generate`, and so are the options, which hold for each window.
+          progress: as in `generate`, and so are the options, which all clips and windows share.
         """
         if isinstance(clips, str | os.PathLike) or getattr(clips, "ndim", 2) < 2:
             raise TypeError("clips must be a list of files or arrays. Wrap one clip in [].")
@@ -223,13 +223,17 @@ class LLM:
     ) -> Iterator[Event]:
         if not len(prompts):
             return iter(())
-        model, drafter, options = self._model, self.drafter, given(options, key=key, params=params)
+        call = self._call(given(options, key=key, params=params), len(prompts))
+        return Job(call, prompts, self._kept, streams).events()
+
+    def _call(self, options: Mapping[str, Any], count: int) -> Call:
+        """Checks the options that so many prompts share."""
+        model, drafter = self._model, self.drafter
         limits = Limits(choose_method(model, drafter), self._max_length, self._cache_tokens)
         if self._kept.pool_tokens is not None:
             limits.pool_tokens = self._kept.pool_tokens
         settings = self._own_settings, self._has_all_filters
-        call = Call(model, self.tokenizer, drafter, limits, options, len(prompts), *settings)
-        return Job(call, prompts, self._kept, streams).events()
+        return Call(model, self.tokenizer, drafter, limits, options, count, *settings)
 
 
 def _as_list(name: str, prompts: Any) -> Prompts:

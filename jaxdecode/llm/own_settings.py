@@ -3,7 +3,7 @@
 import functools
 import importlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ class OwnSettings:
 
     def __init__(self, config: Any = None) -> None:
         self._config, self._read = config, config and _models().generation_config
-        self.processors = functools.lru_cache(maxsize=1024)(self._processors)
+        self._processors = functools.lru_cache(maxsize=1024)(self._read_processors)
 
     def options(self, given: Mapping[str, Any], has_drafter: bool) -> dict[str, Any]:
         """A caller who asks for one method overrides the model's choice of another."""
@@ -36,7 +36,12 @@ class OwnSettings:
         """After a prompt of this length, if the settings have a limit."""
         return self._config and self._read.max_new_tokens(self._config, length)
 
-    def _processors(self, length: int, budget: int) -> list[Any]:
+    def processors(self, given: Sequence[Any], length: int, budget: int) -> list[Any]:
+        """Those to add to the given ones, each of which replaces the model's own of its kind."""
+        kinds = set(map(type, given))
+        return [each for each in self._processors(length, budget) if type(each) not in kinds]
+
+    def _read_processors(self, length: int, budget: int) -> list[Any]:
         if self._config is None:
             return []
         return jax.device_get(self._read.processors(self._config, length, budget))

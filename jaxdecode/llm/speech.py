@@ -15,8 +15,9 @@ from tqdm.auto import tqdm
 from jaxdecode._core.stopping import FinishReason
 from jaxdecode.llm.requests import Answer, Request, Segment
 from jaxdecode.loops.score import score
-from jaxdecode.models import audio, generation_config, whisper_timestamps
+from jaxdecode.models import audio, whisper_timestamps
 from jaxdecode.models.whisper_timestamps import Stretch, TimestampRules
+from jaxdecode.processors.catalogue import Catalogue
 from jaxdecode.sampling.params import SamplingParams
 
 _AT_ONCE = 16  # So many recordings are in memory.
@@ -81,20 +82,21 @@ class Transcriber:
             raise ValueError(
                 "transcribe needs Whisper's tokenizer and settings. Give LLM its name."
             )
-        refused = {"num_samples", "top_n", "inputs"} | (
-            {"stop", "grammar"} if timestamps else set()
-        )
-        for name in sorted(options.keys() & refused):
-            fix = "Pass timestamps=False" if name in ("stop", "grammar") else "Leave it out"
-            raise ValueError(f"{name} does not work with transcribe. {fix}.")
+        for name in sorted(options.keys() & {"num_samples", "top_n", "inputs"}):
+            raise ValueError(f"{name} does not work with transcribe. Leave it out.")
+        # Recordings join and leave the batch, so a setting cannot have a row for each.
+        llm._call(options | {"key": key}, count=1)
+        given = options.get("processors", ())
+        has_catalogue = any(isinstance(each, Catalogue) for each in given)
+        on_text = sorted(options.keys() & {"stop", "grammar"}) + ["A Catalogue"] * has_catalogue
+        if timestamps and on_text:
+            raise ValueError(f"{on_text[0]} does not work with timestamps. Pass timestamps=False.")
         self._llm, self._config, self._key, self._settings = llm, config, key, config.settings
         self._rules = [TimestampRules.of(self._settings)] if timestamps else []
-        self._options: dict[str, Any] = options | {
-            "processors": [*options.get("processors", ()), *self._rules]
-        }
-        # A grammar can force unlikely text, which no temperature would mend.
+        self._options: dict[str, Any] = options | {"processors": [*given, *self._rules]}
+        # A grammar or a catalogue can force unlikely text, which no temperature would mend.
         self._retries = [SamplingParams(temperature=x, top_k=_RETRIES_TOP_K) for x in retries]
-        self._retries *= "grammar" not in options
+        self._retries *= not ("grammar" in options or has_catalogue)
         self._limits = {name: self._settings.get(name, x) for name, x in _THRESHOLDS.items()}
 
     def run(
@@ -200,8 +202,8 @@ class Transcriber:
         if np.mean(output.logprobs) >= (least := self._limits["logprob_threshold"]):
             return False
         length, model = len(recording.prompt), self._llm.model
-        room = model.max_length - length + 1
-        processors = [*generation_config.processors(self._config, length, room), *self._rules]
+        room, given = model.max_length - length + 1, self._options["processors"]
+        processors = [*given, *self._llm._own_settings.processors(given, length, room)]
         tokens = np.pad(output.tokens, (0, room - len(output.tokens)), constant_values=-1)[None]
         scored = score(
             model, [recording.prompt], tokens, processors=processors, inputs=recording.window

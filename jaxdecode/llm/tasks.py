@@ -155,9 +155,8 @@ class Call:
             is_paged=is_paged,
             holds_cache=holds_cache,
         )
-        kinds, reading, grammar = set(map(type, settings.processors)), None, None
-        usual = self._own_settings.processors(len(tokens), budget)
-        more = [each for each in usual if type(each) not in kinds]
+        more = self._own_settings.processors(settings.processors, len(tokens), budget)
+        reading, grammar = None, None
         if self.tokenizer is not None:
             is_chat, eos = texts.is_conversation(prompt), settings.eos[settings.eos >= 0].tolist()
             continues = not is_chat and not model.has_encoder
@@ -256,10 +255,8 @@ class Call:
 
     def _row_of(self, name: str, array: np.ndarray, index: int) -> np.ndarray:
         if len(array) not in (1, self._count):
-            raise ValueError(
-                f"{name} must be shared, or have a row for each of the {self._count} prompts. "
-                f"Got shape {array.shape}."
-            )
+            each = f", or have a row for each of the {self._count} prompts" * (self._count > 1)
+            raise ValueError(f"{name} must be one value for all{each}. Got shape {array.shape}.")
         return array if len(array) == 1 else array[index : index + 1]
 
     def _once(self, function: Callable[..., Any], *values: Any) -> Any:

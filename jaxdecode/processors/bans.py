@@ -29,7 +29,9 @@ class Banned(NamedTuple):
         banned = at_tokens(logits, self.tokens, history).set(-jnp.inf, mode="drop")
         return banned if self.is_valid is None else or_invalid(banned, self.is_valid)
 
-    def in_bitmask(self, bitmask: Int32[Array, "batch words"]) -> Int32[Array, "batch words"]:
+    def in_bitmask(
+        self, bitmask: Int32[Array, "batch words"], vocab: int
+    ) -> Int32[Array, "batch words"]:
         """Clears their bits. A row with a bad setting allows nothing, which makes it invalid."""
         allowed = bitmask & ~bits_of(self.tokens, bitmask.shape[1])
         return allowed if self.is_valid is None else jnp.where(self.is_valid[:, None], allowed, 0)

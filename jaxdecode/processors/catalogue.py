@@ -120,9 +120,11 @@ class _Unlisted(NamedTuple):
     catalogue: Catalogue
     history: History
 
-    def in_bitmask(self, bitmask: Int32[Array, "batch words"]) -> Int32[Array, "batch words"]:
+    def in_bitmask(
+        self, bitmask: Int32[Array, "batch words"], vocab: int
+    ) -> Int32[Array, "batch words"]:
         allowed = bitmask & self.catalogue._allowed(self.history, bitmask.shape[1])
-        return jnp.where(self.catalogue._is_valid(32 * bitmask.shape[1])[:, None], allowed, 0)
+        return jnp.where(self.catalogue._is_valid(vocab)[:, None], allowed, 0)
 
 
 def with_eos(processors: Any, eos: Int32[Array, "#batch ids"]) -> tuple[Any, ...]:

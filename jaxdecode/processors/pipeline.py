@@ -114,7 +114,7 @@ class Pipeline:
         if bans:
             everything = jnp.full((*logits.shape[:-1], -(-columns.vocab // 32)), -1, jnp.int32)
             bitmask = _map_rows(
-                functools.partial(_clear_banned, bans),
+                functools.partial(_clear_banned, bans, columns.vocab),
                 everything if bitmask is None else bitmask,
                 history or _no_history(len(logits)),
             )
@@ -271,10 +271,10 @@ def _map_rows(run: Callable[[Array, History], Any], rows: Array, history: Histor
 
 
 def _clear_banned(
-    bans: tuple[Any, ...], bitmask: Int32[Array, "batch words"], history: History
+    bans: tuple[Any, ...], vocab: int, bitmask: Int32[Array, "batch words"], history: History
 ) -> Int32[Array, "batch words"]:
     for each in bans:
-        bitmask = each._banned(history).in_bitmask(bitmask)
+        bitmask = each._banned(history).in_bitmask(bitmask, vocab)
     return jnp.where(has_every_token(history)[:, None], bitmask, 0)
 
 

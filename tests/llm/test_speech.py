@@ -77,6 +77,42 @@ def test_recordings_of_several_lengths_share_rounds_and_keep_their_order(llm, mo
     assert rounds == [2, 2, 2]
 
 
+@pytest.mark.hub
+def test_text_that_the_users_processors_force_is_not_tried_again(llm, monkeypatch):
+    def generate(key, requests, progress):
+        rounds.append(requests)
+        return [jd.Answer("forced", tokens, [-9.0] * len(tokens), jd.FinishReason.EOS)]
+
+    tokens, clips = [700, 800, EOS], [np.zeros(16_000, "f4")]
+    monkeypatch.setattr(llm, "generate", generate)
+    monkeypatch.setattr(speech.Transcriber, "_is_silent", lambda *_: False)
+    options = {"language": "en", "timestamps": False, "retries": [0.5]}
+    forced = [jd.ForcedTokens(token, place) for place, token in enumerate(tokens)]
+    # Among so many items, each is unlikely.
+    catalogue = jd.Catalogue([[x, y] for x in range(690, 790) for y in range(790, 890)])
+    for processors, tries in [(forced[:1], 2), (forced, 1), ([catalogue], 1)]:
+        rounds = []
+        [answer] = llm.transcribe(KEY, clips, processors=processors, **options)
+        assert (len(rounds), answer.tokens) == (tries, tokens)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_new_tokens": [9, 9]}, "max_new_tokens must be one value for all"),
+        ({"params": jd.SamplingParams(temperature=[0, 1])}, "temperature must be one value"),
+        ({"max_new_tokens": 0}, "max_new_tokens must be at least 1"),
+        ({"processors": [jd.Catalogue([[1]])]}, "Catalogue .* Pass timestamps=False"),
+        ({"stop": "."}, "stop .* Pass timestamps=False"),
+        ({"num_samples": 2}, "num_samples does not work"),
+    ],
+)
+def test_bad_options_are_refused_before_any_audio_is_read(llm, options, message):
+    with pytest.raises(ValueError, match=message):
+        llm.transcribe(KEY, ["missing.wav"] * 2, **options)
+
+
 def test_a_spectrogram_takes_memory_in_proportion_to_its_samples():
     def peak(minutes):
         samples = np.zeros(minutes * 60 * 16_000, "f4")

@@ -163,3 +163,5 @@ def test_an_item_that_could_never_come_is_an_error():
     history = jd.history_init([[0]], 1)
     for catalogue in (jd.Catalogue(NESTED), jd.Catalogue([[1], [VOCAB]])):
         assert np.isnan(jd.process(jnp.zeros((1, VOCAB)), [catalogue], history)).all()
+        drawn = jd.sample(KEY, jnp.zeros((1, VOCAB)), processors=[catalogue], history=history)
+        assert drawn.tolist() == [-1]
