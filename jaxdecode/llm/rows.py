@@ -47,17 +47,21 @@ class Row:
 
     def receive(self, news: dict[str, Any], streams: bool, error: str | None) -> Iterator[Event]:
         """Takes in this row of a `StreamInfo`'s fields. `error` is any that its grammar has."""
+        error = f"The grammar failed: {error}" if error else _NO_TOKEN
         if self.task.shared.num_beams is None:
             yield from self._add(news, streams, error)
         elif news["finish_reason"].all():  # A search's hypotheses come whole, when it ends.
             self.is_done = True
+            if found := (news["finish_reason"] != FinishReason.INVALID).sum():
+                error = f"The search has no more hypotheses: it found only {found}."
             for rank in range(len(news["scores"])):
                 own = {name: value[rank] for name, value in news.items()}
                 yield from Row(self.task, rank, cached_tokens=self.cached_tokens)._add(
                     own, streams, error
                 )
 
-    def _add(self, news: dict[str, Any], streams: bool, error: str | None) -> Iterator[Event]:
+    def _add(self, news: dict[str, Any], streams: bool, error: str) -> Iterator[Event]:
+        """`error` is what to say if the row turns out to be invalid."""
         tokens, reading = news["tokens"][news["tokens"] >= 0].tolist(), self.task.reading
         reason = FinishReason(news["finish_reason"])
         # Text is left to the end, unless someone waits for it or it could stop the row.
@@ -76,7 +80,7 @@ class Row:
             sample = None if self.task.samples is None else self.sample
             yield Event(self.task.index, sample, tokens, text, reasoning, answer)
 
-    def _answer(self, news: dict[str, Any], reason: FinishReason, error: str | None) -> Answer:
+    def _answer(self, news: dict[str, Any], reason: FinishReason, error: str) -> Answer:
         values: Any = {name: np.concatenate(parts) for name, parts in self._values.items()}
         if "scores" in news:
             values["score"] = news["scores"].item()
@@ -84,7 +88,7 @@ class Row:
                 penalty = self.task.settings.params.length_penalty.item()
                 values["score"] = values["logprobs"].sum().item() / len(self.tokens) ** penalty
         if reason == FinishReason.INVALID:
-            values["error"] = f"The grammar failed: {error}" if error else _NO_TOKEN
+            values["error"] = error
         if reply := self._reply:
             values |= {"reasoning": reply.reasoning, "tool_calls": reply.tool_calls}
         return Answer(

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Int32
+from jaxtyping import Array, Bool, Int32
 
-from jaxdecode._core.arguments import as_int32, is_on_host, jitted
+from jaxdecode._core.arguments import is_on_host, jitted
 from jaxdecode._core.indexing import get_in_rows
+from jaxdecode._core.prompts import Prompts, as_padded
 from jaxdecode._core.pytrees import checked_pytree, replace
 from jaxdecode._core.stopping import as_eos
 from jaxdecode.processors.bans import bits_of
@@ -47,15 +48,19 @@ class Catalogue:
         vars(self).update(_trie=jax.device_put(trie), eos=None if eos is None else as_eos(eos))
         # `check_catalogues` reads these on the host. They are not fields of the pytree, so under
         # `jit` they are absent and that check is skipped.
-        vars(self)["_facts"] = int(trie.largest[0]), bool(trie.has_prefixes[0])
+        inner = np.flatnonzero(np.unpackbits(trie.inner.view(np.uint8), bitorder="little"))
+        vars(self)["_facts"] = int(trie.largest[0]), bool(trie.has_prefixes[0]), inner
+        _check_inner(inner, eos)
 
-    def index(self, tokens: ArrayLike) -> Int32[Array, "*batch"]:
+    def index(self, tokens: Prompts) -> Int32[Array, "*batch"]:
         """Which item each output is, by its place in `sequences`, or -1 if it is none.
 
-        `tokens` is `[..., length]` padded with -1, as a result's are. An item may be followed by an
-        EOS. If the catalogue was given no `eos`, any one token is taken to be that.
+        `tokens` is `[..., length]` padded with -1, as a result's are, or lists of any lengths. An
+        item may be followed by an EOS. If the catalogue has no `eos`, any one token counts as that.
         """
-        return self._index(as_int32("tokens", tokens, -1))
+        if not (padded := as_padded("tokens", tokens)).ndim:
+            raise ValueError("tokens must be a list of tokens, or several. Wrap one token in [].")
+        return self._index(padded)
 
     def __call__(self, logits: Logits, history: History) -> Logits:
         """See `Processor`."""
@@ -66,6 +71,8 @@ class Catalogue:
 
     @jitted()
     def _index(self, tokens: Int32[Array, "*batch length"]) -> Int32[Array, "*batch"]:
+        if not tokens.size:
+            return jnp.full(tokens.shape[:-1], -1, jnp.int32)
         rows = tokens.reshape(-1, tokens.shape[-1])
         nodes, depths = self._trie.walk(rows)
         more = (rows >= 0).sum(1, dtype=jnp.int32) - depths
@@ -108,7 +115,8 @@ class Catalogue:
 
     def _is_valid(self, vocab: int) -> Bool[Array, " #batch"]:
         """Otherwise some items could never be reached."""
-        return (self._trie.largest < vocab) & (self._has_eos | ~self._trie.has_prefixes)
+        is_valid = (self._trie.largest < vocab) & (self._has_eos | ~self._trie.has_prefixes)
+        return is_valid if self.eos is None else is_valid & ~self._trie.is_inner(self.eos).any(1)
 
     def _with_eos(self, eos: Int32[Array, "#batch ids"]) -> Self:
         return self if self.eos is not None else replace(self, eos=eos)
@@ -135,7 +143,8 @@ def with_eos(processors: Any, eos: Int32[Array, "#batch ids"]) -> tuple[Any, ...
 def check_catalogues(processors: Any, eos: Any, vocab_size: int | None) -> None:
     """Refuses what is known on the host to put some items out of reach."""
     for each in processors:
-        largest, has_prefixes = getattr(each, "_facts", (-1, False))
+        largest, has_prefixes, inner = getattr(each, "_facts", (-1, False, ()))
+        _check_inner(inner, eos)
         if vocab_size is not None and largest >= vocab_size:
             raise ValueError(
                 f"The Catalogue has the token {largest}, and the model only {vocab_size}."
@@ -145,6 +154,14 @@ def check_catalogues(processors: Any, eos: Any, vocab_size: int | None) -> None:
                 "An item of the Catalogue is the start of another, so only an EOS can tell them "
                 "apart. Pass eos=."
             )
+
+
+def _check_inner(inner: Any, eos: Any) -> None:
+    if eos is not None and is_on_host(eos) and len(found := np.intersect1d(inner, eos)):
+        raise ValueError(
+            f"The EOS {found[0]} stands inside an item of the Catalogue, and would cut it short. "
+            "Pass another eos=, or eos=[] for none."
+        )
 
 
 def _is_unset(eos: Any) -> bool:

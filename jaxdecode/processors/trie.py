@@ -43,6 +43,7 @@ class Trie(Shared):
       items: the sequence that ends at each node, or -1.
       largest: the greatest token.
       has_prefixes: whether any sequence ends at a node that has children.
+      inner: a bitmask of the tokens that lead to a node with children.
     """
 
     tokens: Int32[Array, "1 nodes"]
@@ -50,6 +51,7 @@ class Trie(Shared):
     items: Int32[Array, "1 nodes"]
     largest: Int32[Array, " 1"]
     has_prefixes: Bool[Array, " 1"]
+    inner: Int32[Array, "1 words"]
     depth: int = static()
 
     @classmethod
@@ -68,7 +70,10 @@ class Trie(Shared):
         items[nodes[(levels >= 0).sum(0)[distinct] - 1, distinct]] = order[distinct]
         children = np.bincount(parents, minlength=room)
         firsts = np.r_[1, 1 + children.cumsum()].astype(np.int32)
-        facts = sequences.max(), (children[items >= 0] > 0).any()
+        is_inner = np.zeros(MOST_TOKENS, bool)
+        is_inner[tokens[1:][children[1:] > 0]] = True
+        inner = np.packbits(is_inner, bitorder="little").view(np.int32)
+        facts = sequences.max(), (children[items >= 0] > 0).any(), inner
         arrays: Any = [np.asarray(each)[None] for each in (tokens, firsts, items, *facts)]
         return cls(*arrays, depth=sequences.shape[1])  # type: ignore[misc]
 
@@ -139,6 +144,11 @@ class Trie(Shared):
     def item(self, nodes: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
         """The sequence that ends at each node, or -1."""
         return jnp.where(nodes >= 0, self.items[0].at[nodes].get(mode="clip"), -1)
+
+    def is_inner(self, tokens: Int32[Array, "*shape"]) -> Bool[Array, "*shape"]:
+        """Whether each token stands before the end of any sequence."""
+        words = self.inner[0].at[tokens >> 5].get(mode="fill", fill_value=0)
+        return (tokens >= 0) & ((words >> (tokens & 31)) & 1 == 1)
 
     @property
     def _most_children(self) -> int:

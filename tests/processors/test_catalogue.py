@@ -121,6 +121,14 @@ def test_requests_of_an_llm_have_catalogues_and_eos_ids_of_their_own():
     assert [answers[i].tokens for i in (1, 3)] == [[1, 1, 1, 1, EOS], [1, 1, 1, 1, 0]]
 
 
+def test_answers_past_the_last_item_say_why_and_index_takes_them_all():
+    catalogue = jd.Catalogue(FLAT[:2])
+    options = {"num_beams": 3, "num_samples": 3, "max_new_tokens": 4, "processors": [catalogue]}
+    [answers] = jd.LLM(MODEL).generate(KEY, [PROMPT], **options)
+    assert sorted(catalogue.index([each.tokens for each in answers]).tolist()) == [-1, 0, 1]
+    assert "found only 2" in answers[2].error and catalogue.index(answers[2].tokens) == -1
+
+
 def test_slots_share_one_copy():
     catalogue, sizes = jd.Catalogue(FLAT), {"max_prompt_length": 2, "max_new_tokens": 5}
     slots = jd.slots_init(MODEL, num_slots=3, processors=[catalogue], **sizes)
@@ -160,8 +168,15 @@ def test_bad_items_are_named(sequences, message):
 def test_an_item_that_could_never_come_is_an_error():
     with pytest.raises(ValueError, match="start of another"):
         jd.generate(KEY, MODEL, [PROMPT], max_new_tokens=5, processors=[jd.Catalogue(NESTED)])
-    history = jd.history_init([[0]], 1)
-    for catalogue in (jd.Catalogue(NESTED), jd.Catalogue([[1], [VOCAB]])):
+    with pytest.raises(ValueError, match="EOS 4 stands inside"):
+        jd.generate(KEY, MODEL, [PROMPT], max_new_tokens=5, processors=[jd.Catalogue(FLAT)], eos=4)
+    with pytest.raises(ValueError, match="EOS 31 stands inside"):
+        jd.Catalogue([[7, 31, 2]], eos=[2, 31])
+    history, is_cut = jd.history_init([[0]], 1), jd.Catalogue(FLAT, eos=jnp.array([EOS, 4]))
+    assert not np.isnan(
+        jd.process(jnp.zeros((1, VOCAB)), [jd.Catalogue(FLAT, eos=3)], history)
+    ).any()
+    for catalogue in (jd.Catalogue(NESTED), jd.Catalogue([[1], [VOCAB]]), is_cut):
         assert np.isnan(jd.process(jnp.zeros((1, VOCAB)), [catalogue], history)).all()
         drawn = jd.sample(KEY, jnp.zeros((1, VOCAB)), processors=[catalogue], history=history)
         assert drawn.tolist() == [-1]
