@@ -35,6 +35,8 @@ class Pace(NamedTuple):
       pieces: the pages of prompts that one pass reads.
       steps: those of a round, after which the host sees the tokens.
       few: so many rows cost a step little more than one does.
+      long_steps: those of a round of a few rows, if no one waits for their tokens or their slots.
+        Each round has a fixed cost, but an interrupt has to wait for its end.
     """
 
     widths: tuple[int, ...]
@@ -42,13 +44,14 @@ class Pace(NamedTuple):
     pieces: int
     steps: int
     few: int
+    long_steps: int
 
 
 def pace() -> Pace:
     """That of the default device."""
     if jax.default_backend() == "cpu":
-        return Pace(widths=(1, 4, 16), page=16, pieces=16, steps=4, few=1)
-    return Pace(widths=(1, 16, 64, 128, 256), page=64, pieces=32, steps=16, few=16)
+        return Pace(widths=(1, 4, 16), page=16, pieces=16, steps=4, few=1, long_steps=16)
+    return Pace(widths=(1, 16, 64, 128, 256), page=64, pieces=32, steps=16, few=16, long_steps=256)
 
 
 class Sizes(NamedTuple):

@@ -17,11 +17,29 @@ Result: TypeAlias = Callable[[], Any]  # Waits for a call, and gives what the ho
 
 
 class _Program(NamedTuple):
-    """Its executable, the names of the `arrays` that it takes, and the shapes that it leaves."""
+    """Its executable, the names of the `arrays` that it takes, and the shapes that it leaves.
+
+    `key` holds all that it was compiled for, but JAX's settings.
+    """
 
     compiled: Future[Any]
     names: list[str]
     leaves: dict[str, Any]
+    key: Any
+
+
+@jax.tree_util.register_static
+class _Earlier:
+    """The programs of earlier jobs. Asking JAX for them again takes each job some 10 ms."""
+
+    def __init__(self) -> None:
+        self.programs: dict[Any, _Program] = {}
+
+
+@jax.jit
+def _earlier() -> _Earlier:
+    """`jit` keeps one for each state of JAX's settings, until `jax.clear_caches`."""
+    return _Earlier()
 
 
 class Device:
@@ -35,8 +53,7 @@ class Device:
 
     Attributes:
       arrays: what the programs have left, by name. Read or change them only after `wait`.
-      is_first: whether no earlier job had these sizes. If one had, JAX still has the programs, and
-        they are known to fit. Checking that takes longer than a short job does.
+      is_first: whether no earlier job had these sizes. If one had, its programs are known to fit.
     """
 
     def __init__(self, method: Method, is_first: bool) -> None:
@@ -45,6 +62,9 @@ class Device:
         self.arrays |= {"prompts_read": None, "proposal": None, "taps": None}
         self.method, self._is_sharded = method, mesh_of(method) is not None
         self._programs: dict[Any, _Program] = {}
+        self._earlier: dict[Any, _Program] = _earlier.eval_shape().programs
+        places = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(method))
+        self._method_key = _types(method), *places
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="jaxdecode")
         self._compilers = ThreadPoolExecutor(thread_name_prefix="jaxdecode-compiler")
         self._last: Future[Any] = self._worker.submit(lambda: None)
@@ -75,12 +95,15 @@ class Device:
                 self._shapes = dict(self.arrays)
                 self._hold = self._last = Future()
             names = [name for name in inspect.signature(program).parameters if name in self._shapes]
-            kept = {name: self._shapes[name] for name in names}
-            kept = kept if self._is_sharded else jax.tree.map(_shape, kept)
-            # Tracing is done on the caller's thread, where the caller's JAX settings hold.
-            lowered = program.lower(method=self.method, **kept, **to_device(given), **static)
-            compiled = self._compilers.submit(self._compile, lowered)
-            self._programs[signature] = _Program(compiled, names, lowered.out_info[0])
+            kept, given = {name: self._shapes[name] for name in names}, to_device(given)
+            key = signature, self._method_key, _types((kept, given))
+            if self.is_first or (found := self._earlier.get(key)) is None:
+                kept = kept if self._is_sharded else jax.tree.map(_shape, kept)
+                # Tracing is done on the caller's thread, where the caller's JAX settings hold.
+                lowered = program.lower(method=self.method, **kept, **given, **static)
+                compiled = self._compilers.submit(self._compile, lowered)
+                found = _Program(compiled, names, lowered.out_info[0], key)
+            self._programs[signature] = found
         return self._programs[signature]
 
     def wait(self) -> None:
@@ -103,6 +126,7 @@ class Device:
             self.method = read_all(self.method)
             for each in self._programs.values():
                 each.compiled.result()
+                self._earlier[each.key] = each
             self._hold.set_result(None)
             self._hold = None
 
@@ -116,6 +140,11 @@ class Device:
         kept, result = compiled(method=self.method, **own, **given)
         self.arrays |= kept
         return result
+
+
+def _types(tree: Any) -> tuple[Any, ...]:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *map(jax.typeof, leaves)
 
 
 def _shape(array: Any) -> jax.ShapeDtypeStruct:

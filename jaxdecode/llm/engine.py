@@ -21,9 +21,6 @@ from jaxdecode.text.matcher import GrammarMatcher
 Rows: TypeAlias = Sequence[Row | None]
 _NARROWEST = 32  # A row's own cache is made of a prompt at this width times a power of two.
 _FOR_ONE_ROW = 4  # It would leave most of a pass over prompts empty, so its passes are smaller.
-# Each round has a fixed cost. When only a few rows run, and no one waits for their tokens or their
-# slots, a round takes this many times as many steps.
-_LONG_ROUND = 16
 _LEAST_COMMON_PAGES = 4  # Reading a shorter prefix once for all rows costs more than it saves.
 
 
@@ -72,7 +69,7 @@ class Engine:
 
     def most_steps(self, rows: int) -> int:
         """The longest round for so many rows."""
-        return pace().steps * (_LONG_ROUND if self._width(rows) <= pace().few else 1)
+        return pace().long_steps if self._width(rows) <= pace().few else pace().steps
 
     def read(self, pieces: Sequence[Piece]) -> list[Row]:
         """Reads pieces into their pages, and gives the rows that are then to `start`."""

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxdecode as jd
-from jaxdecode.llm import pages, scheduler
+from jaxdecode.llm import device, pages, scheduler
 from tests import toys
 from tests.marks import slow
 
@@ -123,6 +123,28 @@ def test_new_weights_drop_the_cache_and_a_second_job_compiles_nothing(compilatio
     other.weights.embedding[...] *= 2  # An optimizer changes an NNX module in place.
     [answer] = llm.generate(KEY, [long], PARAMS, max_new_tokens=NEW)
     assert (answer.cached_tokens, answer.tokens) == (0, alone(long, KEY, other)[0])
+
+
+def test_a_later_job_takes_earlier_programs_only_for_the_same_model_and_settings(monkeypatch):
+    def always(token):
+        def step(weights, _, position, cache):
+            is_set = jax.config.jax_default_matmul_precision == "bfloat16"
+            return weights.at[token + is_set].set(99), cache
+
+        return jd.from_step(step, jnp.zeros(5), init_cache=lambda *_: jnp.zeros(1))
+
+    def answer():
+        return llm.generate(KEY, [[0]], max_new_tokens=2)[0].tokens
+
+    llm = jd.LLM(always(1))
+    assert answer() == [1, 1]
+    with monkeypatch.context() as patch:
+        patch.delattr(device.Device, "_compile")
+        assert answer() == [1, 1]
+    with jax.default_matmul_precision("bfloat16"):
+        assert answer() == [2, 2]
+    llm.model = always(3)
+    assert answer() == [3, 3]
 
 
 def test_the_cache_keeps_its_pages_when_it_grows():
