@@ -36,7 +36,8 @@ def test_a_notebook_runs_and_plots(path, tmp_path, monkeypatch):
     nbclient.execute(notebook, cwd=tmp_path, timeout=900)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
-    assert outputs[-1].text.startswith(str(site))
+    # A kernel may send one printed line in several pieces.
+    assert "".join(each.text for each in notebook.cells[-1].outputs).startswith(str(site))
 
 
 def first_cell(path):

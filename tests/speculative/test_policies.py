@@ -28,7 +28,9 @@ def test_bad_costs_are_named(costs):
 
 
 def test_the_rate_follows_the_evidence_and_recovers_without_any():
-    controller = Controller.of(jd.TablePolicy(9), None, (), 9, catches_up=False, in_slots=False)
+    controller = Controller.of(
+        jd.TablePolicy(9), None, (), 9, catches_up=False, in_slots=False, skips_narrow=False
+    )
     drafted, after = jnp.array([4, 4, 2, 0]), jax.jit(Controller.after)
     for _ in range(50):
         controller = after(controller, drafted, jnp.array([0, 0, 2, 0]), None)
