@@ -1,5 +1,6 @@
 """A queue of calls to the device, and the arrays that pass from one to the next."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,7 +20,7 @@ Result: TypeAlias = Callable[[], Any]  # Waits for a call, and gives what the ho
 class _Program(NamedTuple):
     """Its executable, the names of the `arrays` that it takes, and the shapes that it leaves.
 
-    `key` holds all that it was compiled for, but JAX's settings.
+    `key` holds all that it was compiled for, except JAX's settings.
     """
 
     compiled: Future[Any]
@@ -38,7 +39,11 @@ class _Earlier:
 
 @jax.jit
 def _earlier() -> _Earlier:
-    """`jit` keeps one for each state of JAX's settings, until `jax.clear_caches`."""
+    """The programs that were compiled under JAX's present settings, such as its precision.
+
+    `jit` traces this anew only when a setting changes, or after `jax.clear_caches`. Until then
+    every call gets the very object that the first one made.
+    """
     return _Earlier()
 
 
@@ -118,12 +123,16 @@ class Device:
         self._compilers.shutdown(cancel_futures=True)
         self._worker.shutdown()
 
+    @functools.cached_property
+    def _loaded(self) -> Method:
+        return read_all(self.method)
+
     def _compile(self, lowered: Any) -> Any:
         return if_it_fits(lowered.compile()) if self.is_first else lowered.compile()
 
     def _release(self) -> None:
         if self._hold is not None:
-            self.method = read_all(self.method)
+            self.method = self._loaded
             for each in self._programs.values():
                 each.compiled.result()
                 self._earlier[each.key] = each

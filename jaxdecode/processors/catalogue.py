@@ -48,7 +48,8 @@ class Catalogue:
         vars(self).update(_trie=jax.device_put(trie), eos=None if eos is None else as_eos(eos))
         # `check_catalogues` reads these on the host. They are not fields of the pytree, so under
         # `jit` they are absent and that check is skipped.
-        inner = np.flatnonzero(np.unpackbits(trie.inner.view(np.uint8), bitorder="little"))
+        is_inner = np.unpackbits(trie.inner.view(np.uint8), bitorder="little")
+        inner = set(np.flatnonzero(is_inner).tolist())
         vars(self)["_facts"] = int(trie.largest[0]), bool(trie.has_prefixes[0]), inner
         _check_inner(inner, eos)
 
@@ -143,7 +144,7 @@ def with_eos(processors: Any, eos: Int32[Array, "#batch ids"]) -> tuple[Any, ...
 def check_catalogues(processors: Any, eos: Any, vocab_size: int | None) -> None:
     """Refuses what is known on the host to put some items out of reach."""
     for each in processors:
-        largest, has_prefixes, inner = getattr(each, "_facts", (-1, False, ()))
+        largest, has_prefixes, inner = getattr(each, "_facts", (-1, False, set()))
         _check_inner(inner, eos)
         if vocab_size is not None and largest >= vocab_size:
             raise ValueError(
@@ -156,10 +157,11 @@ def check_catalogues(processors: Any, eos: Any, vocab_size: int | None) -> None:
             )
 
 
-def _check_inner(inner: Any, eos: Any) -> None:
-    if eos is not None and is_on_host(eos) and len(found := np.intersect1d(inner, eos)):
+def _check_inner(inner: set[int], eos: Any) -> None:
+    """Refuses an EOS among the tokens that stand before the end of an item."""
+    if is_on_host(eos) and (found := inner.intersection(np.ravel(eos).tolist())):
         raise ValueError(
-            f"The EOS {found[0]} stands inside an item of the Catalogue, and would cut it short. "
+            f"The EOS {min(found)} stands inside an item of the Catalogue, and would cut it short. "
             "Pass another eos=, or eos=[] for none."
         )
 
