@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float32, Int32
 
 from pallas_kernels.contract import BeamRules
 from pallas_kernels.mosaic import warpgroups
-from pallas_kernels.mosaic.launch import launch, own_row
+from pallas_kernels.mosaic.launch import is_eos, launch, own_row
 from pallas_kernels.mosaic.primitives import (
     THREADS,
     Ref,
@@ -103,9 +103,7 @@ def _program(
     totals = jnp.where(is_live & ~is_nan, before + logprobs, -jnp.inf)
     keys = totals + rules.diversity_rate * parents.astype(jnp.float32)
     keys = jnp.where(totals > -jnp.inf, keys, -jnp.inf)
-    at_eos = tokens != tokens
-    for column in range(eos.shape[1]):
-        at_eos |= (tokens >= 0) & (tokens == eos[own_row(eos, row), column])
+    at_eos = is_eos(tokens, eos, row)
     ends = at_eos if offered.stops is None else at_eos | (gather(offered.stops, row, place, 0) > 0)
 
     among = range(beams, beams + candidates)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Bool, Int32
 
 from pallas_kernels.contract import Keys, Noise, Rows, Rule
 from pallas_kernels.mosaic import cluster, warpgroups
@@ -69,6 +69,16 @@ def entry(batch: Rows, ref: Ref, row: Int32[Array, ""]) -> Array:
 def own_row(ref: Ref, row: Int32[Array, ""]) -> Int32[Array, ""]:
     """This row, unless all rows share the one that `ref` has."""
     return row if ref.shape[0] > 1 else jnp.int32(0)
+
+
+def is_eos(
+    tokens: Int32[Array, " threads"], eos: Ref, row: Int32[Array, ""]
+) -> Bool[Array, " threads"]:
+    """Whether each token is one of this row's EOS ids."""
+    found = tokens != tokens  # All false. Mosaic GPU has no boolean constants.
+    for column in range(eos.shape[1]):
+        found |= (tokens >= 0) & (tokens == eos[own_row(eos, row), column])
+    return found
 
 
 def rule_of(batch: Rows, row: Int32[Array, ""]) -> Rule:

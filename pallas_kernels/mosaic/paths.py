@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
 from pallas_kernels.mosaic import warpgroups
-from pallas_kernels.mosaic.launch import launch, own_row
+from pallas_kernels.mosaic.launch import is_eos, launch, own_row
 from pallas_kernels.mosaic.primitives import THREADS, Ref, gather, scatter, strided
 from pallas_kernels.mosaic.row import first_best, iota
 
@@ -84,9 +84,7 @@ def _program(
     next_token = warpgroups.reduce_sum(jnp.where(threads == longest, next_token + 1, 0)) - 1
     accepted, budget = jnp.maximum(longest, 0), budgets[own_row(budgets, row)]
     tokens = jnp.where(threads < accepted, gather(drafts, row, following, -1), next_token)
-    at_eos = tokens != tokens
-    for column in range(eos.shape[1]):
-        at_eos |= (tokens >= 0) & (tokens == eos[own_row(eos, row), column])
+    at_eos = is_eos(tokens, eos, row)
     first_eos = warpgroups.reduce_min(jnp.where(at_eos, threads, THREADS))
     used = (threads <= jnp.minimum(accepted, first_eos)) & (threads < budget) & (tokens >= 0)
     flags = used, passes(nodes, following)
