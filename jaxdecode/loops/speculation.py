@@ -248,7 +248,8 @@ class Speculative(Sampling):
         assert policy is not None
         spare = limit - length - request.max_new_tokens + 1
         facts = {"catches_up": spec.model is not None, "in_slots": prefill.in_slots}
-        # Any other drafter may take longer for more drafts, as a draft model does.
+        # Only a tree or lookup goes without its narrow passes. Another drafter, such as a draft
+        # model, may take longer for each further draft.
         facts["skips_narrow"] = control.on_accelerator() and (
             tree is not None or spec.gives_chances
         )

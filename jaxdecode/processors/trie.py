@@ -167,7 +167,7 @@ def _for_rows(
 ) -> Any:
     """Processors run under `vmap`. Its axis is folded into the rows, so one call takes them all."""
 
-    def plain(trie: Trie, rows: Array) -> Any:
+    def plain(trie: Trie, rows: Array) -> Any:  # `in_one_launch` passes them by these names.
         return in_xla(trie, rows)
 
     @custom_vmap
