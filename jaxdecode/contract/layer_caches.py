@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -14,7 +15,7 @@ from jaxdecode._core.indexing import rows_of_parents
 from jaxdecode._core.mesh import by_rows_and_heads
 from jaxdecode._core.pytrees import pytree, replace, static
 from jaxdecode.attention import Heads, Past, Segment
-from jaxdecode.reductions import vary_like
+from jaxdecode.reductions import platforms, vary_like
 
 _ALIGNMENT = 64  # The attention kernel reads whole blocks of cached tokens.
 _REORDERED_AT_ONCE = 16
@@ -201,6 +202,18 @@ def _from_parents(
     arrays: tuple[Array, Array], parents: Array, agreed: Array, lengths: Array
 ) -> tuple[Array, Array]:
     """Beams share all but their last tokens, so only the blocks that hold those are copied."""
+    sizes = parents.shape[1], *(array.shape[4] for array in arrays)
+    given = {"arrays": arrays, "parents": parents, "agreed": agreed, "lengths": lengths}
+    return platforms.in_one_launch("reorder", sizes, _moved_in_kernel, _moved_in_xla, None, **given)
+
+
+def _moved_in_kernel(kernel: ModuleType, **operands: Any) -> tuple[Array, Array]:
+    return kernel.from_parents(**operands)
+
+
+def _moved_in_xla(
+    arrays: tuple[Array, Array], parents: Array, agreed: Array, lengths: Array
+) -> tuple[Array, Array]:
     rows = rows_of_parents(parents)
 
     def move(block: Int32[Array, ""], arrays: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxdecode as jd
+from jaxdecode.contract.layer_caches import KeysAndValues
 from jaxdecode.processors.trie import Trie
 from jaxdecode.speculative.paths import match_paths
 from jaxdecode.speculative.verdict import Limits
@@ -94,3 +95,26 @@ def test_a_draw_with_its_threshold_is_the_draw_and_the_threshold(backend):
         np.testing.assert_array_equal(drawn.token, backend.sample(key, logits, params))
         expected = jd.logprobs(logits, drawn.token, params, implementation="xla").value
         np.testing.assert_allclose(drawn.logprob, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype, beams, size", [("bfloat16", 3, 64), ("float32", 2, 16)])
+def test_beams_get_their_parents_entries_also_in_a_ring(backend, pretend_gpu, dtype, beams, size):
+    rng, room = np.random.default_rng(0), 32
+    batch, heads = (4, (1, 2)) if backend.interpreted else (200, (3, 2))
+    lengths = np.repeat(np.resize([13, 75, 0, 32, 41], (batch, 1)), beams, axis=1)
+    parents = rng.integers(beams, size=lengths.shape)
+    parents[1] = np.roll(np.arange(beams), 1)  # Moved twice, these would end up elsewhere.
+    common = rng.integers(lengths[:, :1] + 1)
+    common[1] = 3
+    agreed = np.where(parents == np.arange(beams), lengths, common)
+    # The last token that each entry held. Beams hold the same where that is a common one.
+    tokens = lengths[:, :1] - 1 - (lengths[:, :1] - 1 - np.arange(room)) % room
+    whole = rng.normal(size=(2, batch, beams, *heads, room, size))
+    whole = np.where((tokens < common)[:, None, None, None, :, None], whole[:, :, :1], whole)
+    cache = KeysAndValues(*jnp.asarray(whole, dtype).reshape(2, batch * beams, *whole.shape[3:]))
+    given = cache, *jnp.int32([parents, agreed, lengths])
+    pretend_gpu(9)
+    assert "jaxdecode_reorder" in str(jax.make_jaxpr(KeysAndValues.follow)(*given))
+    rows = (beams * np.arange(batch)[:, None] + parents).ravel()
+    found = jax.jit(KeysAndValues.follow)(*given)
+    assert_same(found, jax.tree.map(lambda old: np.asarray(old)[rows], cache))
