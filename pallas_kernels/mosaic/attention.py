@@ -112,7 +112,10 @@ def attend(
     comes before as many rows of `cached`, and has no window.
     """
     rows, groups, count, size = queries.shape
-    tiles, tile = -(-count // _TILE), min(_round_up(count, 8), _TILE)
+    tiles = -(-count // _TILE)
+    # Copies move 8 rows at a time. If it takes no more tiles, each holds whole tokens.
+    whole = _round_up(-(-count // tiles), 8 if tiles == 1 else math.lcm(heads, 8))
+    tile, reach = min(whole, _TILE), (tiles - 1) * min(whole, _TILE) + _TILE
     blocks = cached.blocks + (shared.blocks if shared else 0)
     splits = max(min(_PROGRAMS // (rows * groups * tiles), blocks // 4, _MOST_SPLITS), 1)
     width = 0 if new is None else _round_up(new.keys.shape[2], 16)
@@ -123,11 +126,11 @@ def attend(
         # that come before in the packed array fill the gap, and are masked.
         stored = _round_up(new.keys.shape[2], 8)
         packed += [_pad(new.keys, 2, stored), _pad(new.values, 2, stored)]
-        visible = _pad(_pad(new.visible.astype(jnp.int32), 1, tiles * _TILE), 2, stored)
+        visible = _pad(_pad(new.visible.astype(jnp.int32), 1, reach), 2, stored)
         visible = jnp.pad(visible, ((0, 0), (0, 0), (width - stored, 0)))
     if cached.first_entries is not None:
         first_blocks = jnp.maximum(cached.first_entries.min(1), 0) // _TILE
-        cached = cached._replace(first_entries=_pad(cached.first_entries, 1, tiles * _TILE))
+        cached = cached._replace(first_entries=_pad(cached.first_entries, 1, reach))
     cached = cached._replace(layer=cached.layer[None])
     shared = shared and shared._replace(layer=shared.layer[None])
     leaves, tree = jax.tree.flatten(
@@ -153,12 +156,12 @@ def attend(
     def body(*refs: Ref) -> None:
         outputs, log_sums, *rest = refs[len(leaves) :]
         inputs = jax.tree.unflatten(tree, refs[: len(leaves)])
-        _program(inputs, outputs, log_sums, _Scratch(*rest), scale=scale, softcap=softcap)
+        _program(inputs, outputs, log_sums, _Scratch(*rest), tile, scale=scale, softcap=softcap)
 
     # The next matrix product wants a token's heads together. If no token straddles two tiles they
     # are written that way, which saves a launch to transpose them.
     written = count if tiles == 1 else tiles * tile
-    together = heads if tiles == 1 or not _TILE % heads else _TILE
+    together = heads if tiles == 1 or not tile % heads else tile
     kernel = plgpu.kernel(
         body,
         out_type=(
@@ -186,6 +189,7 @@ def _program(
     outputs: Ref,
     log_sums: Ref,
     scratch: _Scratch,
+    tile: int,
     *,
     scale: float,
     softcap: float | None,
@@ -193,8 +197,8 @@ def _program(
     row, group, part = map(lax.axis_index, ("row", "group", "part"))
     (splits, rows, _, padded_count), size = log_sums.shape, outputs.shape[4]
     tile_index, split = lax.div(part, jnp.int32(splits)), lax.rem(part, jnp.int32(splits))
-    tile, cached = min(padded_count, _TILE), inputs.cached
-    own_queries, whole_tile = pl.ds(tile_index * tile, tile), pl.ds(tile_index * _TILE, _TILE)
+    own_queries, whole_tile = (pl.ds(tile_index * tile, count) for count in (tile, _TILE))
+    cached = inputs.cached
 
     # Rows of the tile past the queries hold garbage, which stays in those rows and is never stored.
     copies = [(own_queries, scratch.queries.at[pl.ds(0, tile)])]
@@ -247,7 +251,7 @@ def _program(
     store(scratch.log_sums, softmax.maximum * math.log(2) + jnp.log(total))
     plgpu.commit_smem()
     together = outputs.shape[3]
-    runs = min(outputs.shape[1], _TILE // together)
+    runs = min(outputs.shape[1], tile // together)
     for run in range(runs):
         plgpu.copy_smem_to_gmem(
             scratch.outputs.at[pl.ds(run * together, together)],

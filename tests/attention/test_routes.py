@@ -132,6 +132,8 @@ CASES = {
     "chain": {"lengths": RAGGED, "entries": 320, "new": 5, "softcap": 2.0},
     "tree": {"lengths": [0, 70, 128], "entries": 128, "new": 40, "tree": True},
     "tree of odd heads": {"lengths": [70], "entries": 128, "new": 32, "tree": True, "heads": 6},
+    "odd heads in a window": {"lengths": [70], "entries": 128, "new": 25, "heads": 10, "window": 9},
+    "tokens across tiles": {"lengths": [70], "entries": 128, "new": 42, "tree": True, "heads": 6},
     "window": {"lengths": RAGGED, "entries": 320, "new": 3, "window": 70},
     "tree in a window": {"lengths": [9, 200], "entries": 256, "new": 12, "tree": True, "window": 3},
     "beams": {"lengths": [5, 5, 5, 0, 0, 0], "entries": 64, "new": 1, "prompts": [192, 3]},
