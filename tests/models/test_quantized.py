@@ -212,6 +212,7 @@ def assert_near(found, expected):
 
 PRODUCTS = [("int8", 1, 1152), ("fp8", 9, 512, 128), ("int4", 3, 768), ("int4", 17, 256, 32)]
 LARGE = [("fp8", 64, 4096), ("int8", 33, 576), ("int4", 1, 14336), ("int4", 64, 14336)]
+LARGE += [("fp8", 1, 4096), ("fp8", 8, 1024, 128)]
 
 
 @pytest.mark.parametrize("case", [*PRODUCTS[:3], ("int8", 5), ("fp8", 2)], ids=str)
@@ -226,6 +227,20 @@ def test_the_kernel(case):
     x, weight, expected = product_case(*case)
     assert "mosaic_gpu" in jax.jit(linear).lower(x, weight).as_text()
     assert_near(jax.jit(linear)(x, weight), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_whole_model_in_the_kernel(scheme):
+    """Steps of two tokens take the kernel. Scoring reads 80 at once, which is past its limit."""
+    config = {"model_type": "llama", "vocab_size": 512, "hidden_size": 256, "num_hidden_layers": 2}
+    config |= {"intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
+    key, prompts = jax.random.key(0), np.random.default_rng(0).integers(512, size=(2, 40))
+    model = jd.models.random_model(key, config, dtype=jnp.bfloat16, quantize=scheme)
+    output = jd.generate(key, model, prompts, max_new_tokens=40)
+    expected = np.asarray(jd.score(model, prompts, output.tokens).logprobs)
+    np.testing.assert_allclose(output.logprobs, expected, atol=0.1)
+    assert expected.std() > 0.3
 
 
 @pytest.mark.skipif(not HAS_KERNELS or ON_HOPPER, reason="needs JAX 0.11.2, and a GPU runs it")
