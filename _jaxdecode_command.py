@@ -14,4 +14,6 @@ def main() -> int:
     gc.set_threshold(200_000)
     from jaxdecode import cli
 
-    return cli.main()
+    status = cli.main()
+    gc.freeze()  # Python would search them all again on its way out, for most of a second.
+    return status

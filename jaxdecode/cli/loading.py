@@ -50,7 +50,7 @@ def load(
         "num_beams": 1 if has_one_beam else None,
     }
     llm = LLM(model, tokenizer, drafter=drafter, generation_config=config)
-    llm._has_all_filters = not is_one_job  # Those that are off would take seconds to compile.
+    llm._is_one_job = is_one_job
     return llm, config, asked
 
 

@@ -11,6 +11,7 @@ import jax
 from jaxdecode._core.arguments import to_device
 from jaxdecode._core.memory import if_it_fits
 from jaxdecode._core.mesh import mesh_of
+from jaxdecode._core.tuning import NO_TUNING
 from jaxdecode._core.unread import read_all
 from jaxdecode.loops.method import Method
 
@@ -61,15 +62,15 @@ class Device:
       is_first: whether no earlier job had these sizes. If one had, its programs are known to fit.
     """
 
-    def __init__(self, method: Method, is_first: bool) -> None:
-        self.is_first = is_first
+    def __init__(self, method: Method, is_first: bool, is_tuned: bool) -> None:
+        self.is_first, self._options = is_first, None if is_tuned else NO_TUNING
         self.arrays: dict[str, Any] = {"pool": {}, "saved": {}}
         self.arrays |= {"prompts_read": None, "proposal": None, "taps": None}
         self.method, self._is_sharded = method, mesh_of(method) is not None
         self._programs: dict[Any, _Program] = {}
         self._earlier: dict[Any, _Program] = _earlier.eval_shape().programs
         places = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(method))
-        self._method_key = _types(method), *places
+        self._method_key = _types(method), is_tuned, *places
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="jaxdecode")
         self._compilers = ThreadPoolExecutor(thread_name_prefix="jaxdecode-compiler")
         self._last: Future[Any] = self._worker.submit(lambda: None)
@@ -128,7 +129,8 @@ class Device:
         return read_all(self.method)
 
     def _compile(self, lowered: Any) -> Any:
-        return if_it_fits(lowered.compile()) if self.is_first else lowered.compile()
+        compiled = lowered.compile(self._options)
+        return if_it_fits(compiled) if self.is_first else compiled
 
     def _release(self) -> None:
         if self._hold is not None:

@@ -75,7 +75,8 @@ class Job:
                 for task in batch.tasks:
                     yield from self._refusals(task.index, task.samples, error)
                 continue
-            device = Device(method, is_first=sizes != self._kept.sizes.get(batch.kind))
+            is_first = sizes != self._kept.sizes.get(batch.kind)
+            device = Device(method, is_first, is_tuned=not self._call.is_one_job)
             with contextlib.closing(device):
                 if batch.tasks[0].is_paged:
                     yield from self._paged(device, batch, sizes)

@@ -76,8 +76,7 @@ class LLM:
         elif loading:
             raise TypeError(f"{next(iter(loading))} is for loading a model by its name.")
         self._kept = Kept()
-        # Top-k, top-p and min-p are compiled in, so that turning one on compiles nothing.
-        self._has_all_filters = True
+        self._is_one_job = False  # See `Call`.
         self.tokenizer, self.drafter, self.model = tokenizer, drafter, model
         self._generation_config = generation_config
         self._own_settings = own_settings.OwnSettings(generation_config)
@@ -232,7 +231,7 @@ class LLM:
         limits = Limits(choose_method(model, drafter), self._max_length, self._cache_tokens)
         if self._kept.pool_tokens is not None:
             limits.pool_tokens = self._kept.pool_tokens
-        settings = self._own_settings, self._has_all_filters
+        settings = self._own_settings, self._is_one_job
         return Call(model, self.tokenizer, drafter, limits, options, count, *settings)
 
 

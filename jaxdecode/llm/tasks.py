@@ -91,7 +91,13 @@ class Task:
 
 
 class Call:
-    """The arguments of one call of `LLM`, which are checked as it is made."""
+    """The arguments of one call of `LLM`, which are checked as it is made.
+
+    Attributes:
+      is_one_job: whether no other call will follow, so that compiling is most of the wait. It then
+        gets only the filters that are on, and no tuning. Otherwise top-k, top-p and min-p are
+        compiled in, so that turning one on compiles nothing.
+    """
 
     def __init__(
         self,
@@ -102,9 +108,9 @@ class Call:
         options: Mapping[str, Any],
         count: int,
         own_settings: OwnSettings,
-        has_all_filters: bool,
+        is_one_job: bool,
     ) -> None:
-        self._has_all_filters = has_all_filters
+        self.is_one_job = is_one_job
         self._model, self.tokenizer, self._drafter = model, tokenizer, drafter
         self.limits, self._options, self._count = limits, options, count
         self._own_settings, self._seen = own_settings, dict[Any, Any]()
@@ -236,7 +242,7 @@ class Call:
             request = LoopRequest.of(None, self._model, params, 1, given, self._drafter, beams)
             request.check_shared("LLM")
             params = request.params
-            if isinstance(params, SamplingParams) and self._has_all_filters:
+            if isinstance(params, SamplingParams) and not self.is_one_job:
                 off = {name: value for name, value in BASIC.items() if vars(params)[name] is None}
                 params = replace(params, **off)
             settings = Settings(params, request.eos, request.processors, request.inputs)

@@ -19,6 +19,7 @@ from jaxtyping import Array, ArrayLike, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode._core.arguments import check_count
 from jaxdecode._core.prompts import Prompts
+from jaxdecode._core.tuning import quickly_compiled
 from jaxdecode.attention import Heads
 from jaxdecode.drafters.block import BlockDrafter
 from jaxdecode.models.architectures.dflash import DFlash, Layer, Markov, Masking
@@ -32,7 +33,6 @@ from jaxdecode.training import fit
 from jaxdecode.training.fit import Labels, Rivals
 from jaxdecode.training.job import Job, Trained
 from jaxdecode.training.passages import Passages, labels_at, last_hidden_at
-from jaxdecode.training.scale import quickly_compiled
 from jaxdecode.training.whitening import (
     check_finite,
     on_host,

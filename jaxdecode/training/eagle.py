@@ -19,6 +19,7 @@ from jaxtyping import Array, ArrayLike, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode._core.arguments import check_count
 from jaxdecode._core.prompts import Prompts
+from jaxdecode._core.tuning import quickly_compiled
 from jaxdecode.drafters.eagle import EagleDrafter
 from jaxdecode.models.architectures.eagle import Eagle
 from jaxdecode.models.architectures.layers import Dense
@@ -31,7 +32,6 @@ from jaxdecode.training.eagle_start import Start
 from jaxdecode.training.fit import Labels, Rivals
 from jaxdecode.training.job import Job, Trained
 from jaxdecode.training.passages import Passages, labels_at, last_hidden_at
-from jaxdecode.training.scale import quickly_compiled
 from jaxdecode.trees.choices import MAX_NODES
 from jaxdecode.trees.dynamic import DynamicTree
 

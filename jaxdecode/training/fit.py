@@ -12,9 +12,10 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 
+from jaxdecode._core.tuning import quickly_compiled
 from jaxdecode.training.job import Job, bar
 from jaxdecode.training.passages import Passages
-from jaxdecode.training.scale import quickly_compiled, scale
+from jaxdecode.training.scale import scale
 from jaxdecode.training.texts import Texts
 
 Parameters = TypeVar("Parameters")

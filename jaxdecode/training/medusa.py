@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32, PRNGKeyArra
 
 from jaxdecode._core.arguments import check_count, jitted
 from jaxdecode._core.prompts import Prompts
+from jaxdecode._core.tuning import quickly_compiled
 from jaxdecode.drafters.medusa import MedusaDrafter
 from jaxdecode.models.architectures.medusa import MedusaHeads
 from jaxdecode.models.io.drafter_files import Target
@@ -20,7 +21,7 @@ from jaxdecode.training import fit
 from jaxdecode.training.fit import Labels, Rivals
 from jaxdecode.training.job import Job, Trained
 from jaxdecode.training.passages import Passages
-from jaxdecode.training.scale import quickly_compiled, scale
+from jaxdecode.training.scale import scale
 from jaxdecode.trees.choices import MAX_NODES
 from jaxdecode.trees.tree import Tree
 

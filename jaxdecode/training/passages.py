@@ -11,9 +11,9 @@ from jaxtyping import Array, BFloat16, Bool, Float32, Int32
 
 from jaxdecode._core.arguments import jitted
 from jaxdecode._core.memory import size_in_bytes
+from jaxdecode._core.tuning import quickly_compiled
 from jaxdecode.contract.runner import Prefill, Runner
 from jaxdecode.sampling.ranking import top_k
-from jaxdecode.training.scale import quickly_compiled
 from jaxdecode.training.texts import Texts
 
 _READERS, _LABELS = 8, 8

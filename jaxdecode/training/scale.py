@@ -1,14 +1,8 @@
 """What training does differently on an accelerator."""
 
-import functools
 from typing import NamedTuple
 
 import jax
-
-# A GPU's compiler would otherwise build and time dozens of kernels for each shape of matrix
-# product. Training has many shapes, and they are large enough for cuBLAS's own choice to serve.
-_NO_TUNING = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
-quickly_compiled = functools.partial(jax.jit, compiler_options=_NO_TUNING)
 
 
 class Scale(NamedTuple):
