@@ -13,7 +13,7 @@ import numpy as np
 
 import jaxdecode as jd
 from benchmarks import report
-from benchmarks.timing import Timer, best, timed
+from benchmarks.timing import COPIES, Timer, best, timed
 from benchmarks.whole_loop import CONFIG, prompts_of, random_llama
 from benchmarks.workers import one_at_a_time
 
@@ -38,7 +38,8 @@ def _mask() -> Callable[[], float]:
     items, words = _items(), CONFIG["vocab_size"] // 32
     is_output = np.arange(_LENGTH) < np.arange(_BEAMS)[:, None] % _LENGTH
     history = jd.history_init([[0]] * _BEAMS, _LENGTH)
-    given = [history.append(np.where(is_output, items[:_BEAMS], -1))], jd.Catalogue(items)
+    beams = items[: COPIES * _BEAMS].reshape(COPIES, _BEAMS, _LENGTH)
+    given = [history.append(np.where(is_output, each, -1)) for each in beams], jd.Catalogue(items)
     timer = Timer.of(lambda _, history, catalogue: catalogue._allowed(history, words), *given)
     return lambda: timer.microseconds(*given) / 1e6
 

@@ -27,7 +27,7 @@ def with_measured(method: Method, state: Any, run: Run, rows: int | None) -> Any
     leaves, structure = jax.tree.flatten((method, state))
     controller = state._controller
     lengths = [size.depth for size in controller.sizes_for(rows or state.done.size)]
-    signature = structure, rows, tuple((np.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
+    signature = structure, rows, *((x.shape, x.dtype) for x in map(jax.typeof, leaves))
     if signature not in _measured:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             # Under `jit` nothing runs. Another thread is not under it, and runs on stand-ins.

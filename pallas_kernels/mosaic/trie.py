@@ -91,10 +91,13 @@ def bitmask(
         first, end = firsts[0, jnp.maximum(node, 0)], firsts[0, node + 1]
         bits[...] = filled(0, bits.shape[0], strided(bits.shape[0]))
         warpgroups.barrier()
+        # Each thread takes 8 children in a row. Neighbours often share a word, and threads that add
+        # to one word must take turns.
+        own = (offsets & (THREADS - 1)) * (_AT_ONCE // THREADS) + (offsets >> 7)
 
         @pl.loop(0, lax.div(end - first + (_AT_ONCE - 1), jnp.int32(_AT_ONCE)))
         def _(turn: Scalar) -> None:
-            places, size = first + turn * _AT_ONCE + offsets, tokens.shape[1]
+            places, size = first + turn * _AT_ONCE + own, tokens.shape[1]
             found = gather_runs(tokens, jnp.int32(0), places, layout, size, tokens.dtype.type(0))
             is_child = (places < end) & (found < 32 * words)
             # A node's tokens differ, so to add their bits is to set them.
