@@ -19,7 +19,7 @@ from benchmarks.timing import best
 from benchmarks.workers import one_at_a_time
 from jaxdecode.loops import costs
 
-_NEW_TOKENS = 128
+_NEW_TOKENS, _CACHE_TOKENS = 128, 2**16
 _TREES: dict[str, list[Any]] = {
     "medusa": [None, jd.DynamicTree(32, 4)],
     "eagle": [jd.DynamicTree(16), jd.DynamicTree(32)],
@@ -38,13 +38,21 @@ class Case(NamedTuple):
     batch: int = 1
     drafts: Any = None
     dtype: str = "bfloat16"
+    in_llm: bool = False
 
     @property
     def label(self) -> str:
         """For the table."""
         tree = None if self.tree is None else f"{self.tree.num_nodes} nodes"
         parts = self.kind or "plain", tree, self.drafts, f"batch {self.batch}", self.dtype
-        return ", ".join(filter(None, parts))
+        return "`LLM`: " * self.in_llm + ", ".join(filter(None, parts))
+
+
+class Output(NamedTuple):
+    """`LLM`'s answers to a batch, as a loop gives them."""
+
+    tokens: np.ndarray
+    target_calls: np.ndarray
 
 
 class Result(NamedTuple):
@@ -60,17 +68,29 @@ def answers(case: Case) -> Callable[[], list[Any]]:
     """Compiles what answers every chat prompt greedily, a batch at a time."""
     model = jd.models.load_model(case.model, dtype=case.dtype)
     encoded = [*map(jd.models.load_tokenizer(case.model).encode_chat, prompts.CHAT)]
+    encoded *= max(case.batch // len(encoded), 1)
     width = max(map(len, encoded))  # One width, so that all share a program.
     batches = np.reshape([x + [-1] * (width - len(x)) for x in encoded], (-1, case.batch, width))
+    given: Any = {"params": jd.SamplingParams(temperature=0), "max_new_tokens": _NEW_TOKENS}
     loop: Any = jd.generate
     if case.kind is not None:
         drafter = getattr(jd.models, f"load_{case.kind}")(case.path, model, tree=case.tree)
-        loop = functools.partial(jd.speculative_generate, drafter=drafter, drafts=case.drafts)
-    given = {"params": jd.SamplingParams(temperature=0), "max_new_tokens": _NEW_TOKENS}
-    loop = functools.partial(loop, jax.random.key(0), model, **given)
+        loop, given = jd.speculative_generate, given | {"drafter": drafter, "drafts": case.drafts}
+    if case.in_llm:
+        llm = jd.LLM(model, drafter=given.pop("drafter", None), cache_tokens=_CACHE_TOKENS)
+        loop = functools.partial(_in_llm, llm, **given)
+    else:
+        loop = functools.partial(loop, jax.random.key(0), model, **given)
     jax.block_until_ready(loop(prompts=batches[0]))
     costs._measured.clear()  # Those costs were measured while other processes used the GPU.
     return lambda: [loop(prompts=each) for each in batches]
+
+
+def _in_llm(llm: jd.LLM, prompts: np.ndarray, **options: Any) -> Output:
+    lists = [each[each >= 0].tolist() for each in prompts]
+    found = llm.generate(jax.random.key(0), lists, progress=False, **options)
+    tokens = [x.tokens + [-1] * (_NEW_TOKENS - len(x.tokens)) for x in found]
+    return Output(np.array(tokens), np.array([x.target_calls for x in found]))
 
 
 def _compile(case: Case) -> None:
@@ -110,6 +130,9 @@ def _cases(options: argparse.Namespace) -> list[Case]:
     cases += [cases[-1]._replace(drafts="auto")] * bool(paths)
     cases += [plain._replace(batch=16)]
     cases += [drafted(kind, _FOR_A_BATCH[kind], batch=16) for kind in paths]
+    for batch in (1, 16, 256):
+        both = [plain, *(drafted(kind, _TREES[kind][0], drafts="auto") for kind in [*paths][:1])]
+        cases += [case._replace(batch=batch, in_llm=True) for case in both]
     cases += [plain._replace(dtype="float32")]
     cases += [drafted(kind, _TREES[kind][0], dtype="float32") for kind in paths]
     return [case for case in cases if re.search(options.only, case.label)]
