@@ -92,7 +92,7 @@ def _compile(case: tuple[str, str]) -> None:
 
 
 def _measure(case: tuple[str, str]) -> dict[int, float]:
-    return {count: best(job, repeat=3) for count, job in _jobs(*case).items()}
+    return {count: best(job) for count, job in _jobs(*case).items()}
 
 
 def add_arguments(add: Any) -> None:

@@ -69,7 +69,9 @@ class Engine:
 
     def most_steps(self, rows: int) -> int:
         """The longest round for so many rows."""
-        return pace().long_steps if self._width(rows) <= pace().few else pace().steps
+        if self._width(rows) <= pace().few:
+            return pace().long_steps
+        return pace().steps * (2 if self._is_auto else 1)  # Its nested loops make a round dearer.
 
     def read(self, pieces: Sequence[Piece]) -> list[Row]:
         """Reads pieces into their pages, and gives the rows that are then to `start`."""
@@ -127,13 +129,14 @@ class Engine:
             self._prepare()
         return results, placed
 
-    def step(self, rows: Sequence[Row], steps: int) -> tuple[Result, Rows]:
+    def step(self, rows: Sequence[Row], steps: int, has_paused: bool) -> tuple[Result, Rows]:
         """Steps the rows, in the narrowest batch that holds them."""
         width = self._width(len(rows))
+        in_place = self._is_in_place(width) and not has_paused  # That would end the paused rows.
         # A GPU starts the rows' attention in order, and so ends soonest if the longest are first.
         rows = sorted(rows, key=lambda row: -len(row.pages))
         placed: Rows = [*rows, *[None] * (width - len(rows))]
-        if not self._is_paged and width == self.sizes.slots:  # See `programs.step`.
+        if in_place:
             placed = list(map({row.slot: row for row in rows}.get, range(width)))
         order, bitmask, drafts = _slots(placed), None, None
         self._use_costs(width)
@@ -141,7 +144,8 @@ class Engine:
             if rows[0].task.shared.drafts is not None:
                 drafts = self._device.call(programs.propose, {}, order=order)()
             bitmask = self.matcher.bitmask(jax.device_get(drafts), rows=order)
-        static, given = self._step(order, self._table(placed, width), np.int32(steps), bitmask)
+        table = self._table(placed, width)
+        static, given = self._step(order, table, np.int32(steps), bitmask, in_place)
         return self._device.call(programs.step, static, **given), placed
 
     def evidence(self) -> Any:
@@ -158,20 +162,25 @@ class Engine:
         return dict(enumerate(self.matcher.errors)) if info.done.any() else {}
 
     def _step(
-        self, order: Any, table: PageTable | None, steps: Any, bitmask: Any
+        self, order: Any, table: PageTable | None, steps: Any, bitmask: Any, in_place: bool
     ) -> tuple[Any, Any]:
         """The static arguments of `programs.step`, and the others."""
         given = {"order": order, "table": table, "steps": steps, "bitmask": bitmask}
         if table and len(order) > 1:
             given["table"] = replace(table, has_common_prefix=self._has_common_prefix)
-        return {"most_steps": self.most_steps(len(order)) if bitmask is None else 1}, given
+        most_steps = self.most_steps(len(order)) if bitmask is None else 1
+        return {"most_steps": most_steps, "in_place": in_place}, given
+
+    def _is_in_place(self, width: int) -> bool:
+        """Rows that hold caches of their own are costly to copy."""
+        return self._holds_cache and width == self.sizes.slots
 
     def _width(self, rows: int) -> int:
         return next(each for each in self._widths if each >= rows)
 
     def _step_without_pages(self, width: int, steps: Any) -> tuple[Any, Any]:
         order = np.arange(width, dtype=np.int32)
-        return self._step(order, self._table([], width), steps, bitmask=None)
+        return self._step(order, self._table([], width), steps, None, self._is_in_place(width))
 
     def _prepare(self) -> None:
         """Compiles and times each width now, so that no later job has to."""

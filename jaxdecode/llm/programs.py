@@ -162,7 +162,7 @@ def propose(method: Method, state: State, order: Int32[Array, " some"]) -> Resul
     return {"proposal": proposal}, replace(proposal, _logits=None, _drafter=None)
 
 
-@program("most_steps", donate=("state", "pool"))
+@program("most_steps", "in_place", donate=("state", "pool"))
 def step(
     method: Method,
     state: State,
@@ -173,14 +173,13 @@ def step(
     steps: Int32[Array, ""],
     bitmask: Any,
     most_steps: int,
+    in_place: bool,
 ) -> Results:
     """Steps these slots so many times, or once under a bitmask. -1 pads the order.
 
-    Rows that hold their own caches are costly to copy. So if the order has a place for every slot,
-    they are stepped where they are, and the caller must list them in that order.
+    With `in_place` no row is copied. The order then has each slot at its own place, and -1 ends it.
     """
     slots, info = len(state.done), None
-    in_place = table is None and len(order) == slots
     before = (state if in_place else take_rows(state, order, slots))._stop(order < 0)
     before = replace(before, cache=with_pool(before.cache, pool, table))
     if bitmask is None:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
 from jaxdecode._core.axes import LARGE, LOGITS, UNCLEAR, Axes, WithRows, find_rows
+from jaxdecode._core.indexing import get_in_rows
 from jaxdecode._core.pytrees import hide_functions, pytree, replace
 from jaxdecode.contract.decoder_model import DecoderModel, FromDecoder
 from jaxdecode.contract.door import CHAIN_METHODS, TREE_METHODS, as_runner
@@ -140,8 +141,8 @@ def inform(drafter: Any, state: Any, tokens: Int32[Array, "batch read"], hidden:
     return _like(state, drafter.observe(_own(state), tokens, hidden))
 
 
-def arrange(draft: Draft, request: DraftRequest, nodes: Int32[Array, ""]) -> dict[str, Array]:
-    """A proposal's tokens, parents and depths. It blanks what is not wanted or will not fit."""
+def arrange(draft: Draft, request: DraftRequest, nodes: Int32[Array, ""]) -> dict[str, Any]:
+    """A proposal's fields up to its logits. It blanks what is not wanted or will not fit."""
     tree, counts = request.tree, request.counts
     tokens = draft.tokens if tree is not None else jnp.pad(draft.tokens, ((0, 0), (1, 0)))
     columns = jnp.indices(tokens.shape, jnp.int32)[1]
@@ -156,7 +157,9 @@ def arrange(draft: Draft, request: DraftRequest, nodes: Int32[Array, ""]) -> dic
         depths = from_parents(parents, tree.depth).depths
     is_wanted = (depths > 0) & (depths <= counts[:, None]) & (columns < nodes)
     tokens = jnp.where(is_wanted, jnp.maximum(tokens, -1), -1)
-    return {"tokens": tokens, "parents": parents, "_depths": depths}
+    tokens = tokens.at[:, 0].set(get_in_rows(request.tokens, request.lengths - 1))
+    fields = {"tokens": tokens, "parents": parents, "_depths": depths}
+    return fields | {"_lengths": request.lengths, "_logits": draft.logits}
 
 
 def _own(state: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,11 @@ from jaxdecode._core.pytrees import pytree, replace, reveal_constants
 from jaxdecode.contract.door import as_runner
 from jaxdecode.contract.guidance import guided
 from jaxdecode.contract.runner import Prefill, read_tree
-from jaxdecode.drafters.interface import Drafter, DraftRequest, spec_of
-from jaxdecode.loops import costs, drafting
+from jaxdecode.drafters.interface import AnyTree, Drafter, DraftRequest, spec_of
+from jaxdecode.loops import adaptive, costs, drafting
 from jaxdecode.loops import output as outputs
 from jaxdecode.loops.drafting import Proposal
-from jaxdecode.loops.method import Run, take_steps, until_done
+from jaxdecode.loops.method import Run, take_steps
 from jaxdecode.loops.options import LoopRequest
 from jaxdecode.loops.output import Generation
 from jaxdecode.loops.sampling import GenerateInfo, GenerateState, Sampling
@@ -30,15 +30,8 @@ from jaxdecode.loops.verification import Outcome, is_matched, over_chain, over_t
 from jaxdecode.reductions import vary_like
 from jaxdecode.reductions.xla import control
 from jaxdecode.speculative.controller import Controller, Size
-from jaxdecode.trees.dynamic import DynamicTree, from_parents
+from jaxdecode.trees.dynamic import from_parents
 from jaxdecode.trees.tree import Tree, prune, tree_per_request
-
-# Lookup, or EAGLE's reading of a token, is some 15 launches, or 5% of a small model's pass on a
-# GPU. So there a pause lasts up to this many plain steps before the controller chooses again.
-_MOST_PLAIN_STEPS = 16
-# A drafter that gives chances can find a match at any step. So it waits only one step for each so
-# many that had no drafts.
-_PAUSE_PER_STEP = 4
 
 
 @pytree
@@ -120,18 +113,6 @@ class SpeculativeState(GenerateState):
         )
 
 
-class _Loop(NamedTuple):
-    """A state, and what else a loop over it carries."""
-
-    state: SpeculativeState
-    steps: Int32[Array, ""]
-    more: Any = None
-
-    @property
-    def done(self) -> Bool[Array, "..."]:
-        return self.state.done
-
-
 @pytree
 class Speculative(Sampling):
     """See `jd.speculative_generate`."""
@@ -184,10 +165,9 @@ class Speculative(Sampling):
         nodes = jnp.array([size.nodes for size in controller.sizes], jnp.int32)
         fields = drafting.arrange(draft, asked, nodes[controller.size(length, has_drafts=True)])
         # Even with no drafts, a pass over a tree gives the hidden states for the next.
-        size = controller.size(length, asked.tree is not None or (fields["tokens"] >= 0).any())
-        fields["tokens"] = fields["tokens"].at[:, 0].set(outputs.newest(output))
-        fields |= {"_lengths": output.lengths, "_length": length, "_size": size}
-        return Proposal(**fields, _logits=draft.logits, _chances=chances, _drafter=drafter)
+        has_drafts = asked.tree is not None or (fields["tokens"][:, 1:] >= 0).any()
+        size = controller.size(length, has_drafts)
+        return Proposal(**fields, _chances=chances, _drafter=drafter, _length=length, _size=size)
 
     @program()
     def step(self, state: Any, bitmask: Any = None, proposal: Any = None) -> tuple[Any, Any]:
@@ -200,38 +180,17 @@ class Speculative(Sampling):
         after = self._verify(state, proposal, bitmask)
         return after, after._info(state, steps=1)
 
+    def steps(self, state: Any, count: int) -> tuple[Any, GenerateInfo]:
+        if not state._controller.weighs_costs:
+            return super().steps(state, count)
+        after = self.run(state, jnp.int32(count))
+        return after, after._info(state, count)
+
     def run(self, state: Any, most_steps: Int32[Array, ""] | None = None) -> Any:
-        """A GPU waits for the host at each branch, so a pause gets a tight loop of its own."""
         if not state._controller.weighs_costs:
             return super().run(state, most_steps)
-        most = _MOST_PLAIN_STEPS if control.on_accelerator() else 1
-
-        def goes_on(loop: _Loop) -> Bool[Array, ""]:
-            return (loop.steps > 0) & ~loop.done.all()
-
-        def wide_step_or_pause(loop: _Loop) -> _Loop:
-            proposal = self.propose(loop.state)
-            is_wide = proposal._size > 0
-            # The plain step is left to the pause, so that it is compiled only once.
-            state = self._verify(loop.state, proposal, bitmask=None, first_size=1)
-
-            def plain_steps(loop: _Loop) -> _Loop:
-                count = jnp.minimum(loop.more, loop.steps)
-                if spec_of(self.drafter).gives_chances:
-                    pause = loop.state._controller.evidence.pause.astype(jnp.int32)
-                    count = jnp.minimum(count, 1 + pause // _PAUSE_PER_STEP)
-                after = _Loop(self._pause(loop.state, proposal, count, most), loop.steps - count)
-                is_paused = goes_on(after) & (self.propose(after.state)._length == 0)
-                return after._replace(more=jnp.where(is_paused, jnp.int32(most), 0))
-
-            # A drafter that was asked and found nothing is asked again after one step.
-            count = jnp.where(is_wide, 0, jnp.where(proposal._length > 0, 1, jnp.int32(most)))
-            start = vary_like(_Loop(state, loop.steps - is_wide.astype(jnp.int32), count), state)
-            return _Loop(*lax.while_loop(lambda loop: loop.more > 0, plain_steps, start)[:2])
-
         steps = jnp.int32(state._request.max_new_tokens) if most_steps is None else most_steps
-        start = vary_like(_Loop(state, steps), state)
-        return lax.while_loop(goes_on, wide_step_or_pause, start).state
+        return adaptive.run(self, state, steps)
 
     def with_costs(self, state: Any, run: Run | None = None, rows: int | None = None) -> Any:
         is_timed = state._controller.is_timed
@@ -256,10 +215,9 @@ class Speculative(Sampling):
         controller = Controller.of(policy, tree, spec.lengths, spare, **facts)
         # A row that has ended is still fed its last token, and drafts after it.
         depth, extra = controller.max_drafts, max(controller.sizes[-1].nodes, 2)
-        if isinstance(tree, DynamicTree):
-            tree = replace(tree, num_nodes=extra, depth=depth)
-        elif tree is not None:
-            tree = prune(tree_per_request(tree, batch), depth)
+        if tree is not None:
+            tree = tree_per_request(tree, batch) if isinstance(tree, Tree) else tree
+            tree = _cut(tree, Size(extra, depth))
             extra = tree.num_nodes
         if extra > spare:
             raise ValueError(
@@ -290,9 +248,7 @@ class Speculative(Sampling):
                 (proposal.tokens, proposal._logits, before._output.lengths)
             )
             fed = replace(proposal, tokens=tokens, _logits=logits)
-            after, accepted, hidden = self._pass(size, before, fed, bitmask)
-            after = after._counted(fed._drafted, accepted, proposal._chances)
-            return self._inform(before, after, hidden, width=size.depth + 1)
+            return self._judge(size, before, fed, bitmask)
 
         controller, state = state._controller, replace(state, _drafter=proposal._drafter)
         is_certain = controller.in_slots or state._request.tree is not None
@@ -305,6 +261,25 @@ class Speculative(Sampling):
             is_chosen = chosen == controller.sizes.index(size)
             state = _when(is_chosen, functools.partial(run, size), state)
         return state
+
+    def _step_of_size(self, size: Size, state: SpeculativeState) -> SpeculativeState:
+        """A step with no branch, for which the drafter fills just this much of its tree."""
+        asked, tree = state._draft_request(size.depth), state._request.tree
+        assert tree is not None
+        asked = replace(asked, tree=_cut(tree, size), max_drafts=size.depth, is_steady=True)
+        draft, drafter = drafting.ask(self.drafter, state._drafter, asked)
+        fields = drafting.arrange(draft, asked, jnp.int32(size.nodes))
+        length, index = jnp.int32(size.depth), jnp.int32(state._controller.sizes.index(size))
+        proposal = Proposal(**fields, _chances=None, _drafter=drafter, _length=length, _size=index)
+        return self._judge(size, replace(state, _drafter=drafter), proposal, bitmask=None)
+
+    def _judge(
+        self, size: Size, before: SpeculativeState, proposal: Proposal, bitmask: Any
+    ) -> SpeculativeState:
+        """A pass of this size, of which the counts and the drafter then hear."""
+        after, accepted, hidden = self._pass(size, before, proposal, bitmask)
+        after = after._counted(proposal._drafted, accepted, proposal._chances)
+        return self._inform(before, after, hidden, width=size.depth + 1)
 
     def _pass(self, size: Size, state: Any, proposal: Proposal, bitmask: Any) -> Outcome:
         """The target's pass over the proposal's first tokens."""
@@ -328,28 +303,6 @@ class Speculative(Sampling):
         logits = None if logits is None else logits[:, : size.nodes]
         return over_tree(key, runner, state, fed, logits, bitmask, tree)
 
-    def _pause(
-        self, state: SpeculativeState, like: Proposal, steps: Int32[Array, ""], most_steps: int
-    ) -> SpeculativeState:
-        """Plain steps, of which the drafter hears all at once. `like` is any of its proposals."""
-
-        @jax.jit  # So that the model is traced only once.
-        def plain_pass(state: SpeculativeState) -> Outcome:
-            fed = replace(like, tokens=outputs.newest(state._output)[:, None])
-            return self._pass(Size(1, 0), state, fed, bitmask=None)
-
-        def step(loop: _Loop) -> _Loop:
-            after, none, new = plain_pass(loop.state)
-            hidden = jax.tree.map(
-                lambda old, new: old.at[:, loop.steps].set(new[:, 0]), loop.more, new
-            )
-            return _Loop(after._counted(none, none, chances=None), loop.steps + 1, hidden)
-
-        one = jax.eval_shape(plain_pass, state).hidden
-        blank = jax.tree.map(lambda one: jnp.zeros_like(one).repeat(most_steps, axis=1), one)
-        after, _, hidden = until_done(step, _Loop(state, jnp.int32(0), blank), steps)
-        return self._inform(state, after, hidden, width=most_steps)
-
     def _inform(
         self, before: Any, after: Any, hidden: Array | None, width: int
     ) -> SpeculativeState:
@@ -364,6 +317,14 @@ class Speculative(Sampling):
         read = jnp.where(jnp.indices(read.shape, jnp.int32)[1] < kept[:, None], read, -1)
         drafter = drafting.inform(self.drafter, after._drafter, read, hidden)
         return replace(after, _drafter=drafter, _hidden=last)
+
+
+def _cut(tree: AnyTree, size: Size) -> AnyTree:
+    if isinstance(tree, Tree):
+        return prune(tree, size.depth)
+    # Besides the root and a child, no level can keep more nodes than this.
+    width = min(tree.width, max(size.nodes - 2, 1))
+    return replace(tree, num_nodes=size.nodes, depth=size.depth, width=width)
 
 
 def _wanted(chances: Any, request: DraftRequest) -> Float32[Array, "batch max_drafts"]:

@@ -30,6 +30,9 @@ _HORIZON, _SHARE_OF_PAUSE = 16, 0.01
 # A batch ends with its slowest row, which gains less than the average row does. A row counts for
 # less by a factor of e for each `_LEAD` tokens that it is ahead.
 _LEAD, _SLOWEST_ROWS_SHARE = 4.0, 0.75
+# In slots a row that ends saves the others time, unless they are so few that they cost as much as
+# one. Those wait for their slowest too, which their lengths do not tell, since they start apart.
+FEW_ROWS, _SLOWEST_SLOTS_SHARE = 16, 0.6
 # `"auto"` compiles no pass of more tokens than this for a whole batch, except its narrowest. By
 # then arithmetic sets a pass's time, and so a draft costs as much as a token.
 _MOST_TOKENS = 512
@@ -211,6 +214,8 @@ class Controller:
             leads = lengths - lengths.min(where=running, initial=jnp.iinfo(jnp.int32).max)
             weights = jnp.where(running, jnp.exp(-leads.astype(jnp.float32) / _LEAD), 0)
             share = jnp.where(weights.sum() > 1.1, _SLOWEST_ROWS_SHARE, share)
+        elif len(running) <= FEW_ROWS:
+            share = jnp.where(weights.sum() > 1, _SLOWEST_SLOTS_SHARE, share)
         return share * weights / jnp.maximum(weights.sum(), 1)
 
 

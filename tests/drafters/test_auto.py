@@ -11,10 +11,10 @@ import pytest
 
 import jaxdecode as jd
 from jaxdecode._core.pytrees import replace
-from jaxdecode.loops import costs, speculation
+from jaxdecode.loops import adaptive, costs, speculation
 from jaxdecode.loops.generate import choose_method
 from jaxdecode.loops.method import take_steps
-from jaxdecode.speculative.controller import cost_table
+from jaxdecode.speculative.controller import Controller, Evidence, cost_table
 from tests import decoders, eagles, toys
 from tests.backends import ON_HOPPER
 from tests.decoders import GREEDY, KEY, PROMPTS, VOCAB, WIDTH
@@ -26,6 +26,11 @@ def count(weights, token, position, cache):
 
 
 COUNTER = jd.from_step(count)
+
+
+def pretend_accelerator(monkeypatch, answer):
+    for module in (adaptive, speculation):
+        monkeypatch.setattr(module, "control", SimpleNamespace(on_accelerator=lambda: answer))
 
 
 class Guesser(NamedTuple):
@@ -111,7 +116,7 @@ def test_eagle_reads_a_gpus_run_of_plain_steps_as_it_reads_single_ones(
         KEY, model, drafter, PROMPTS, max_new_tokens=30, budget=[30, 17], drafts="auto"
     )
     with monkeypatch.context() as patch:
-        patch.setattr(speculation, "control", SimpleNamespace(on_accelerator=lambda: True))
+        pretend_accelerator(patch, True)
         steps = jax.jit(lambda method, *given: method.run(*given))
         run = steps(choose_method(model, drafter), stepped, jnp.int32(23))
     for _ in range(23):
@@ -137,7 +142,7 @@ def test_a_draft_models_cost_includes_reading_its_last_accepted_draft(pretend_co
 
 
 def test_lookup_takes_a_wide_pass_only_on_a_long_match(pretend_costs, monkeypatch):
-    monkeypatch.setattr(speculation, "control", SimpleNamespace(on_accelerator=lambda: False))
+    pretend_accelerator(monkeypatch, False)
     pretend_costs(0.3)
     output = jd.speculative_generate(
         KEY, COUNTER, jd.PromptLookup(), [[0]], max_new_tokens=60, drafts="auto"
@@ -189,9 +194,15 @@ def test_costs_are_measured_once_and_are_those_of_narrower_passes(monkeypatch, w
     wrap(start)(jnp.array([[5]]))
 
 
-@pytest.mark.parametrize("name", ["eagle", slow("medusa"), "fixed tree", "lookup"])
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [
+        *[("eagle", 1), slow("medusa", 1), slow("fixed tree", 1), ("lookup", 1)],
+        *[("eagle", 3), slow("medusa", 3), ("fixed tree", 3), slow("lookup", 3)],
+    ],
+)
 def test_every_size_gives_the_tokens_of_generate_in_slots(
-    tmp_path, pretend_costs, monkeypatch, name
+    tmp_path, pretend_costs, monkeypatch, name, steps
 ):
     weights, params = decoders.weights(), jd.SamplingParams(temperature=0.7)
     model = jd.from_decoder(eagles.tapped, weights, head=decoders.head)
@@ -206,16 +217,17 @@ def test_every_size_gives_the_tokens_of_generate_in_slots(
         "lookup": jd.PromptLookup(corpus=expected),
     }[name]
     pretend_costs(0.0)
-    monkeypatch.setattr(speculation, "control", SimpleNamespace(on_accelerator=lambda: False))
+    pretend_accelerator(monkeypatch, False)
     sizes = {"num_slots": 2, "max_prompt_length": 6, "max_new_tokens": 30}
     slots = jd.slots_init(model, params, drafter=drafter, drafts="auto", **sizes)
     slots, _ = jd.slots_admit(keys, model, slots, [0, 1], PROMPTS, drafter=drafter)
     controller, step = slots._state._controller, 0
+    pretend_accelerator(monkeypatch, True)  # Several steps then take a loop for each size.
     while not slots.finished.all():
         only = {controller.sizes[step % len(controller.sizes)].depth: 1}
         table = jnp.asarray(cost_table(only, controller.max_drafts))
         slots = replace(slots, _state=costs._with_table(slots._state, table))
-        slots, step = jd.slots_step(model, slots, drafter=drafter)[0], step + 1
+        slots, step = jd.slots_step(model, slots, drafter=drafter, steps=steps)[0], step + 1
     output = slots._state.output
     np.testing.assert_array_equal(output.tokens, expected)
     assert output.accepted.any() and (output.drafted[:, 1] < output.drafted[:, 0]).all()
@@ -273,7 +285,7 @@ def test_bad_arguments_are_named():
 
 @pytest.mark.parametrize(("batch", "depths"), [(1, [0, 15]), (8, [0, 3, 7, 15]), (200, [0, 1])])
 def test_an_accelerator_skips_passes_that_cost_as_much_as_a_wider_one(monkeypatch, batch, depths):
-    monkeypatch.setattr(speculation, "control", SimpleNamespace(on_accelerator=lambda: True))
+    pretend_accelerator(monkeypatch, True)
     monkeypatch.setattr(costs, "_measured", {})
     timed = []
     monkeypatch.setattr(costs, "_measure", lambda *x: timed.append(x[2]) or np.ones(len(x[2])))
@@ -281,6 +293,15 @@ def test_an_accelerator_skips_passes_that_cost_as_much_as_a_wider_one(monkeypatc
     output = jd.speculative_generate(KEY, COUNTER, jd.PromptLookup(), prompts, **options)
     assert timed == [depths] and output.tokens[-1].tolist() == [i % 9 for i in range(40)]
     assert int(output.target_calls.max()) <= 40 / (1 + min(depths[-1], 8)) + 1
+
+
+def test_a_few_slots_do_not_draft_for_what_only_the_average_row_gains():
+    policy = jd.ThroughputPolicy([1, 1.3])
+    facts = {"catches_up": False, "in_slots": True, "skips_narrow": False}
+    controller = Controller.of(policy, None, (1,), 99, **facts)
+    controller = replace(controller, evidence=Evidence(*jnp.float32([400, 1000, 0, 0])))
+    for rows, running, length in [(16, 1, 1), (16, 16, 0), (64, 64, 1)]:
+        assert controller.length(jnp.ones(rows, jnp.int32), jnp.arange(rows) < running) == length
 
 
 def test_one_early_miss_does_not_pause_a_drafter(pretend_costs):

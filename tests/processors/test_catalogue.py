@@ -93,8 +93,17 @@ def test_draws_have_the_masked_distribution_and_score_agrees(name, drafts):
     np.testing.assert_allclose(np.exp(scored.logprobs.sum(2)[0]), expected, rtol=1e-4)
 
 
+@pytest.fixture
+def on_cpu():
+    """The guard would refuse to move a catalogue from a GPU to a mesh of CPUs."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 @pytest.mark.parametrize("is_sharded", [False, True])
-def test_items_that_end_leave_room_for_longer_ones(is_sharded):
+def test_items_that_end_leave_room_for_longer_ones(is_sharded, request):
+    if is_sharded:
+        request.getfixturevalue("on_cpu")
     catalogue = jd.Catalogue([[0], [1], [2], [3], [4, 0], [5, 0]])
     logprobs = np.log([0.25, 0.22, 0.2, 0.18, 0.05, 0.1], dtype=np.float32)
     logits = jnp.tile(logprobs, (2, 2, 1))
@@ -140,7 +149,7 @@ def test_slots_share_one_copy():
     assert output.tokens[: output.lengths].tolist() in FLAT
 
 
-def test_a_sharded_batch_and_vocabulary():
+def test_a_sharded_batch_and_vocabulary(on_cpu):
     mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices("cpu")[:4])
     logits, catalogue = jax.random.normal(KEY, (2, VOCAB)), jd.Catalogue(NESTED, eos=EOS)
     history = jd.history_init([[0]] * 2, 3).append([[0, 1], [3, -1]])
