@@ -12,12 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
-from jaxdecode._core.pytrees import replace
 from jaxdecode.drafters.interface import spec_of
-from jaxdecode.loops import output as outputs
-from jaxdecode.loops.drafting import Proposal
 from jaxdecode.loops.method import until_done
-from jaxdecode.loops.verification import Outcome
 from jaxdecode.reductions import vary_like
 from jaxdecode.reductions.xla import control
 from jaxdecode.speculative.controller import FEW_ROWS, Size
@@ -58,25 +54,24 @@ def run(method: Any, state: Any, steps: Int32[Array, ""]) -> Any:
     is_foreseen = state._request.tree is not None and state._controller.is_timed
     is_foreseen &= control.on_accelerator() and not gives_chances
 
-    def plain_steps(loop: _Loop, like: Proposal) -> _Loop:
+    def plain_steps(loop: _Loop) -> _Loop:
         so_far = loop.state._controller.evidence.pause.astype(jnp.int32)
         count = jnp.maximum(1 + so_far // _PAUSE_PER_STEP, 1 if gives_chances else least)
         count = jnp.minimum(count, jnp.minimum(loop.more, loop.steps))
-        after = _Loop(_pause(method, loop.state, like, count, most), loop.steps - count)
+        after = _Loop(_pause(method, loop.state, count, most), loop.steps - count)
         is_paused = after.goes_on & (method.propose(after.state)._length == 0)
         return after._replace(more=jnp.where(is_paused, jnp.int32(most), 0))
 
     def wide_steps_or_pause(loop: _Loop) -> _Loop:
-        loop, like = (_runs_of_each_size if is_foreseen else _wide_step)(method, loop, most)
-        pause = functools.partial(plain_steps, like=like)
-        loop = lax.while_loop(lambda loop: loop.more > 0, pause, vary_like(loop, loop.state))
+        loop = (_runs_of_each_size if is_foreseen else _wide_step)(method, loop, most)
+        loop = lax.while_loop(lambda loop: loop.more > 0, plain_steps, vary_like(loop, loop.state))
         return loop._replace(more=None)
 
     start = vary_like(_Loop(state, steps), state)
     return lax.while_loop(lambda loop: loop.goes_on, wide_steps_or_pause, start).state
 
 
-def _wide_step(method: Any, loop: _Loop, most: int) -> tuple[_Loop, Proposal]:
+def _wide_step(method: Any, loop: _Loop, most: int) -> _Loop:
     """A step if it has drafts. `more` is then the most plain steps that should follow."""
     proposal = method.propose(loop.state)
     is_wide = proposal._size > 0
@@ -84,10 +79,10 @@ def _wide_step(method: Any, loop: _Loop, most: int) -> tuple[_Loop, Proposal]:
     state = method._verify(loop.state, proposal, bitmask=None, first_size=1)
     # A drafter that was asked and found nothing is asked again after one step.
     more = jnp.where(is_wide, 0, jnp.where(proposal._length > 0, 1, jnp.int32(most)))
-    return _Loop(state, loop.steps - is_wide.astype(jnp.int32), more), proposal
+    return _Loop(state, loop.steps - is_wide.astype(jnp.int32), more)
 
 
-def _runs_of_each_size(method: Any, loop: _Loop, most: int) -> tuple[_Loop, Proposal]:
+def _runs_of_each_size(method: Any, loop: _Loop, most: int) -> _Loop:
     """As `_wide_step`, but it stays with each size while the controller does."""
     before = loop.steps
 
@@ -102,18 +97,12 @@ def _runs_of_each_size(method: Any, loop: _Loop, most: int) -> tuple[_Loop, Prop
     for size in loop.state._controller.sizes_for(loop.done.size)[1:]:
         loop = lax.while_loop(functools.partial(wants, size), functools.partial(step, size), loop)
     more = jnp.where(loop.steps < before, 0, jnp.int32(most))
-    return loop._replace(more=more), method.propose(loop.state)
+    return loop._replace(more=more)
 
 
-def _pause(
-    method: Any, state: Any, like: Proposal, steps: Int32[Array, ""], most_steps: int
-) -> Any:
-    """Plain steps, of which the drafter hears all at once. `like` is any of its proposals."""
-
-    @jax.jit  # So that the model is traced only once.
-    def plain_pass(state: Any) -> Outcome:
-        fed = replace(like, tokens=outputs.newest(state._output)[:, None])
-        return method._pass(Size(1, 0), state, fed, bitmask=None)
+def _pause(method: Any, state: Any, steps: Int32[Array, ""], most_steps: int) -> Any:
+    """Plain steps, of which the drafter hears all at once."""
+    plain_pass = jax.jit(lambda state: method._plain_pass(state))  # So that it is traced only once.
 
     def step(loop: _Loop) -> _Loop:
         after, none, new = plain_pass(loop.state)

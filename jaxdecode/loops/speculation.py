@@ -26,7 +26,7 @@ from jaxdecode.loops.method import Run, take_steps
 from jaxdecode.loops.options import LoopRequest
 from jaxdecode.loops.output import Generation
 from jaxdecode.loops.sampling import GenerateInfo, GenerateState, Sampling
-from jaxdecode.loops.verification import Outcome, is_matched, over_chain, over_tree
+from jaxdecode.loops.verification import Outcome, over_chain, over_tree
 from jaxdecode.reductions import vary_like
 from jaxdecode.reductions.xla import control
 from jaxdecode.speculative.controller import Controller, Size
@@ -285,15 +285,16 @@ class Speculative(Sampling):
         """The target's pass over the proposal's first tokens."""
         tree, logits = state._request.tree, proposal._logits
         bitmask = None if bitmask is None else bitmask[:, : size.nodes]
-        if not size.depth and (tree is not None or is_matched(state, logits)):
-            after, _, hidden = self._step(state, None if bitmask is None else bitmask[:, 0])
-            none = jnp.zeros_like(after._output.lengths)
-            return Outcome(after, none, hidden=None if hidden is None else hidden[:, None])
+        # Sampled drafts go to the verifier even in a plain step, with no drafts. A row then draws
+        # the same token whether or not another row made the pass a wide one. A policy that weighs
+        # costs lets the rows sway each other anyway, so it takes the quicker step.
+        if not size.depth and (
+            tree is not None or logits is None or state._controller.weighs_costs
+        ):
+            return self._plain_pass(state, bitmask)
         key, fed = state._keys(1), proposal.tokens[:, : size.nodes]
         runner = guided(self.runner, state._request.processors)
         if tree is None:
-            # Sampled drafts go to the verifier even in a plain step, with no drafts. A row then
-            # draws the same token whether or not another row made the pass a wide one.
             logits = logits[:, : size.depth] if logits is not None and size.depth else None
             return over_chain(key, runner, state, fed, logits, bitmask)
         if not isinstance(tree, Tree):
@@ -302,6 +303,19 @@ class Speculative(Sampling):
             tree = prune(tree, size.depth)
         logits = None if logits is None else logits[:, : size.nodes]
         return over_tree(key, runner, state, fed, logits, bitmask, tree)
+
+    def _plain_pass(self, state: Any, bitmask: Any = None) -> Outcome:
+        """A pass over each row's newest token alone."""
+        if state._request.tree is None and state._request.threshold is not None:
+            # A lossy rule has its own way to choose the token after no drafts.
+            runner, fed = (
+                guided(self.runner, state._request.processors),
+                outputs.newest(state._output),
+            )
+            return over_chain(state._keys(1), runner, state, fed[:, None], None, bitmask)
+        after, _, hidden = self._step(state, None if bitmask is None else bitmask[:, 0])
+        none = jnp.zeros_like(after._output.lengths)
+        return Outcome(after, none, hidden=None if hidden is None else hidden[:, None])
 
     def _inform(
         self, before: Any, after: Any, hidden: Array | None, width: int

@@ -9,6 +9,7 @@ import pytest
 
 import jaxdecode as jd
 from tests import eagles, oracle, toys
+from tests.drafters.test_auto import pretend_accelerator
 from tests.marks import slow
 
 pytestmark = pytest.mark.heavy
@@ -34,8 +35,8 @@ def expected():
     return np.array([*map(probability, itertools.product(range(4), repeat=LENGTH))])
 
 
-def fit(expected, model, drafter, **options):
-    prompts, params = np.tile(PROMPT, (12_000, 1)), jd.SamplingParams(**FILTERS)
+def fit(expected, model, drafter, rows=12_000, **options):
+    prompts, params = np.tile(PROMPT, (rows, 1)), jd.SamplingParams(**FILTERS)
     options |= {"max_new_tokens": LENGTH, "processors": [jd.Penalties(frequency=FREQUENCY)]}
     output = jd.speculative_generate(KEY, model, drafter, prompts, params, **options)
     assert output.accepted[:, 1].any() and (output.accepted < output.drafted).any()
@@ -64,6 +65,29 @@ def test_each_drafter_keeps_the_distribution(expected, tmp_path, pretend_costs, 
         "model": (chain, jd.ModelDrafter(toys.trigram(TABLE / 2)), "auto"),
     }[name]
     assert fit(expected, model, drafter, drafts=drafts) > 1e-4
+
+
+@pytest.mark.parametrize("name", ["chain", slow("tree")])
+def test_sampled_drafts_keep_it_among_plain_steps_and_other_sizes(
+    expected, pretend_costs, monkeypatch, name
+):
+    """The steps are plain, wide and then narrow, in an accelerator's loops."""
+    tree = jd.Tree.from_choices([[0], [1], [0, 0]])
+    model, drafter, deepest = {
+        "chain": (toys.trigram(TABLE), jd.ModelDrafter(toys.trigram(TABLE / 2)), 3),
+        "tree": (TARGET, jd.ModelDrafter(toys.TreeTrigram(jnp.asarray(TABLE / 2)), tree), 2),
+    }[name]
+
+    def length(controller, lengths, running):
+        return jnp.int32([0, 0, deepest, 1, 1, 1])[lengths.max()]
+
+    pretend_costs(0.03)
+    pretend_accelerator(monkeypatch, True)
+    monkeypatch.setattr("jaxdecode.loops.adaptive._PLAIN_STEPS", 1)
+    monkeypatch.setattr("jaxdecode.speculative.controller._MOST_TOKENS", 2**30)
+    monkeypatch.setattr("jaxdecode.speculative.controller.Controller.length", length)
+    # No other test has this many rows, so none shares the programs.
+    assert fit(expected, model, drafter, rows=12_001, drafts="auto") > 1e-4
 
 
 def test_a_planted_bias_fails_that_test(expected, tmp_path):
