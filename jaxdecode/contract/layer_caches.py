@@ -204,6 +204,9 @@ def _from_parents(
     """Beams share all but their last tokens, so only the blocks that hold those are copied."""
     sizes = parents.shape[1], *(array.shape[4] for array in arrays)
     given = {"arrays": arrays, "parents": parents, "agreed": agreed, "lengths": lengths}
+    # Pallas cannot write in place under a caller's `shard_map`, which tracks what varies by device.
+    if any(jax.typeof(each).manual_axis_type.varying for each in jax.tree.leaves(given)):
+        return _moved_in_xla(arrays, parents, agreed, lengths)
     return platforms.in_one_launch("reorder", sizes, _moved_in_kernel, _moved_in_xla, None, **given)
 
 

@@ -118,3 +118,15 @@ def test_beams_get_their_parents_entries_also_in_a_ring(backend, pretend_gpu, dt
     rows = (beams * np.arange(batch)[:, None] + parents).ravel()
     found = jax.jit(KeysAndValues.follow)(*given)
     assert_same(found, jax.tree.map(lambda old: np.asarray(old)[rows], cache))
+
+
+@pytest.mark.parametrize("check_vma", [False, True])
+def test_reordering_traces_under_shard_map(backend, pretend_gpu, check_vma):
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    specs = {"in_specs": jax.P("data"), "out_specs": jax.P("data"), "check_vma": check_vma}
+    follow = jax.jit(jax.shard_map(KeysAndValues.follow, mesh=mesh, **specs))
+    cache, beams = KeysAndValues(*np.zeros((2, 6, 1, 1, 64, 64), "f4")), np.zeros((2, 3), "i4")
+    pretend_gpu(9)
+    traced = follow.trace(cache, beams, beams, beams)
+    assert ("jaxdecode_reorder" in str(traced.jaxpr)) != check_vma
+    assert traced.out_info.keys.shape == cache.keys.shape
