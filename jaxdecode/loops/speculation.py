@@ -288,9 +288,8 @@ class Speculative(Sampling):
         # Sampled drafts go to the verifier even in a plain step, with no drafts. A row then draws
         # the same token whether or not another row made the pass a wide one. A policy that weighs
         # costs lets the rows sway each other anyway, so it takes the quicker step.
-        if not size.depth and (
-            tree is not None or logits is None or state._controller.weighs_costs
-        ):
+        keeps_verifier = tree is None and logits is not None and not state._controller.weighs_costs
+        if not size.depth and not keeps_verifier:
             return self._plain_pass(state, bitmask)
         key, fed = state._keys(1), proposal.tokens[:, : size.nodes]
         runner = guided(self.runner, state._request.processors)
@@ -308,11 +307,9 @@ class Speculative(Sampling):
         """A pass over each row's newest token alone."""
         if state._request.tree is None and state._request.threshold is not None:
             # A lossy rule has its own way to choose the token after no drafts.
-            runner, fed = (
-                guided(self.runner, state._request.processors),
-                outputs.newest(state._output),
-            )
-            return over_chain(state._keys(1), runner, state, fed[:, None], None, bitmask)
+            runner = guided(self.runner, state._request.processors)
+            fed = outputs.newest(state._output)[:, None]
+            return over_chain(state._keys(1), runner, state, fed, None, bitmask)
         after, _, hidden = self._step(state, None if bitmask is None else bitmask[:, 0])
         none = jnp.zeros_like(after._output.lengths)
         return Outcome(after, none, hidden=None if hidden is None else hidden[:, None])
