@@ -63,7 +63,7 @@ class Scheduler:
                     yield from self._receive(leave=0)
                 rows = yield from self._rows_to_step()
                 if rows:
-                    call = self._engine.step(rows, self._steps, has_paused=bool(self._paused))
+                    call = self._engine.step(rows, self._steps, bool(self._paused))
                     self._queue(*call, self._steps)
                 yield from self._receive(leave=int(bool(rows) and not self._engine.matcher))
         finally:  # A caller may leave a stream at any event.
