@@ -13,8 +13,8 @@ from jaxdecode.loops.output import PADDING
 from jaxdecode.text.reply import Reply
 
 _NO_TOKEN = (
-    "The model's logits held a NaN, or left no token to choose. A token that the model lacks can "
-    "cause that, and so can a bad setting in a JAX array."
+    "The model's logits held a NaN, or left no token to choose. A token or a position that the "
+    "model lacks can cause that, and so can a bad setting in a JAX array."
 )
 
 

@@ -181,6 +181,13 @@ def test_a_module_on_an_explicit_mesh(kind):
             jd.generate(KEY, slow, PROMPTS, max_new_tokens=21)
 
 
+def test_a_row_past_the_table_of_positions_is_invalid_and_spoils_no_other():
+    model = jd.from_nnx(modules.NNX(Parts()), positions="positions")
+    found = jd.generate(KEY, model, [[1] * (LONGEST - 2), [2]], max_new_tokens=6)
+    assert found.finish_reason.tolist() == [jd.FinishReason.INVALID, jd.FinishReason.LENGTH]
+    assert found.lengths.tolist() == [3, 6]
+
+
 @struct.dataclass
 class Config:
     decode: bool = struct.field(pytree_node=False)
