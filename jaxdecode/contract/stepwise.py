@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int32
 from jaxdecode._core import explicit
 from jaxdecode._core.pytrees import hide_functions, pytree, reveal_constants, static
 from jaxdecode.contract.protocols import Cache
+from jaxdecode.contract.runner import check_fits
 from jaxdecode.contract.token_check import with_rows
 from jaxdecode.contract.trials import agree_in_trial, once_per_shapes, random_tokens
 from jaxdecode.reductions import vary_like
@@ -42,6 +43,7 @@ class Stepwise(explicit.HoldsFunctions):
     Attributes:
       route: `"step"`: it reads every token in a pass of its own.
       reason: why it is not run as a decoder.
+      max_length: the most tokens that it can read, if there is a limit.
     """
 
     weights: Weights
@@ -49,6 +51,7 @@ class Stepwise(explicit.HoldsFunctions):
     init_cache: Callable[..., Cache] | None = static()
     rewind: Rewind | None = static()
     reason: str = static(default="it was built from a step")
+    max_length: int | None = static(default=None)
     shardings: explicit.Shardings | None = static(default=None)
     route: ClassVar[str] = "step"
 
@@ -56,6 +59,7 @@ class Stepwise(explicit.HoldsFunctions):
         self, prompts: Int32[Array, "batch length"], max_new_tokens: int, inputs: Any = None
     ) -> tuple[Float[Array, "batch vocab"], Cache]:
         batch, length = prompts.shape
+        check_fits(length, max_new_tokens, self.max_length, f"{max_new_tokens=}")
         if inputs is not None and self.init_cache is None:
             raise ValueError("inputs= needs from_step's `init_cache(weights, max_length, inputs)`.")
 

@@ -1,6 +1,7 @@
 """Any causal module gives its own tokens, by the fastest route that can."""
 
 import dataclasses
+import functools
 import warnings
 
 import jax
@@ -181,11 +182,23 @@ def test_a_module_on_an_explicit_mesh(kind):
             jd.generate(KEY, slow, PROMPTS, max_new_tokens=21)
 
 
-def test_a_row_past_the_table_of_positions_is_invalid_and_spoils_no_other():
-    model = jd.from_nnx(modules.NNX(Parts()), positions="positions")
-    found = jd.generate(KEY, model, [[1] * (LONGEST - 2), [2]], max_new_tokens=6)
-    assert found.finish_reason.tolist() == [jd.FinishReason.INVALID, jd.FinishReason.LENGTH]
-    assert found.lengths.tolist() == [3, 6]
+@pytest.mark.parametrize("attention", ["stock", "sharper", "rope"])  # One for each route.
+def test_a_request_past_the_table_of_positions_is_refused(attention):
+    parts = Parts(attention=attention)
+    for longest in (LONGEST, 2048):  # The first look, at 2,048 tokens, sees no end of the second.
+        model = routed(modules.build("nnx", parts, longest)[0], parts.route)
+        search = functools.partial(jd.beam_search, model, [[1] * (longest - 2)], num_beams=2)
+        with pytest.raises(ValueError, match=f"at most {longest} tokens"):
+            search(max_new_tokens=4)
+        assert jax.eval_shape(functools.partial(search, max_new_tokens=3)).tokens.shape == (1, 2, 3)
+
+
+def test_llm_ends_an_answer_at_the_end_of_the_table_of_positions():
+    make, forward = modules.build("nnx", Parts())
+    prompt, after = [1] * (LONGEST - 2), decoders.next_logits(lambda x, _: forward(x))
+    long, short = jd.LLM(make()).generate(KEY, [prompt, [2]], GREEDY)
+    assert long.finish_reason == short.finish_reason == jd.FinishReason.LENGTH
+    assert long.tokens == decoders.greedy(after, prompt, 3) and len(short.tokens) == LONGEST
 
 
 @struct.dataclass

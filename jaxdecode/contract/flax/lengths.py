@@ -24,6 +24,9 @@ from jaxdecode.contract.tracing import collect_taps
 from jaxdecode.contract.trials import once_per_shapes, outside_jit
 
 FIRST_LENGTH = 2048  # A loop that reads more looks at the masks again.
+# Finding a table's end takes a trace of that many tokens, in which a module may build its whole
+# mask in NumPy. Published tables of positions are shorter than this.
+_LONGEST_TABLE = 2**14
 
 
 class Windows(NamedTuple):
@@ -82,21 +85,28 @@ def find_windows(bound: Bound, length: int) -> Windows:
 
 @once_per_shapes
 def position_limit(bound: Bound, length: int) -> int | None:
-    """The first position that is past the end of one of its embeddings, if any is before `length`.
+    """The first position that is past the end of one of its embeddings, if there is one.
 
-    Flax gives NaN for it, which in a whole text would spread to every place.
+    Flax gives NaN for it. This looks at a text of `length` tokens, and then at a longer one if a
+    table of positions has room for more.
     """
 
     def embed(size: int, ids: Int32[Array, "..."]) -> None:
         if ids.shape[-1:] == (length,):
             places = jnp.broadcast_to(jnp.arange(length), ids.shape)
-            Attention().tap(jnp.where(ids >= size, places, length).min().reshape(1, 1, 1))
+            end = jnp.where(ids >= size, places, length).min()
+            holds_positions = (ids[..., -1] > ids[..., 0]).all()  # The text's tokens are all 0.
+            Attention().tap(jnp.array([[[end, jnp.where(holds_positions, size, 0)]]], jnp.int32))
 
     try:
-        taps = _probe(bound, length, Hooks(_own_value, embed)).run()
+        probe = _probe(bound, length, Hooks(_own_value, embed))
+        taps = [tap.ravel().tolist() for tap in probe.run()]
     except Exception:  # Ids that depend on the weights, or an embedding under vmap, show no limit.
         return None
-    return min((tap.item() for tap in taps if tap.item() < length), default=None)
+    if ends := [end for end, _ in taps if end < length]:
+        return min(ends)
+    sizes = [size for _, size in taps if length <= size < _LONGEST_TABLE]
+    return position_limit(bound, min(sizes) + 1) if sizes else None
 
 
 @once_per_shapes

@@ -88,17 +88,18 @@ def _by_fastest_route(name: str, module: Module, weights: Any, inputs: Any) -> F
         raise
     module = dataclasses.replace(module, as_trained=found.as_trained)
     bound = dataclasses.replace(bound, module=module, layers=found.layers)
-    windows = Windows((), 0, None, None)
+    windows, limit = Windows((), 0, None, None), None
     if found.reads_texts:
         windows = find_windows(bound, FIRST_LENGTH)
+        limits = position_limit(bound, windows.length), windows.max_length
+        limit = min(filter(None, limits), default=None)
     if (reason := found.obstacle or windows.obstacle) is None:
-        apply, limit = _OnOurAttention(windows), windows.max_length
+        apply = _OnOurAttention(windows)
         return FromDecoder(Decoder(bound, apply, max_length=limit, is_proven=True))
     model: Stepwise | Forward
     if found.can_step and not windows.obstacle and not windows.by_layer:
-        model, how = stepwise(bound, reason), "a token at a time, even in a prompt"
+        model, how = stepwise(bound, reason, limit), "a token at a time, even in a prompt"
     else:
-        limit = position_limit(bound, windows.length) or windows.max_length
         model = checked_to_be_causal(Forward(bound, Bound.forward, limit, reason), inputs)
         how = "the whole text at each step"
     warnings.warn(f"{name} is exact but slow: it reads {how}, because {reason}.", stacklevel=3)

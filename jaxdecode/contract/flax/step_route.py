@@ -18,9 +18,9 @@ from jaxdecode.contract.trials import agree_in_trial, random_tokens
 _ATTENTION_STATE = ("cached_key", "cached_value", "cache_index")
 
 
-def stepwise(bound: Bound, reason: str = "") -> Stepwise:
+def stepwise(bound: Bound, reason: str = "", max_length: int | None = None) -> Stepwise:
     """A model whose cache is Flax's own, beside which a row keeps its inputs."""
-    return Stepwise(bound, _step, _init_cache, _rewind, reason)
+    return Stepwise(bound, _step, _init_cache, _rewind, reason, max_length)
 
 
 def own_state(bound: Bound) -> int | None:
