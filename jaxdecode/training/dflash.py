@@ -18,6 +18,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode._core.arguments import check_count
+from jaxdecode._core.indexing import get_in_rows
 from jaxdecode._core.prompts import Prompts
 from jaxdecode._core.tuning import quickly_compiled
 from jaxdecode.attention import Heads
@@ -230,17 +231,17 @@ def _random(rng: np.random.Generator, settings: dict[str, Any], frozen: _Frozen)
 
 
 def in_blocks(
-    network: DFlash, passages: Any, anchors: Int32[Array, " blocks"]
+    network: DFlash, passages: Any, anchors: Int32[Array, "batch blocks"]
 ) -> tuple[Float[Array, "batch blocks depth width"], Int32[Array, "batch blocks depth"]]:
     """The outputs for a block at each of these places of the answers, and the token before each."""
     tokens, columns = passages.tokens, passages.prompt_length + anchors
     positions = jnp.indices(tokens.shape, jnp.int32)[1]
     features = network.features(passages.hidden[..., : network.fc.weight.shape[1]])
     context = network.keys_and_values(features, positions)
-    sees = (positions[:, None] < columns[None, :, None]) & (tokens[:, None] >= 0)
+    sees = (positions[:, None] < columns[..., None]) & (tokens[:, None] >= 0)
 
     def attend(layer: int, *block: Heads) -> Heads:
-        query, key, value = (x.reshape(len(x), len(anchors), -1, *x.shape[2:]) for x in block)
+        query, key, value = (x.reshape(*anchors.shape, -1, *x.shape[2:]) for x in block)
         (keys, values), query = context[layer], query * query.shape[4] ** -0.5
         earlier = jnp.where(
             sees[:, :, None, None], jnp.einsum("baqhd,bkhd->baqhk", query, keys), -1e4
@@ -251,13 +252,14 @@ def in_blocks(
         seen += jnp.einsum("baqhk,bkhd->baqhd", weights[..., own.shape[4] :], values)
         return seen.reshape(block[0].shape)
 
-    before = tokens.at[:, _places(network, columns)].get(mode="fill", fill_value=-1)
-    blocks = tokens[:, columns], positions[:, columns], features[:, columns - 1]
-    return network.outputs(*blocks, attend), before
+    blocks = get_in_rows(tokens, columns), columns, get_in_rows(features, columns - 1, 0)
+    return network.outputs(*blocks, attend), get_in_rows(tokens, _places(network, columns))
 
 
-def _places(network: DFlash, anchors: Int32[Array, " blocks"]) -> Int32[Array, "blocks depth"]:
-    return anchors[:, None] + jnp.arange(network.depth, dtype=jnp.int32)[None]
+def _places(
+    network: DFlash, anchors: Int32[Array, "batch blocks"]
+) -> Int32[Array, "batch blocks depth"]:
+    return anchors[..., None] + jnp.arange(network.depth, dtype=jnp.int32)[None, None]
 
 
 def _loss(trained: DFlash, frozen: _Frozen, batch: Any, rivals: Rivals) -> Float32[Array, ""]:
@@ -289,7 +291,7 @@ def _finished(trained: DFlash, frozen: _Frozen, token_ids: Int32[Array, " draft_
 @quickly_compiled
 def _guess(network: Any, passages: Passages) -> tuple[Array, Array]:
     """The best tokens at each depth, given the right ones before it, and the model's best."""
-    anchors = jnp.arange(passages.labels.shape[1], dtype=jnp.int32)
+    anchors = jnp.indices(passages.labels.shape[:2], jnp.int32)[1]
     outputs, before = (each[0] for each in in_blocks(network, passages, anchors))
     best = head_top_k(network.logits(outputs) + network.markov(None, before, outputs)[1], fit.RANKS)
     right = labels_at(passages, _places(network, anchors))[0][0, ..., 0]

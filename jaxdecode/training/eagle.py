@@ -18,6 +18,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode._core.arguments import check_count
+from jaxdecode._core.indexing import get_in_rows
 from jaxdecode._core.prompts import Prompts
 from jaxdecode._core.tuning import quickly_compiled
 from jaxdecode.drafters.eagle import EagleDrafter
@@ -136,15 +137,15 @@ def _config(target: Target, draft_vocab: int) -> dict[str, Any]:
 
 
 def unrolled(
-    layer: Eagle, passages: Any, roots: Int32[Array, " length"], counts: Sequence[int]
-) -> Iterator[tuple[Float[Array, "batch count width"], Int32[Array, " count"]]]:
+    layer: Eagle, passages: Any, roots: Int32[Array, "batch roots"], counts: Sequence[int]
+) -> Iterator[tuple[Float[Array, "batch count width"], Int32[Array, "batch count"]]]:
     """The layer's outputs at each depth of a draft, and the places of their labels.
 
     A draft starts at each of `roots`, which are places in the answers, and is fed the passage's own
     tokens. It sees the pairs up to its root, and its own steps. `counts` says how many of the
     drafts go on to each depth.
     """
-    tokens, start, batch = passages.tokens, passages.prompt_length, len(passages.tokens)
+    tokens, start = passages.tokens, passages.prompt_length
     features = layer.features(passages.hidden[:, :-1, : layer.fc.weight.shape[1]])
     positions = jnp.indices(features.shape[:2], jnp.int32)[1]
 
@@ -154,14 +155,14 @@ def unrolled(
 
     keys, values = keys_and_values(layer.inputs(tokens[:, 1:], features), positions)
     pairs = roots + start - 1
-    sees = (positions[:, None] <= pairs[None, :, None]) & (tokens[:, None, :-1] >= 0)
-    features, own = features[:, pairs], []
+    sees = (positions[:, None] <= pairs[..., None]) & (tokens[:, None, :-1] >= 0)
+    features, own = get_in_rows(features, pairs, 0), []
     for depth, count in enumerate(counts):
-        features, at = features[:, :count], pairs[:count] + depth
-        inputs = layer.inputs(tokens.at[:, at + 1].get(mode="clip"), features)
-        query = layer.queries(inputs, jnp.tile(at, (batch, 1))) * layer.scale
+        features, at = features[:, :count], pairs[:, :count] + depth
+        inputs = layer.inputs(get_in_rows(tokens, at + 1), features)
+        query = layer.queries(inputs, at) * layer.scale
         if depth:
-            own.append(keys_and_values(inputs, jnp.tile(at, (batch, 1))))
+            own.append(keys_and_values(inputs, at))
         scores = jnp.einsum("bqhd,bkhd->bqhk", query, keys)
         scores = jnp.where(sees[:, :count, None], scores, -1e4)
         among_own = [(query * key[:, :count]).sum(3, keepdims=True) for key, _ in own]
@@ -170,21 +171,21 @@ def unrolled(
         for i, (_, value) in enumerate(own):
             attended += weights[..., i, None] * value[:, :count]
         features = layer.outputs(inputs, features, attended)
-        yield features, roots[:count] + depth
+        yield features, roots[:, :count] + depth
 
 
 def _loss(
     changes: dict[str, Array],
     frozen: tuple[Start, Float[Array, "vocab output_width"]],
-    batch: tuple[Any, Int32[Array, " length"]],
+    batch: tuple[Any, Int32[Array, "batch roots"]],
     rivals: Rivals,
     unroll: int,
 ) -> Float32[Array, ""]:
     (start, output_matrix), (passages, roots) = frozen, batch
-    counts = [max(int(len(roots) * _GOING_ON**depth), 1) for depth in range(unroll)]
+    counts = [max(int(roots.shape[1] * _GOING_ON**depth), 1) for depth in range(unroll)]
     layer = start.changed(changes)
     outputs, places = zip(*unrolled(layer, passages, roots, counts), strict=True)
-    normed, at = layer.norm(jnp.concatenate(outputs, axis=1)), jnp.concatenate(places)
+    normed, at = layer.norm(jnp.concatenate(outputs, axis=1)), jnp.hstack(places)
     labels = Labels(*labels_at(passages, at))
     tokens_loss = fit.cross_entropy(layer.head(normed), output_matrix, labels, rivals)
     wanted = last_hidden_at(passages, at, output_matrix.shape[1]) @ start.for_hidden.T
@@ -206,9 +207,9 @@ def _finished(
 @quickly_compiled
 def _guess(layer: Eagle, passages: Passages) -> tuple[Array, Array]:
     """The layer's best tokens at each depth after each token, and the model's best."""
-    roots = jnp.arange(passages.labels.shape[1], dtype=jnp.int32)
-    steps = unrolled(layer, passages, roots, [len(roots)] * _MEASURED_DEPTH)
+    roots = jnp.indices(passages.labels.shape[:2], jnp.int32)[1]
+    steps = unrolled(layer, passages, roots, [roots.shape[1]] * _MEASURED_DEPTH)
     outputs, places = zip(*steps, strict=True)
     best = head_top_k(layer.logits(jnp.stack(outputs, axis=2)[0]), fit.RANKS)
-    right = labels_at(passages, jnp.stack(places, axis=1))[0][0, ..., 0]
+    right = labels_at(passages, jnp.stack(places, axis=2))[0][0, ..., 0]
     return jnp.where(best >= 0, layer.token_ids[best], -1), right

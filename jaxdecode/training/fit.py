@@ -41,11 +41,13 @@ class Examples(NamedTuple):
 
     @classmethod
     def whole(cls, passages: Passages, places: int) -> "Examples":
-        """Each is a passage. A batch also has so many places of the answers, in a random order."""
+        """Each is a passage. A batch also has so many places of each answer, in a random order."""
+        is_padding = ~passages.is_labelled
 
         def batch_of(rng: np.random.Generator, rows: np.ndarray) -> tuple[Passages, np.ndarray]:
-            order = rng.permutation(passages.labels.shape[1]).astype(np.int32)
-            return passages.take(jax.device_put(rows)), order[:places]
+            # Padding teaches nothing, so it is taken only where an answer has too few places.
+            order = np.argsort(rng.random(is_padding[rows].shape) + is_padding[rows], axis=1)
+            return passages.take(jax.device_put(rows)), order[:, :places].astype(np.int32)
 
         return cls(len(passages.tokens), batch_of)
 

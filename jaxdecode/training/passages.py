@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, BFloat16, Bool, Float32, Int32
 
 from jaxdecode._core.arguments import jitted
+from jaxdecode._core.indexing import get_in_rows
 from jaxdecode._core.memory import size_in_bytes
 from jaxdecode._core.tuning import quickly_compiled
 from jaxdecode.contract.runner import Prefill, Runner
@@ -111,15 +112,12 @@ def _read(runner: Runner, texts: Any) -> Any:
     return Passages(*found)
 
 
-def labels_at(passages: Any, places: Int32[Array, "*places"]) -> tuple[Array, Array]:
-    """The labels and weights at these places of every answer, with none past its end."""
-    return (
-        passages.labels.at[:, places].get(mode="fill", fill_value=-1),
-        passages.weights.at[:, places].get(mode="fill", fill_value=0),
-    )
+def labels_at(passages: Any, places: Int32[Array, "passages *places"]) -> tuple[Array, Array]:
+    """The labels and weights at each answer's places, with none past its end."""
+    return get_in_rows(passages.labels, places), get_in_rows(passages.weights, places, 0)
 
 
-def last_hidden_at(passages: Any, places: Int32[Array, "*places"], width: int) -> Array:
-    """The last hidden state, of this width, at these places of every answer."""
+def last_hidden_at(passages: Any, places: Int32[Array, "passages *places"], width: int) -> Array:
+    """The last hidden state, of this width, at each answer's places."""
     hidden = passages.hidden[:, passages.prompt_length :, -width:]
-    return hidden.at[:, places].get(mode="clip").astype(jnp.float32)
+    return get_in_rows(hidden, places, 0).astype(jnp.float32)

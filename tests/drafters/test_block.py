@@ -111,7 +111,7 @@ def test_training_gives_each_block_numpys_logits(tmp_path):
     network = dataclasses.replace(network, layers=tuple(layers))
     hidden = np.pad(eagles.hidden_states(WEIGHTS, text, blocks.TAPS), ((2, 0), (0, 0)))[None]
     passages = Passages(np.int32([[-1, -1, *text]]), hidden, np.zeros((1, 5, 1), "i4"), None)
-    outputs, before = jax.jit(in_blocks)(network, passages, np.int32([1, 0]))
+    outputs, before = jax.jit(in_blocks)(network, passages, np.int32([[1, 0]]))
     found = network.logits(outputs[0]) + network.markov(None, before[0], outputs[0])[1]
     for block, anchor in enumerate([4, 3]):
         expected = numpy_logits(name, text[: anchor + 1], text[anchor + 1 : anchor + 3])

@@ -102,13 +102,13 @@ def test_training_unrolls_to_numpys_logits(tmp_path):
     hidden = np.pad(eagles.hidden_states(WEIGHTS, text, PAPERS_TAPS), ((2, 0), (0, 0)))
     labels = np.arange(7, dtype=np.int32).reshape(1, 7, 1)
     passages = Passages(np.array([[-1, -1, *text]]), hidden[None], labels, np.ones((1, 7, 1)))
-    roots = jnp.array([3, 0, 4, 1])
+    roots = jnp.array([[3, 0, 4, 1]])
     run = jax.jit(lambda layer, passages: list(unrolled(layer, passages, roots, [4, 3, 2])))
     for depth, (outputs, places) in enumerate(run(drafter.layer, passages)):
-        for i, root in enumerate(roots.tolist()[: 4 - depth]):
+        for i, root in enumerate(roots.tolist()[0][: 4 - depth]):
             expected = logits(text[: 3 + root], text[3 + root :][:depth])
             np.testing.assert_allclose(drafter.layer.logits(outputs)[0, i], expected, atol=1e-4)
-            assert places[i] == root + depth
+            assert places[0, i] == root + depth
 
 
 @pytest.mark.parametrize("config", [toys.TINY_LLAMA, toys.TINY_T5], ids=["llama", "t5"])

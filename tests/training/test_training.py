@@ -42,6 +42,17 @@ def test_passages_hold_the_models_states_and_predictions():
             np.testing.assert_allclose(weights.sum(1), labels[:, 0] >= 0, atol=1e-5)
 
 
+def test_a_batch_takes_each_answers_own_places_before_any_padding():
+    lengths, rng = np.array([2, 9, 5]), np.random.default_rng(0)
+    labels = np.where(np.arange(9)[None, :, None] < lengths[:, None, None], 1, -1).astype("i4")
+    examples = fit.Examples.whole(passages.Passages(*[jax.device_put(labels)] * 4), places=4)
+    drawn = np.array([examples.batch_of(rng, np.int32([2, 0, 1]))[1] for _ in range(50)])
+    assert [set(x.ravel()) for x in (drawn[:, 0], drawn[:, 1, :2], drawn[:, 2])] == [
+        set(range(length)) for length in (5, 2, 9)
+    ]
+    assert (np.diff(np.sort(drawn)) > 0).all()
+
+
 def test_the_loss_is_the_cross_entropy_when_every_token_is_a_rival():
     rng = np.random.default_rng(0)
     features, matrix = rng.normal(size=(3, 4)).astype("f4"), rng.normal(size=(7, 4)).astype("f4")
