@@ -35,12 +35,12 @@ def times_transpose(a: Ref, b: Ref) -> Float32[Array, "rows columns"]:
 
 
 def add_product(
-    sums: Float32[Array, "rows columns"], a: Array, b: Ref, transpose: bool = False
+    sums: Float32[Array, "rows columns"], a: Array | Ref, b: Ref, transpose: bool = False
 ) -> Float32[Array, "rows columns"]:
     """`sums + a @ b`, or `sums + a @ b.T`."""
     if is_interpreted():
         return sums + jnp.dot(
-            a, b[...].T if transpose else b[...], preferred_element_type=jnp.float32
+            a[...], b[...].T if transpose else b[...], preferred_element_type=jnp.float32
         )
     other = b.transpose((1, 0)) if transpose else b
     return pl.run_state(lambda sums: plgpu.wgmma(sums, a, other))(plgpu.ACC.init(sums))

@@ -11,7 +11,6 @@ from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.attention import Heads
 from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, merge_heads, split_heads
 from jaxdecode.models.architectures.rotary import Rope, Rotation
-from jaxdecode.models.io.config import ACTIVATIONS
 
 # `(layer, query, key, value)`: attention over the target's text, and within a block.
 Attend: TypeAlias = Callable[[int, Heads, Heads, Heads], Heads]
@@ -162,8 +161,7 @@ class DFlash:
             query = layer.query_norm(split_heads(layer.query(normed), len(layer.query_norm.gain)))
             seen = attend(number, rotate(query), *layer.keys_and_values(normed, rotate))
             x += layer.output(merge_heads(seen))
-            gate, up = jnp.split(layer.gate_and_up(layer.mlp_norm(x)), 2, axis=-1)
-            x += layer.down(ACTIVATIONS[self.activation](gate) * up)
+            x += layer.down(layer.gate_and_up.gated(layer.mlp_norm(x), self.activation))
         return self.norm(x).reshape(*tokens.shape, -1)[:, :, -self.depth :]
 
     def logits(self, outputs: Hidden) -> Float[Array, "batch new draft_vocab"]:

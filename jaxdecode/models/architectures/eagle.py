@@ -7,7 +7,6 @@ from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.attention import Heads
 from jaxdecode.models.architectures.layers import Dense, Hidden, Norm, merge_heads, split_heads
 from jaxdecode.models.architectures.rotary import Rope
-from jaxdecode.models.io.config import ACTIVATIONS
 
 
 @pytree
@@ -99,8 +98,7 @@ class Eagle:
         """The rest of the layer. Its output stands in for the next token's feature."""
         x = self.feature_norm(features) if self.norm_before_residual else features
         x += self.output(merge_heads(attended))
-        gate, up = jnp.split(self.gate_and_up(self.mlp_norm(x)), 2, axis=-1)
-        x += self.down(ACTIVATIONS[self.activation](gate) * up)
+        x += self.down(self.gate_and_up.gated(self.mlp_norm(x), self.activation))
         return self.norm(x) if self.norm_output else x
 
     def logits(self, outputs: Hidden) -> Float[Array, "batch new draft_vocab"]:

@@ -1,6 +1,7 @@
 """The layers that the architectures share. Each is a pytree of its tensors."""
 
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -12,7 +13,10 @@ from jaxtyping import Array, Float, Float32, Int32
 from jaxdecode._core.pytrees import pytree, static
 from jaxdecode.attention import Heads
 from jaxdecode.models.architectures.products import linear
+from jaxdecode.models.io.config import ACTIVATIONS
 from jaxdecode.models.io.layout import Weights, narrowable
+from jaxdecode.models.narrow import Narrow
+from jaxdecode.reductions import platforms
 
 Hidden: TypeAlias = Float[Array, "batch new width"]
 
@@ -54,6 +58,25 @@ class Dense:
     def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch_and_out"]:
         y = linear(x, self.weight)
         return y if self.bias is None else y + jnp.broadcast_to(self.bias, y.shape)
+
+    def gated(self, x: Hidden, activation: str) -> Float[Array, "batch new half"]:
+        """The activation of the first half of the outputs, times the second half."""
+
+        def in_xla(dense: Dense, x: Hidden) -> Array:
+            halves = dense(x).reshape(*x.shape[:2], 2, -1)
+            return ACTIVATIONS[activation](halves[:, :, 0]) * halves[:, :, 1]
+
+        def in_kernel(kernel: ModuleType, dense: Dense, x: Hidden) -> Array:
+            halves = dense.weight.reshape(2, -1, x.shape[2])
+            return kernel.multiply(lax.collapse(x, 0, 2), halves).reshape(*x.shape[:2], -1)
+
+        is_plain = (
+            activation == "silu" and self.bias is None and not isinstance(self.weight, Narrow)
+        )
+        if not (is_plain and x.dtype == self.weight.dtype == jnp.bfloat16):
+            return in_xla(self, x)
+        sizes = x.size // x.shape[2], x.shape[2], self.weight.size // x.shape[2] // 2
+        return platforms.in_one_launch("swiglu", sizes, in_kernel, in_xla, None, dense=self, x=x)
 
     def embed(self, ids: Int32[Array, "*batch"]) -> Float[Array, "*batch in"]:
         """Rows of the matrix. An id past its end gives NaN, and so an invalid row."""

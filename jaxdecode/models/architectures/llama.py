@@ -149,8 +149,7 @@ class GatedMLP:
         )
 
     def __call__(self, x: Hidden) -> Hidden:
-        gate, up = self.gate_and_up(x)
-        return self.down(ACTIVATIONS[self.activation](gate) * up)
+        return self.down(self.gate_and_up.dense.gated(x, self.activation))
 
 
 @pytree
