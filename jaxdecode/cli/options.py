@@ -137,7 +137,7 @@ def _add_train(train: argparse.ArgumentParser, drafter: str) -> None:
     add = train.add_mutually_exclusive_group().add_argument
     add("--text", type=Path, metavar="FILE", help="train on this, and not on the model's answers")
     add("--conversations", type=Path, metavar="FILE", help="or on these: JSON Lines of messages")
-    about = "passes over the tokens (default: 3 on a CPU, and otherwise 2)"
+    about = "passes over the tokens (default: 3)"
     train.add_argument("--epochs", type=_within(int, 1, 1000), metavar="N", help=about)
     about = "how many of the commonest tokens to draft (default: 8,192 on a CPU, or 16,384)"
     train.add_argument("--draft-vocab", type=_within(int, 1, 2**31 - 1), metavar="N", help=about)

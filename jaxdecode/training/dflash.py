@@ -34,6 +34,7 @@ from jaxdecode.training import fit
 from jaxdecode.training.fit import Labels, Rivals
 from jaxdecode.training.job import Job, Trained
 from jaxdecode.training.passages import Passages, labels_at, last_hidden_at
+from jaxdecode.training.scale import scale
 from jaxdecode.training.whitening import (
     check_finite,
     on_host,
@@ -44,11 +45,10 @@ from jaxdecode.training.whitening import (
 )
 from jaxdecode.trees.choices import MAX_NODES
 
-_PASSAGES, _LEARNING_RATE, _WEIGHT_DECAY = 4, 1.5e-3, 0.1
+_WEIGHT_DECAY = 0.1
 _HEAD_SIZE, _RANK, _SAMPLES = 64, 256, 16_384
 _TOKENS_PER_ANCHOR = 3
 _GAMMA = 4.0  # Place `k` of a block counts by `exp(-k / gamma)`, as few drafts get far.
-_TUNED_WIDTH = 576  # A wider drafter gets a lower learning rate.
 
 
 def train_dflash(
@@ -96,9 +96,9 @@ def train_dflash(
         frozen=frozen,
         examples_of=functools.partial(fit.Examples.whole, places=anchors),
         count=lambda shard: len(shard.answers),
-        batch_size=_PASSAGES,
-        learning_rate=_LEARNING_RATE * min(_TUNED_WIDTH / target.embedding.shape[1], 1) ** 0.5,
-        weight_decay=_WEIGHT_DECAY,
+        batch_size=scale().passages,
+        learning_rate=fit.muon_rate(target.embedding.shape[1]),
+        optimizer_for=functools.partial(fit.muon, weight_decay=_WEIGHT_DECAY),
         settings=("dflash", block_size, layers),
     )
     network = _finished(trained, frozen, jax.device_put(token_ids))
@@ -199,16 +199,16 @@ def _random(rng: np.random.Generator, settings: dict[str, Any], frozen: _Frozen)
         len(frozen.for_output),
     )
 
-    def part(*shape: int, scale: float = 1.0) -> Any:
+    def part(*shape: int, size: float = 1.0) -> Any:
         if len(shape) == 1:
             return Norm(1e-6, np.ones(shape, np.float32))  # type: ignore[arg-type]
-        return Dense(np.float32(rng.normal(0, scale * shape[1] ** -0.5, shape)))  # type: ignore[arg-type]
+        return Dense(np.float32(rng.normal(0, size * shape[1] ** -0.5, shape)))  # type: ignore[arg-type]
 
     def layer() -> Layer:
         shapes = layer_shapes(config)
         shapes |= {name: (2 * shapes[name][0], width) for name in ("key_and_value", "gate_and_up")}
         return Layer(
-            **{name: part(*shape, scale=name != "down") for name, shape in shapes.items()},
+            **{name: part(*shape, size=name != "down") for name, shape in shapes.items()},
             masking=Masking(from_anchor=True),
         )
 
@@ -218,8 +218,8 @@ def _random(rng: np.random.Generator, settings: dict[str, Any], frozen: _Frozen)
         feature_norm=part(width),
         layers=tuple(layer() for _ in range(config.size("num_hidden_layers"))),
         norm=part(width),
-        head=part(last, width, scale=0),
-        markov=Markov(part(rank, width), part(last, rank, scale=0)),
+        head=part(last, width, size=0),
+        markov=Markov(part(rank, width), part(last, rank, size=0)),
         token_ids=None,
         rope=Rope.of(config),
         taps=None,

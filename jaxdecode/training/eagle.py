@@ -33,10 +33,12 @@ from jaxdecode.training.eagle_start import Start
 from jaxdecode.training.fit import Labels, Rivals
 from jaxdecode.training.job import Job, Trained
 from jaxdecode.training.passages import Passages, labels_at, last_hidden_at
+from jaxdecode.training.scale import scale
 from jaxdecode.trees.choices import MAX_NODES
 from jaxdecode.trees.dynamic import DynamicTree
 
-_PASSAGES, _LEARNING_RATE, _WEIGHT_DECAY = 4, 6e-4, 0.3
+_WEIGHT_DECAY = 0.3
+_MOST_ROOTS = 256  # Of a passage, in one step.
 _HEAD_SIZE, _MEASURED_DEPTH = 64, 4
 # Each unrolled step goes on from this share of the drafts before it, as few drafts get that far.
 _GOING_ON = 0.5
@@ -71,7 +73,7 @@ def train_eagle(
       eos: an id or a list of ids that end an answer, if not the model's own.
       tokens: how many to learn from, at most. By default it is 150,000 on a CPU, and otherwise 6
         million. Their hidden states are held on the device 2 GiB at a time.
-      epochs: passes over them: by default 3 on a CPU, and otherwise 2.
+      epochs: passes over them, by default 3.
       unroll: how many tokens ahead the layer learns to draft.
       nodes: the size of the drafter's tree, with its root.
       draft_vocab: the drafter guesses among so many of the commonest tokens: by default 8,192 on
@@ -99,11 +101,11 @@ def train_eagle(
         start.no_changes(),
         functools.partial(_loss, unroll=unroll),
         frozen=(start, target.output_matrix),
-        examples_of=lambda passages: fit.Examples.whole(passages, passages.labels.shape[1]),
+        examples_of=functools.partial(fit.Examples.whole, places=_MOST_ROOTS),
         count=lambda shard: len(shard.answers),
-        batch_size=_PASSAGES,
-        learning_rate=_LEARNING_RATE,
-        weight_decay=_WEIGHT_DECAY,
+        batch_size=scale().passages,
+        learning_rate=fit.muon_rate(target.embedding.shape[1]),
+        optimizer_for=functools.partial(fit.muon, weight_decay=_WEIGHT_DECAY),
         settings=("eagle", unroll),
     )
     ids = jax.device_put(token_ids)

@@ -24,6 +24,7 @@ RANKS = 32
 # The softmax is over the commonest labels and a sample of the rest, which is many times cheaper.
 _COMMON, _SAMPLED = 1536, 512
 _SECONDS_BETWEEN_CHECKPOINTS = 30.0
+_MUON_RATE, _TUNED_WIDTH = 3e-3, 576
 
 
 class Labels(NamedTuple):
@@ -93,6 +94,20 @@ def cross_entropy(
     return (weights * (total - right)).sum()
 
 
+def muon(schedule: optax.Schedule, weight_decay: float) -> optax.GradientTransformation:
+    """Muon (Jordan et al., 2024), with which layers of attention learn in far fewer steps.
+
+    It moves a matrix equally far along each direction of its gradient, however weak. Its steps are
+    scaled to the size of AdamW's, which is left with the norms' gains.
+    """
+    return optax.contrib.muon(schedule, weight_decay=weight_decay, adam_b2=0.98, consistent_rms=0.2)
+
+
+def muon_rate(width: int) -> float:
+    """The peak learning rate that suits a drafter of this width."""
+    return _MUON_RATE * min(_TUNED_WIDTH / width, 1) ** 0.5
+
+
 def fit(
     job: Job,
     parameters: Parameters,
@@ -103,10 +118,10 @@ def fit(
     count: Callable[[Texts], int],
     batch_size: int,
     learning_rate: float,
-    weight_decay: float,
+    optimizer_for: Callable[[optax.Schedule], optax.GradientTransformation],
     settings: Any,
 ) -> Parameters:
-    """Runs AdamW, from the last checkpoint if there is one.
+    """Runs the optimizer, from the last checkpoint if there is one.
 
     Args:
       job: the run.
@@ -115,18 +130,15 @@ def fit(
       frozen: arrays that are not trained.
       examples_of: gives those of a shard.
       count: about how many that will be, before the shard is read.
-      batch_size: how many each step takes on a CPU.
-      learning_rate: the peak of a cosine schedule, for that batch.
-      weight_decay: AdamW's.
+      batch_size: how many each step takes.
+      learning_rate: the peak of a cosine schedule.
+      optimizer_for: makes the optimizer from that schedule.
       settings: whatever else tells this run's checkpoints from another's.
     """
-    batch_size, learning_rate = batch_size * scale().batch, learning_rate * scale().batch ** 0.5
     plan = [-(-count(shard) // batch_size) for shard in job.shards] * job.epochs
     steps = sum(plan)
     schedule = optax.warmup_cosine_decay_schedule(0, learning_rate, steps // 20, steps)
-    optimizer = optax.chain(
-        optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.98, weight_decay=weight_decay)
-    )
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optimizer_for(schedule))
 
     @functools.partial(quickly_compiled, donate_argnums=(0, 1))
     def update(parameters: Any, state: Any, *given: Any) -> tuple[Any, Any, Array]:
@@ -137,7 +149,7 @@ def fit(
         return optax.apply_updates(parameters, updates), state, value
 
     first, state = 0, jax.jit(optimizer.init)(parameters)
-    saved = job.checkpoints.given(settings, steps, learning_rate, weight_decay)
+    saved = job.checkpoints.given(settings, steps, learning_rate)
     if arrays := saved.load("fit"):
         structure = jax.tree.structure((parameters, state))
         first, (parameters, state) = int(arrays[0]), jax.tree.unflatten(structure, arrays[1:])

@@ -24,7 +24,7 @@ from jaxdecode.training.scale import scale
 from jaxdecode.training.texts import Texts, cut, write
 
 _HELD_OUT, _MOST_HELD_OUT = 0.04, 128  # A share of the texts, and a number of them.
-_SHARD_BYTES = 2**31
+_EPOCHS, _SHARD_BYTES = 3, 2**31
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Job:
         """Has the model answer the prompts, or cuts up the texts. See `labelled_by_text`."""
         key, usual = as_keys(key, ()), scale()
         tokens = check_count("tokens", usual.tokens if tokens is None else tokens, 1)
-        epochs = check_count("epochs", usual.epochs if epochs is None else epochs, 1)
+        epochs = check_count("epochs", _EPOCHS if epochs is None else epochs, 1)
         draft_vocab = usual.draft_vocab if draft_vocab is None else draft_vocab
         check_count("draft_vocab", draft_vocab, 1)
         plain = as_runner(model, *TREE_METHODS)
@@ -139,7 +139,7 @@ class Job:
 
         def passages_of(some: Texts, is_shown: bool) -> Passages:
             with bar("Reading", some.size, "token", is_shown) as shown:
-                found = passages.read(runner, some, shown.update)
+                found = passages.read(runner, some, target.vocab_size, shown.update)
             return found.labelled_by_text() if labels_are_text else found
 
         def read(number: int) -> Passages:

@@ -1,5 +1,6 @@
 """Training Medusa heads (Cai et al., 2024)."""
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32, PRNGKeyArray
 
 from jaxdecode._core.arguments import check_count, jitted
@@ -168,9 +170,9 @@ def _fit(
         frozen=(scales, output),
         examples_of=examples_of,
         count=lambda shard: shard.size - len(shard.answers),
-        batch_size=_BATCH,
-        learning_rate=_LEARNING_RATE,
-        weight_decay=_WEIGHT_DECAY,
+        batch_size=_BATCH * scale().batch,
+        learning_rate=_LEARNING_RATE * scale().batch ** 0.5,
+        optimizer_for=functools.partial(optax.adamw, b2=0.98, weight_decay=_WEIGHT_DECAY),
         settings=("medusa", heads, layers),
     )
     return changes, scales

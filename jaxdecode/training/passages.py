@@ -15,9 +15,11 @@ from jaxdecode._core.memory import size_in_bytes
 from jaxdecode._core.tuning import quickly_compiled
 from jaxdecode.contract.runner import Prefill, Runner
 from jaxdecode.sampling.ranking import top_k
+from jaxdecode.training.scale import scale
 from jaxdecode.training.texts import Texts
 
 _READERS, _LABELS = 8, 8
+_MOST_LOGITS = 2**30  # A pass reads more than `_READERS` texts only if their logits are so few.
 
 
 class Passages(NamedTuple):
@@ -65,18 +67,19 @@ class Passages(NamedTuple):
         return self._replace(labels=labels, weights=(labels >= 0).astype(jnp.float32))
 
 
-def read(runner: Runner, texts: Texts, report: Callable[[int], Any]) -> Passages:
+def read(runner: Runner, texts: Texts, vocab: int, report: Callable[[int], Any]) -> Passages:
     """The model's pass over each text. `report` is told of each further number of tokens."""
-    count = len(texts.answers)
+    count, length = texts.answers.shape
+    readers = int(np.clip(_MOST_LOGITS // (length * vocab), _READERS, _READERS * scale().batch))
     whole = jax.tree.map(
         lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), _shapes(runner, texts)
     )
-    for first in range(0, count, _READERS):
-        rows = np.arange(first, first + _READERS, dtype=np.int32) % count
+    for first in range(0, count, readers):
+        rows = np.arange(first, first + readers, dtype=np.int32) % count
         part = _read(runner, jax.device_put(texts.take(rows)))
         jax.block_until_ready(whole)  # So that the bar is at most one call ahead of the device.
         whole = _put(whole, jax.device_put(rows), part)
-        report(texts.take(slice(first, first + _READERS)).size)
+        report(texts.take(slice(first, first + readers)).size)
     return whole
 
 

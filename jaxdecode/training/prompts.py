@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from jaxdecode._core.stopping import FinishReason
-from jaxdecode.llm import LLM
 from jaxdecode.text.tokenizer import Tokenizer
+from jaxdecode.training.texts import writer
 
 _LONGEST_QUESTION, _FEWEST_WORDS = 48, 4
 _PLACE = "QUESTION-GOES-HERE"
@@ -105,6 +105,6 @@ def own_questions(seed: int, model: Any, tokenizer: Tokenizer, tries: int) -> li
     before, *_ = tokenizer._render_chat(_PLACE, None, False, {}).partition(_PLACE)
     start = tokenizer.encode(before.rstrip(" "), special=False)  # A word's token holds its space.
     options: Any = {"max_new_tokens": _LONGEST_QUESTION, "progress": False}
-    answers = LLM(model, tokenizer).generate(jax.random.key(seed), [start] * tries, **options)
+    answers = writer(model, tokenizer).generate(jax.random.key(seed), [start] * tries, **options)
     whole = (each.text.strip() for each in answers if each.finish_reason == FinishReason.EOS)
     return list(dict.fromkeys(text for text in whole if len(text.split()) >= _FEWEST_WORDS))

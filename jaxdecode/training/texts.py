@@ -43,6 +43,13 @@ def cut(model: Any, texts: Sequence[np.ndarray]) -> Texts:
     return Texts(*np.split(pad_lists(pieces, len(pieces), length + 1), [1], axis=1))
 
 
+def writer(model: Any, tokenizer: Any = None) -> LLM:
+    """An `LLM` whose kernels are not tuned, since that would take longer than it saves here."""
+    llm = LLM(model, tokenizer)
+    llm._is_one_job = True
+    return llm
+
+
 def write(
     key: PRNGKeyArray,
     model: Any,
@@ -59,7 +66,7 @@ def write(
             f"The model reads only {most} tokens, which leaves no room to answer a prompt of "
             f"{prompts.shape[1]}. Train on shorter prompts."
         )
-    llm, found = LLM(model), list[Texts]()
+    llm, found = writer(model), list[Texts]()
     writers = min(-(-wanted // length) + 1, scale().writers)  # A small job takes small batches.
 
     def answer(number: int, batch: np.ndarray) -> np.ndarray:

@@ -28,7 +28,7 @@ def test_passages_hold_the_models_states_and_predictions():
     cut = texts.cut(MODEL, [np.arange(60) % 11, np.array([1, 2, 3])])
     for given, sizes in [(written, None), (cut, [47, 12, 2])]:
         counts = []
-        batch = passages.read(runner, given, counts.append)
+        batch = passages.read(runner, given, decoders.VOCAB, counts.append)
         assert sum(counts) == batch.size > 0
         assert sizes is None or (batch.labels[:3, :, 0] >= 0).sum(1).tolist() == sizes
         for tokens, hidden, labels, weights in zip(
