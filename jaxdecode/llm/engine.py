@@ -152,7 +152,7 @@ class Engine:
         """How drafts have fared under `"auto"`, so that the next job need not find out again."""
         self._device.wait()
         state = self._device.arrays["state"]
-        return jax.device_get(state._controller.evidence) if self._is_auto else None
+        return state._controller.evidence if self._is_auto else None
 
     def advance(self, info: Any, rows: Rows) -> dict[int, str | None]:
         """Moves the grammars on by a step's tokens, and gives any errors by slot."""
@@ -192,7 +192,8 @@ class Engine:
         device.wait()
         self.most_per_step = getattr(state := device.arrays["state"], "_most_per_step", 1)
         if self._earlier_evidence is not None:
-            controller = replace(state._controller, evidence=to_device(self._earlier_evidence))
+            evidence = programs.copy(to_device(self._earlier_evidence))  # Steps donate theirs.
+            controller = replace(state._controller, evidence=evidence)
             device.arrays["state"] = replace(state, _controller=controller)
         for width in widths:
             self._use_costs(width)

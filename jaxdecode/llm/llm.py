@@ -90,6 +90,7 @@ class LLM:
     def model(self, model: Any) -> None:
         choose_method(model, self.drafter)
         self._model, self._kept.cache = model, None
+        self._kept.evidence = jax.device_get(self._kept.evidence)  # It may be on other devices.
 
     @property
     def drafter(self) -> Drafter | None:

@@ -37,6 +37,12 @@ def probe(runner: Runner, inputs: Any) -> tuple[Array, Pass]:
     return runner.decoder_prompts(prefill), runner.prefill(prefill)
 
 
+@program()
+def copy(tree: Any) -> Any:
+    """`unshared`, in one call."""
+    return unshared(tree)
+
+
 class Links(NamedTuple):
     """Where each row of a pass over prompts gets its recurrent state, and where it leaves it.
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
+from jaxdecode._core.pytrees import replace
 from jaxdecode.drafters.interface import spec_of
 from jaxdecode.loops.method import until_done
 from jaxdecode.reductions import vary_like
@@ -19,7 +20,8 @@ from jaxdecode.reductions.xla import control
 from jaxdecode.speculative.controller import FEW_ROWS, Size
 
 # Lookup, or EAGLE's reading of a token, is some 15 launches, or 5% of a small model's pass on a
-# GPU. So there a pause lasts this many plain steps before the controller chooses again.
+# GPU. So there a pause lasts this many plain steps before the controller chooses again, and as
+# many more for each failed try in a row after the second.
 _PLAIN_STEPS = 16
 # Or it lasts one step for each so many that had no drafts, which is all that a drafter with chances
 # waits, since it can find a match at any step.
@@ -55,8 +57,9 @@ def run(method: Any, state: Any, steps: Int32[Array, ""]) -> Any:
     is_foreseen &= control.on_accelerator() and not gives_chances
 
     def plain_steps(loop: _Loop) -> _Loop:
-        so_far = loop.state._controller.evidence.pause.astype(jnp.int32)
-        count = jnp.maximum(1 + so_far // _PAUSE_PER_STEP, 1 if gives_chances else least)
+        evidence = loop.state._controller.evidence
+        shortest = 1 if gives_chances else least * jnp.maximum(evidence.misses - 1, 1)
+        count = jnp.maximum(1 + evidence.pause / _PAUSE_PER_STEP, shortest).astype(jnp.int32)
         count = jnp.minimum(count, jnp.minimum(loop.more, loop.steps))
         after = _Loop(_pause(method, loop.state, count, most), loop.steps - count)
         is_paused = after.goes_on & (method.propose(after.state)._length == 0)
@@ -105,11 +108,13 @@ def _pause(method: Any, state: Any, steps: Int32[Array, ""], most_steps: int) ->
     plain_pass = jax.jit(lambda state: method._plain_pass(state))  # So that it is traced only once.
 
     def step(loop: _Loop) -> _Loop:
-        after, none, new = plain_pass(loop.state)
+        after, _, new = plain_pass(loop.state)
         hidden = jax.tree.map(lambda old, new: old.at[:, loop.steps].set(new[:, 0]), loop.more, new)
-        return _Loop(after._counted(none, none, chances=None), loop.steps + 1, hidden)
+        return _Loop(after, loop.steps + 1, hidden)
 
     one = jax.eval_shape(plain_pass, state).hidden
     blank = jax.tree.map(lambda one: jnp.zeros_like(one).repeat(most_steps, axis=1), one)
-    after, _, hidden = until_done(step, _Loop(state, jnp.int32(0), blank), steps)
+    after, taken, hidden = until_done(step, _Loop(state, jnp.int32(0), blank), steps)
+    evidence = state._controller.evidence.after_plain_steps(taken)
+    after = replace(after, _controller=replace(state._controller, evidence=evidence))
     return method._inform(state, after, hidden, width=most_steps)

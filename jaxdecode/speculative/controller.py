@@ -69,6 +69,13 @@ class Evidence(NamedTuple):
         """The chance that a draft is accepted, given that those before it were."""
         return (self.accepted + prior * _PRIOR_DRAFTS) / (self.judged + _PRIOR_DRAFTS)
 
+    def after_plain_steps(self, steps: Int32[Array, ""] | int) -> "Evidence":
+        """What is left of it after so many steps with no drafts."""
+        count = jnp.asarray(steps, jnp.float32)
+        backoff = jnp.clip((self.misses - _FREE_MISSES) / 2, 1, _LONGEST_BACKOFF)
+        decay = (1 - (1 - _DECAY) / backoff) ** count
+        return Evidence(decay * self.accepted, decay * self.judged, self.pause + count, self.misses)
+
     def optimistic_rate(self) -> Float32[Array, ""]:
         """The less evidence there is, the further this is above `rate`."""
         rate = self.rate(_PRIOR_RATE)
@@ -196,13 +203,11 @@ class Controller:
         judged = jnp.minimum(accepted + 1, drafted) if chances is None else chances
         # At full weight, one bad step of a large batch would stop drafting for hundreds of steps.
         weight = jnp.maximum((drafted > 0).sum(dtype=jnp.float32), 1) ** -0.5
-        old, has_drafts = self.evidence, drafted.any()
-        backoff = jnp.clip((old.misses - _FREE_MISSES) / 2, 1, _LONGEST_BACKOFF)
-        decay = 1 - (1 - _DECAY) / backoff
+        old, has_drafts = self.evidence.after_plain_steps(1), drafted.any()
         evidence = Evidence(
-            accepted=decay * old.accepted + weight * accepted.sum(dtype=jnp.float32),
-            judged=decay * old.judged + weight * judged.sum(dtype=jnp.float32),
-            pause=jnp.where(has_drafts, 0, old.pause + 1),
+            accepted=old.accepted + weight * accepted.sum(dtype=jnp.float32),
+            judged=old.judged + weight * judged.sum(dtype=jnp.float32),
+            pause=jnp.where(has_drafts, 0, old.pause),
             misses=jnp.where(accepted.any(), 0, old.misses + has_drafts.astype(jnp.float32)),
         )
         return replace(self, evidence=evidence)
