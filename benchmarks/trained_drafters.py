@@ -21,11 +21,11 @@ from jaxdecode.loops import costs
 
 _NEW_TOKENS, _CACHE_TOKENS = 128, 2**16
 _TREES: dict[str, list[Any]] = {
-    "medusa": [None, jd.DynamicTree(32, 4)],
-    "eagle": [jd.DynamicTree(16), jd.DynamicTree(32)],
-    "dflash": [jd.DynamicTree(16, 7), jd.DynamicTree(32, 7)],
+    "medusa": [None, 32, 64],
+    "eagle": [16, 32, 64],
+    "dflash": [16, 32, 64],
 }
-_FOR_A_BATCH = {"medusa": None, "eagle": jd.DynamicTree(8), "dflash": jd.DynamicTree(8, 7)}
+_FOR_A_BATCH = {"medusa": 8, "eagle": 8, "dflash": 8}
 
 
 class Case(NamedTuple):
@@ -34,7 +34,7 @@ class Case(NamedTuple):
     model: str
     kind: str | None = None
     path: str | None = None
-    tree: Any = None
+    tree: int | None = None
     batch: int = 1
     drafts: Any = None
     dtype: str = "bfloat16"
@@ -43,7 +43,7 @@ class Case(NamedTuple):
     @property
     def label(self) -> str:
         """For the table."""
-        tree = None if self.tree is None else f"{self.tree.num_nodes} nodes"
+        tree = None if self.tree is None else f"{self.tree} nodes"
         parts = self.kind or "plain", tree, self.drafts, f"batch {self.batch}", self.dtype
         return "`LLM`: " * self.in_llm + ", ".join(filter(None, parts))
 

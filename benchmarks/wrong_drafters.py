@@ -5,7 +5,9 @@ The target is the random Llama of `whole_loop`, and the drafters are random too.
 
 import argparse
 import functools
+import os
 import re
+import tempfile
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -23,6 +25,7 @@ from jaxdecode.loops import costs
 Jobs: TypeAlias = dict[int, Callable[[], Any]]
 
 _PROMPT, _NEW_TOKENS, _DRAFT_VOCAB, _SLOTS, _STEPS = 128, 256, 32_000, 16, 8
+_RUNS = {1: 10, 16: 10, 256: 5}  # By the number of requests. A short job is noisier.
 _SMALL = CONFIG | {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4}
 _SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 2}
 _DRAFTERS: dict[str, Callable[[Any], Any]] = {
@@ -92,7 +95,7 @@ def _compile(case: tuple[str, str]) -> None:
 
 
 def _measure(case: tuple[str, str]) -> dict[int, float]:
-    return {count: best(job) for count, job in _jobs(*case).items()}
+    return {count: best(job, _RUNS[count]) for count, job in _jobs(*case).items()}
 
 
 def add_arguments(add: Any) -> None:
@@ -104,6 +107,11 @@ def run(options: argparse.Namespace) -> None:
     """Compiles the cases side by side, and then times each."""
     cases = [(driver, name) for driver in _DRIVERS for name in _DRAFTERS]
     cases = [case for case in cases if re.search(options.only, ": ".join(case))]
+    # Tuning is noisy. So the plain cases are tuned first, and through this cache the others get the
+    # same kernels for the same work, as they would in one process.
+    cache = tempfile.TemporaryDirectory()
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", cache.name)
+    list(one_at_a_time([case for case in cases if case[1] == "None"], _compile, str))
     rows, plain = [], dict[int, float]()
     for (driver, name), times in zip(cases, one_at_a_time(cases, _compile, _measure), strict=True):
         plain = times if name == "None" else plain
