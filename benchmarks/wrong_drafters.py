@@ -25,7 +25,7 @@ from jaxdecode.loops import costs
 Jobs: TypeAlias = dict[int, Callable[[], Any]]
 
 _PROMPT, _NEW_TOKENS, _DRAFT_VOCAB, _SLOTS, _STEPS = 128, 256, 32_000, 16, 8
-_RUNS = {1: 10, 16: 10, 256: 5}  # By the number of requests. A short job is noisier.
+_RUNS = {1: 10, 16: 5, 256: 5}  # By the number of requests. A short job is noisier.
 _SMALL = CONFIG | {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4}
 _SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 2}
 _DRAFTERS: dict[str, Callable[[Any], Any]] = {

@@ -304,6 +304,40 @@ def test_a_few_slots_do_not_draft_for_what_only_the_average_row_gains():
         assert controller.length(jnp.ones(rows, jnp.int32), jnp.arange(rows) < running) == length
 
 
+def test_a_gpu_pauses_for_longer_after_many_failed_tries(pretend_costs, monkeypatch):
+    pretend_accelerator(monkeypatch, True)
+    pretend_costs(0.3)
+    drafter, options = Guesser(jnp.int32(0)), {"max_new_tokens": 600, "drafts": "auto"}
+    state, _ = jd.speculative_init(KEY, COUNTER, drafter, [[0]], **options)
+    run = jax.jit(lambda state: choose_method(COUNTER, drafter).run(state, jnp.int32(65)))
+    for misses, drafting_steps in [(2, 49), (3, 33), (5, 1)]:
+        # This is just enough to pause, and 16 plain steps wear it down to less.
+        evidence = Evidence(*jnp.float32([0, 4.2, 0, misses]))
+        after = run(replace(state, _controller=replace(state._controller, evidence=evidence)))
+        assert after.output.drafted[0, 0] == drafting_steps
+
+
+def test_an_llm_remembers_failed_tries_until_it_gets_another_drafter(monkeypatch):
+    monkeypatch.setattr(costs, "_measured", {})
+    monkeypatch.setattr(costs, "_measure", lambda *x: 1 + 0.3 * np.arange(len(x[2])))
+    llm = jd.LLM(COUNTER, drafter=Guesser(jnp.int32(99)))
+
+    def misses_after_a_job():
+        llm.generate(KEY, [[0]], max_new_tokens=20, drafts="auto")
+        [evidence] = jax.device_get(list(llm._kept.evidence.values()))
+        return evidence.misses
+
+    first = misses_after_a_job()
+    left = llm.stream(KEY, [[0]], max_new_tokens=20, drafts="auto")
+    assert next(left).tokens and next(left).tokens  # Its steps donate their evidence.
+    left.close()
+    assert 2 < first <= misses_after_a_job() <= first + 1
+    llm.model = COUNTER
+    assert first < misses_after_a_job() <= first + 2
+    llm.drafter = llm.drafter
+    assert misses_after_a_job() == first
+
+
 def test_one_early_miss_does_not_pause_a_drafter(pretend_costs):
     pretend_costs(0.5)
     drafter, options = Guesser(jnp.int32(2)), {"max_new_tokens": 60, "drafts": "auto"}
