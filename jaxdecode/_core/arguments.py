@@ -32,7 +32,7 @@ def to_device(tree: Any) -> Any:
     """Moves the leaves that are on the host. It is explicit, so a transfer guard allows it."""
     leaves, structure = jax.tree.flatten(tree)
     on_host = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, jax.Array)}
-    moved = on_host and jax.device_put(on_host)  # One call for them all takes half the time.
+    moved = jax.device_put(on_host) if on_host else {}  # One call for all takes half the time.
     return jax.tree.unflatten(structure, [moved.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 

@@ -192,7 +192,8 @@ class Engine:
         device.wait()
         self.most_per_step = getattr(state := device.arrays["state"], "_most_per_step", 1)
         if self._earlier_evidence is not None:
-            evidence = programs.copy(to_device(self._earlier_evidence))  # Steps donate theirs.
+            # Steps use up the arrays of their state, and these must outlast a job that fails.
+            evidence = programs.copy(to_device(self._earlier_evidence))
             controller = replace(state._controller, evidence=evidence)
             device.arrays["state"] = replace(state, _controller=controller)
         for width in widths:

@@ -90,7 +90,8 @@ class LLM:
     def model(self, model: Any) -> None:
         choose_method(model, self.drafter)
         self._model, self._kept.cache = model, None
-        self._kept.evidence = jax.device_get(self._kept.evidence)  # It may be on other devices.
+        # The new model may be on other devices than the old one, where its jobs left this.
+        self._kept.evidence = jax.device_get(self._kept.evidence)
 
     @property
     def drafter(self) -> Drafter | None:

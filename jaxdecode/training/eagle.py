@@ -38,7 +38,7 @@ from jaxdecode.trees.choices import MAX_NODES
 from jaxdecode.trees.dynamic import DynamicTree
 
 _WEIGHT_DECAY = 0.3
-_MOST_ROOTS = 256  # Of a passage, in one step.
+_MOST_ROOTS = 256  # How many drafts a step starts in each passage, at most.
 _HEAD_SIZE, _MEASURED_DEPTH = 64, 4
 # Each unrolled step goes on from this share of the drafts before it, as few drafts get that far.
 _GOING_ON = 0.5

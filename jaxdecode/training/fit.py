@@ -98,13 +98,13 @@ def muon(schedule: optax.Schedule, weight_decay: float) -> optax.GradientTransfo
     """Muon (Jordan et al., 2024), with which layers of attention learn in far fewer steps.
 
     It moves a matrix equally far along each direction of its gradient, however weak. Its steps are
-    scaled to the size of AdamW's, which is left with the norms' gains.
+    scaled to be as large as AdamW's. Vectors, such as the norms' gains, are trained by AdamW.
     """
     return optax.contrib.muon(schedule, weight_decay=weight_decay, adam_b2=0.98, consistent_rms=0.2)
 
 
 def muon_rate(width: int) -> float:
-    """The peak learning rate that suits a drafter of this width."""
+    """The peak learning rate. It is lower for a wider drafter, whose sums have more terms."""
     return _MUON_RATE * min(_TUNED_WIDTH / width, 1) ** 0.5
 
 

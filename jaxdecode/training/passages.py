@@ -19,7 +19,9 @@ from jaxdecode.training.scale import scale
 from jaxdecode.training.texts import Texts
 
 _READERS, _LABELS = 8, 8
-_MOST_LOGITS = 2**30  # A pass reads more than `_READERS` texts only if their logits are so few.
+# An accelerator reads more than `_READERS` texts in a pass, as long as their logits stay below this
+# number, which bounds the memory.
+_MOST_LOGITS = 2**30
 
 
 class Passages(NamedTuple):

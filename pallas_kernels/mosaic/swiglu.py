@@ -20,7 +20,8 @@ __all__ = ["fits", "multiply"]
 
 _ROWS, _OUTPUTS = 64, 16  # A program's tokens, and its outputs for each.
 _CHUNKS = (256, 192, 128, 64)  # The inputs of one step are the first of these that divides them.
-# Two programs fit on each multiprocessor of an H100. With more than run at once, XLA is as quick.
+# Two programs fit on each of an H100's 132 multiprocessors. Any more would wait for their turn,
+# and the kernel would then be no quicker than XLA.
 _SHARED_BYTES, _MOST_PROGRAMS = 112 * 1024, 264
 
 
